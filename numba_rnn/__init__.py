@@ -1,0 +1,11 @@
+"""The recurrences of modern sequence models, as GPU kernels written in Python.
+
+Every op takes NumPy, CuPy or torch arrays. The names here and in `numba_rnn.nn` and `numba_rnn.compat` are stable;
+modules that start with an underscore are not.
+"""
+
+from ._interop.vjp import vjp
+from ._ops.selective_scan import selective_scan
+
+__version__ = "0.1.0"
+__all__ = ["selective_scan", "vjp"]

@@ -1,0 +1,167 @@
+"""Runs kernels on the CPU, one greenlet a thread.
+
+Warps run one after another from one block-wide barrier to the next, and lanes from one warp operation to the next.
+Even blocks run their threads first to last and odd blocks last to first, and fresh memory holds NaN, so a missing
+barrier or a read of unwritten memory shows in the result. A bad index or a divergent barrier raises `KernelError`.
+"""
+
+import sys
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._interop.dtypes import numpy_dtype
+from .._optional import require
+from .language import WARP, Array, Index, KernelFactory, SharedArray, emulation, poisoned
+
+greenlet = require("greenlet", 'backend="emulator"')
+
+
+class KernelError(RuntimeError):
+    """A kernel did something that would fault, hang or be undefined on a GPU."""
+
+
+class Dim3(NamedTuple):
+    x: int
+    y: int
+    z: int
+
+
+class Emulator:
+    """A `Machine` for NumPy arrays. By default it is a card with two multiprocessors and the shared memory of a T4."""
+
+    def __init__(self, multiprocessors: int = 2, shared_bytes: int = 64 * 1024) -> None:
+        self.multiprocessors, self.shared_bytes = multiprocessors, shared_bytes
+
+    def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
+        return (np.zeros if zeroed else poisoned)(shape, numpy_dtype(dtype))
+
+    def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
+        kernel = factory(variant)
+        name, shared = kernel.function.__name__, warps * kernel.shared_bytes_per_warp
+        if not 1 <= warps <= kernel.max_warps:
+            raise KernelError(f"{name} takes 1 to {kernel.max_warps} warps a block, not {warps}")
+        if shared > self.shared_bytes:
+            raise KernelError(f"{name} needs {shared} bytes of shared memory, but the card has {self.shared_bytes}")
+        with np.errstate(all="ignore"):
+            for index in range(blocks):
+                Block(index, blocks, warps).run(kernel.function, _guarded(arguments))
+
+
+class CheckedArray:
+    """An array that takes only integer indices within its bounds: a negative one does not wrap around."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values, self.shape, self.strides, self.dtype = values, values.shape, values.strides, values.dtype
+        self.ndim, self.size = values.ndim, values.size
+
+    def _checked(self, index: int | Index) -> Index:
+        index = index if isinstance(index, tuple) else (index,)
+        for position, extent in zip(index, self.shape, strict=False):
+            if not 0 <= position < extent:
+                raise IndexError(f"index {tuple(map(int, index))} is out of bounds for shape {self.shape}")
+        return index
+
+    def __getitem__(self, index: int | Index) -> Any:
+        item = self.values[self._checked(index)]
+        return CheckedArray(item) if isinstance(item, np.ndarray) else item
+
+    def __setitem__(self, index: int | Index, value: Any) -> None:
+        self.values[self._checked(index)] = value
+
+    def vector(self, index: Index, size: int) -> np.ndarray:
+        *row, first = self._checked(index)
+        self._checked((*row, first + size - 1))
+        if sum(i * stride for i, stride in zip(index, self.strides, strict=True)) % 16 or size * self.dtype.itemsize % 16:
+            raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to 16 bytes")
+        return self.values[(*row, slice(first, first + size))]
+
+
+def _guarded(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_guarded, value))
+    return CheckedArray(value) if isinstance(value, np.ndarray) else value
+
+
+class Meeting(NamedTuple):
+    """Where a thread waits: the operation, and the source line of each call on the way to it."""
+
+    operation: str
+    path: tuple[tuple[str, int], ...]
+
+    def __str__(self) -> str:
+        return f"{self.operation} in " + " from ".join(f"{name} (line {line})" for name, line in self.path)
+
+
+class Thread:
+    def __init__(self, block: "Block", index: int, function: Any, arguments: tuple[Any, ...]) -> None:
+        self.block, self.threadIdx = block, Dim3(index, 0, 0)
+        self.greenlet = greenlet.greenlet(lambda _: function(*arguments))
+        self.code = function.__code__
+        self.waits_at: Meeting | None = None
+        self.offer: Any = None
+
+    def meet(self, operation: str, offer: Any = None) -> list[Any]:
+        """Waits for the other threads of the warp, or of the block, and returns what each lane offered."""
+        frame = sys._getframe(2)
+        path = [(frame.f_code.co_name, frame.f_lineno)]
+        while frame.f_code is not self.code and frame.f_back:
+            frame = frame.f_back
+            path.append((frame.f_code.co_name, frame.f_lineno))
+        self.waits_at, self.offer = Meeting(operation, tuple(path)), offer
+        return self.greenlet.parent.switch()
+
+    def resume(self, offers: list[Any]) -> None:
+        emulation.thread, self.waits_at = self, None
+        try:
+            self.greenlet.switch(offers)
+        except IndexError as error:
+            place = f"block {self.block.blockIdx.x}, thread {self.threadIdx.x}"
+            raise KernelError(f"{self.code.co_name}, {place}: {error}") from error
+
+
+class Block:
+    def __init__(self, index: int, blocks: int, warps: int) -> None:
+        self.blockIdx, self.gridDim, self.blockDim = Dim3(index, 0, 0), Dim3(blocks, 1, 1), Dim3(warps * WARP, 1, 1)
+        self._order = -1 if index % 2 else 1
+        self._shared: dict[SharedArray, list[CheckedArray]] = {}
+
+    def shared_array(self, array: SharedArray, warp: int) -> CheckedArray:
+        warps = self.blockDim.x // WARP
+        if not 0 <= warp < warps:
+            raise IndexError(f"the shared memory of warp {warp} is out of bounds for a block of {warps}")
+        if array not in self._shared:
+            self._shared[array] = [CheckedArray(poisoned(array.shape, array.dtype)) for _ in range(warps)]
+        return self._shared[array][warp]
+
+    def run(self, function: Any, arguments: tuple[Any, ...]) -> None:
+        threads = [Thread(self, index, function, arguments) for index in range(self.blockDim.x)]
+        warps = [threads[first : first + WARP] for first in range(0, len(threads), WARP)]
+        while True:
+            for lanes in warps[:: self._order]:
+                self._run_to_barrier(lanes)
+            if self._meeting(threads) is None:
+                return
+
+    def _run_to_barrier(self, lanes: list[Thread]) -> None:
+        while True:
+            offers = [thread.offer for thread in lanes]
+            for thread in lanes[:: self._order]:
+                thread.resume(offers)
+            meeting = self._meeting(lanes)
+            if meeting is None or meeting.operation == "syncthreads":
+                return
+
+    def _meeting(self, threads: list[Thread]) -> Meeting | None:
+        """Where all these threads wait; None if all have returned."""
+        first = threads[0]
+        for other in threads:
+            if other.waits_at != first.waits_at:
+                states = [
+                    f"thread {thread.threadIdx.x} " + (f"waits at {thread.waits_at}" if thread.waits_at else "has returned")
+                    for thread in (first, other)
+                ]
+                place = f"{first.code.co_name}, block {self.blockIdx.x}"
+                raise KernelError(f"{place}: not all threads reach a barrier: {states[0]}, but {states[1]}")
+        return first.waits_at

@@ -1,0 +1,119 @@
+"""The vocabulary of a kernel's source.
+
+A kernel is a numba.cuda function that is left undecorated, so that it has two lives. The compiler binds the names
+in it to `numba.cuda` and to PTX instructions. The emulator calls it as it is, and then `cuda` is the stand-in below
+and each primitive runs its Python body. Writing a kernel therefore imports neither numba-cuda nor greenlet.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+WARP = 32
+
+Array: TypeAlias = Any  # in global, shared or local memory; an optional argument may be None
+Number: TypeAlias = Any  # a real or complex scalar of the kernel's working type
+Index: TypeAlias = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def device_function(function: Function) -> Function:
+    """Marks a function that kernels call. It is compiled, and inlined, with them."""
+    function.__dict__["kernel_role"] = "device_function"
+    return function
+
+
+def primitive(twin: Function) -> Function:
+    """Marks the Python twin of the function of the same name in `lowering`."""
+    twin.__dict__["kernel_role"] = "primitive"
+    return twin
+
+
+class _Emulation(threading.local):
+    thread: Any = None  # the emulated thread that is running
+
+
+emulation = _Emulation()
+
+
+class _Local:
+    @staticmethod
+    def array(shape: int | Index, dtype: Any) -> np.ndarray:
+        return poisoned(shape, dtype)
+
+
+class _EmulatedCuda:
+    """The part of `numba.cuda` that the kernels use."""
+
+    local = _Local()
+    threadIdx = property(lambda self: emulation.thread.threadIdx)
+    blockIdx = property(lambda self: emulation.thread.block.blockIdx)
+    blockDim = property(lambda self: emulation.thread.block.blockDim)
+    gridDim = property(lambda self: emulation.thread.block.gridDim)
+
+    @staticmethod
+    def syncthreads() -> None:
+        emulation.thread.meet("syncthreads")
+
+    @staticmethod
+    def syncwarp() -> None:
+        emulation.thread.meet("syncwarp")
+
+
+cuda: Any = _EmulatedCuda()
+
+
+def poisoned(shape: int | Index, dtype: Any) -> np.ndarray:
+    """Fresh emulated memory, all ones in binary (NaN, or -1), so that reading it before writing it shows."""
+    array = np.empty(shape, dtype)
+    array.reshape(-1).view(np.uint8).fill(255)
+    return array
+
+
+class SharedArray:
+    """An array in shared memory that each warp has a copy of. In a kernel, calling it with a warp gives that copy."""
+
+    def __init__(self, memory: "SharedMemory", offset: int, shape: Index, dtype: Any) -> None:
+        self.memory, self.offset, self.shape, self.dtype = memory, offset, shape, np.dtype(dtype)
+
+    def __call__(self, warp: int) -> Array:
+        return emulation.thread.block.shared_array(self, warp)
+
+
+class SharedMemory:
+    """The layout of one warp's shared memory. Unlike `cuda.shared.array`, it suits any block size and passes 48 KB."""
+
+    def __init__(self) -> None:
+        self.bytes_per_warp = 0
+
+    def array(self, shape: Index, dtype: Any) -> SharedArray:
+        array = SharedArray(self, self.bytes_per_warp, shape, dtype)
+        self.bytes_per_warp += -(-math.prod(shape) * array.dtype.itemsize // 16) * 16  # aligned for 16-byte accesses
+        return array
+
+
+class Kernel(NamedTuple):
+    function: Callable[..., None]
+    shared_bytes_per_warp: int = 0
+    max_warps: int = 8
+    min_blocks: int = 1  # the compiler limits registers so that this many of the largest blocks share a multiprocessor
+
+
+# Builds the kernel for a variant: a hashable value, with a faithful repr, of all that is fixed at compile time.
+KernelFactory: TypeAlias = Callable[[Any], Kernel]
+
+
+class Machine(Protocol):
+    """Where kernels run: a GPU or the emulator."""
+
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may have
+
+    def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
+        """Runs a kernel. Arguments are arrays, ints, None, and tuples (named or not) of them."""
+
+    def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
+        """Memory that stays valid for the kernels launched until the op returns."""

@@ -1,0 +1,111 @@
+"""What kernels need beyond plain numba.cuda. The bodies here run in the emulator; `lowering` has the instructions.
+
+Global arrays are read and written through `load` and `store` and their kin, which convert between the array's type
+and the working type (bfloat16 and float16 included) and take a condition in place of a branch. An array that is
+None reads as zeros and ignores writes, so optional arguments cost nothing and need no code of their own.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .language import WARP, Array, Index, Number, emulation, primitive
+
+Run: TypeAlias = Any  # values as they were stored, perhaps still on their way from memory
+
+
+@primitive
+def load(array: Array, index: Index, valid: bool) -> Number:
+    """`array[index]`, or 0 unless `valid`. Half types come as float32. It may not see this kernel's writes."""
+    if array is None:
+        return np.float32(0)
+    value = array[index] if valid else array.dtype.type(0)
+    return np.float32(value) if array.dtype.itemsize == 2 else value
+
+
+@primitive
+def store(array: Array, index: Index, value: Number, valid: bool) -> None:
+    """Sets `array[index]` if `valid`, rounding to nearest. A real array takes the real part."""
+    if array is not None and valid:
+        array[index] = value if array.dtype.kind == "c" else value.real
+
+
+@primitive
+def load_run(array: Array, index: Index, axis: int, direction: int, count: int, size: int) -> Run:
+    """Starts reading `size` values from `index` on along `axis`; those after the first `count` are 0.
+
+    Nothing waits for memory until `unpack`, so work placed between the two hides the latency.
+    `axis` and `size` are constants; `direction` is 1 or -1.
+    """
+    return [load(array, _moved(index, axis, direction * i), i < count) for i in range(size)]
+
+
+@primitive
+def unpack(values: Array, run: Run) -> None:
+    """Converts a run to the type of the local array `values`, and puts it there."""
+    values[: len(run)] = run
+
+
+@primitive
+def store_run(array: Array, index: Index, axis: int, direction: int, count: int, size: int, values: Array) -> None:
+    """Writes the first `count`, and at most `size`, of the local array `values` from `index` on along `axis`."""
+    for i in range(size):
+        store(array, _moved(index, axis, direction * i), values[i], i < count)
+
+
+@primitive
+def prefetch(array: Array, index: Index, valid: bool) -> None:
+    """If `valid`, asks for the memory around `array[index]` to be brought into the L2 cache."""
+    load(array, index, valid)
+
+
+@primitive
+def read_vector(values: Array, shared: Array, index: Index, size: int) -> None:
+    """Copies `size` (a constant) adjacent values from shared memory to a local array, 16 aligned bytes at a time."""
+    values[:size] = shared.vector(index, size)
+
+
+@primitive
+def write_vector(shared: Array, index: Index, size: int, values: Array) -> None:
+    """The reverse of `read_vector`."""
+    shared.vector(index, size)[:] = values[:size]
+
+
+@primitive
+def shuffle(value: Number, lane: int) -> Number:
+    """The `value` of lane `lane % 32` of this warp. All of its lanes must make the call."""
+    return emulation.thread.meet("shuffle", value)[lane % WARP]
+
+
+@primitive
+def exp2(x: Number) -> Number:
+    """2 ** x, real or complex. In float32 it is one instruction, good to 2 ulp, that flushes subnormals."""
+    return np.exp2(x)
+
+
+@primitive
+def exp(x: Number) -> Number:
+    """e ** x for real x, by way of `exp2`."""
+    return np.exp(x)
+
+
+@primitive
+def log1p_unit(x: Number) -> Number:
+    """log(1 + x) for x in [0, 1]. In float32 it is a polynomial: the hardware's logarithm is too coarse near 1."""
+    return np.log1p(x)
+
+
+@primitive
+def reciprocal(x: Number) -> Number:
+    """1 / x for real x. In float32 it is one instruction, good to 1 ulp."""
+    return 1 / x
+
+
+@primitive
+def conjugate(x: Number) -> Number:
+    """The complex conjugate; a real number is left alone."""
+    return x.conjugate() if isinstance(x, np.complexfloating) else x
+
+
+def _moved(index: Index, axis: int, distance: int) -> Index:
+    return (*index[:axis], index[axis] + distance, *index[axis + 1 :])

@@ -1,0 +1,187 @@
+"""Makes every op differentiable in torch, and registers it with `torch.library` as `numba_rnn::NAME`.
+
+Tracers (torch.compile, export, fake and meta tensors) see the registered op. Ordinary eager calls go round the
+dispatcher, whose cost would be much of a small call's, to the same two functions of `execute`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from . import execute
+from .op import OPS, Call, Op
+from .places import refuse_stranger, whereabouts
+from .torch_places import TorchPlace, place_of
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_SCHEMA_TYPES = {bool: "bool", float: "float", str: "str"}
+
+
+def call(request: Call) -> list[torch.Tensor]:
+    request, ordinary, wants_gradient = _checked(request)
+    if not ordinary:
+        operator = getattr(torch.ops.numba_rnn, request.op.name)
+        return list(operator(*_flat(request), wants_gradient)[: len(request.op.outputs)])
+    if wants_gradient or forward_ad._current_level >= 0:  # the Function refuses tangents rather than dropping them
+        return list(_Differentiable.apply(request, *request.inputs))
+    return execute.forward(request, place_of(request.inputs[0].device), save=False)[0]
+
+
+def call_in_place(request: Call) -> list[torch.Tensor]:
+    """As `call`, but the final state replaces the initial one, the last input. Returns the other outputs."""
+    request, ordinary, wants_gradient = _checked(request)
+    state = request.inputs[-1]
+    if ordinary and not wants_gradient and state.is_contiguous() and not (state.is_conj() or state.is_neg()):
+        outputs, _ = execute.forward(request, place_of(state.device), save=False, state=state)
+        torch.autograd.graph.increment_version(state)
+        return outputs[:-1]
+    *outputs, final_state = call(request._replace(inputs=request.op.inputs(*request.inputs[:-1], state.clone())))
+    state.copy_(final_state)
+    return outputs
+
+
+def _checked(request: Call) -> tuple[Call, bool, bool]:
+    """The call with tensors alone in it; whether it can skip the dispatcher; whether it needs a gradient."""
+    inputs, first = request.inputs, request.inputs[0]
+    if not isinstance(first, torch.Tensor):
+        raise TypeError(f"{inputs._fields[0]} is {whereabouts(first)}; expected a torch tensor")
+    device, wants_gradient = first.device, False
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(f"{inputs._fields[0]} is on {device}; expected a tensor on the CPU or on a CUDA device")
+    ordinary = not (torch.compiler.is_compiling() or first.is_meta or _watched())
+
+    for name, tensor in zip(inputs._fields, inputs, strict=True):
+        if tensor is None and name in request.op.optional:
+            continue
+        if not isinstance(tensor, torch.Tensor) or tensor.device != device:
+            refuse_stranger(name, tensor, inputs._fields[0], first)
+        if tensor.layout != torch.strided:
+            raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+        wants_gradient = wants_gradient or tensor.requires_grad
+        ordinary = ordinary and type(tensor) in _ORDINARY
+
+    if request.cu_seqlens is not None or request.lengths is not None:
+        cu_seqlens, lengths = _boundaries("cu_seqlens", request.cu_seqlens, inputs), _boundaries("lengths", request.lengths, inputs)
+        request = Call(request.op, inputs, cu_seqlens, lengths, request.reverse, request.options, request.backend)
+    return request, ordinary, wants_gradient and torch.is_grad_enabled()
+
+
+def _watched() -> bool:
+    """Whether a dispatch mode or the JIT tracer wants to see each op."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def _boundaries(name: str, value: Any, inputs: Any) -> torch.Tensor | None:
+    if isinstance(value, list | tuple):
+        return torch.tensor(value, dtype=None if value else torch.int64, device="cpu")
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy())
+    if value is not None and not (isinstance(value, torch.Tensor) and (value.is_cpu or value.device == inputs[0].device)):
+        refuse_stranger(name, value, inputs._fields[0], inputs[0])
+    return value
+
+
+def _flat(request: Call) -> tuple[Any, ...]:
+    return (*request.inputs, request.cu_seqlens, request.lengths, request.reverse, *request.options, request.backend)
+
+
+def _unflat(op: Op, arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
+    """The call that `arguments` open with, and the arguments after it."""
+    arrays, options = len(op.inputs._fields), len(op.options._fields)
+    cu_seqlens, lengths, reverse, *rest = arguments[arrays:]
+    inputs = op.inputs(*arguments[:arrays])
+    return Call(op, inputs, cu_seqlens, lengths, reverse, op.options(*rest[:options]), rest[options]), rest[options + 1 :]
+
+
+def _remember(context: Any, request: Call, saved: Sequence[torch.Tensor]) -> None:
+    context.settings = request.op, request.reverse, request.options, request.backend
+    context.save_for_backward(*request.inputs, request.cu_seqlens, request.lengths, *saved)
+    context.set_materialize_grads(False)
+
+
+def _gradients(context: Any, cotangents: Sequence[Any], ordinary: bool) -> list[Any]:
+    (op, reverse, options, backend), tensors = context.settings, context.saved_tensors
+    arrays = len(op.inputs._fields)
+    cu_seqlens, lengths, *saved = tensors[arrays:]
+    request = Call(op, op.inputs._make(tensors[:arrays]), cu_seqlens, lengths, reverse, options, backend)
+    if ordinary:
+        return execute.backward(request, place_of(tensors[0].device), saved, cotangents)
+    given = iter(getattr(torch.ops.numba_rnn, f"{op.name}_backward")(*_flat(request), *saved, *cotangents))
+    return [None if tensor is None else next(given) for tensor in request.inputs]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, request: Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outputs, saved = execute.forward(request, place_of(inputs[0].device), save=True)
+        _remember(context, request, saved)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+        # Under create_graph the registered op runs, so that a second derivative meets its error.
+        ordinary = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or _watched())
+        return None, *_gradients(context, cotangents, ordinary)
+
+
+def _register(op: Op) -> None:
+    def fake_plan(request: Call) -> tuple[TorchPlace, execute.Plan]:
+        place = TorchPlace(request.inputs[0].device)
+        return place, execute.make_plan(op, execute.signatures(request, place), request.options)
+
+    def forward(*arguments: Any) -> tuple[torch.Tensor, ...]:
+        request, (save,) = _unflat(op, arguments)
+        outputs, saved = execute.forward(request, place_of(arguments[0].device), save)
+        return (*outputs, *(tensor if save else arguments[0].new_empty(0) for tensor in saved))
+
+    def fake_forward(*arguments: Any) -> tuple[torch.Tensor, ...]:
+        request, (save,) = _unflat(op, arguments)
+        place, plan = fake_plan(request)
+        saved = [place.empty(spec) if save else arguments[0].new_empty(0) for spec in plan.saved]
+        return (*map(place.empty, plan.outputs), *saved)
+
+    def backward(*arguments: Any) -> list[torch.Tensor]:
+        request, rest = _unflat(op, arguments)
+        gradients = execute.backward(request, place_of(arguments[0].device), rest[: len(op.saved)], rest[len(op.saved) :])
+        return [gradient for gradient in gradients if gradient is not None]
+
+    def fake_backward(*arguments: Any) -> list[torch.Tensor]:
+        place, plan = fake_plan(_unflat(op, arguments)[0])
+        return [place.empty(spec) for spec in plan.gradients if spec is not None]
+
+    def remember(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+        (request, (save,)), saved = _unflat(op, inputs), output[len(op.outputs) :]
+        if not save:
+            raise RuntimeError(f"numba_rnn.{op.name} was traced without gradients, and is now asked for them")
+        _remember(ctx, request, saved)
+        ctx.mark_non_differentiable(*saved)
+
+    def differentiate(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+        gradients = _gradients(context, cotangents[: len(op.outputs)], ordinary=False)
+        return (*gradients, *[None] * (len(context.needs_input_grad) - len(gradients)))
+
+    def refuse(context: Any, *cotangents: Any) -> None:
+        raise NotImplementedError(f"numba_rnn.{op.name} has no second derivative")
+
+    common = [f"Tensor{'?' if name in op.optional else ''} {name}" for name in op.inputs._fields]
+    common += ["Tensor? cu_seqlens", "Tensor? lengths", "bool reverse"]
+    common += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in op.options.__annotations__.items()] + ["str? backend"]
+    results = ", ".join(["Tensor"] * len(op.outputs + op.saved))
+    extra = [f"Tensor {name}" for name in op.saved] + [f"Tensor? d_{name}" for name in op.outputs]
+
+    schema = f"({', '.join(common)}, bool save) -> ({results})"
+    registered = torch.library.custom_op(f"numba_rnn::{op.name}", forward, mutates_args=(), schema=schema)
+    registered.register_fake(fake_forward)
+    registered.register_autograd(differentiate, setup_context=remember)
+
+    schema = f"({', '.join(common + extra)}) -> Tensor[]"
+    registered = torch.library.custom_op(f"numba_rnn::{op.name}_backward", backward, mutates_args=(), schema=schema)
+    registered.register_fake(fake_backward)
+    registered.register_autograd(refuse)
+
+
+for _op in OPS.values():
+    _register(_op)

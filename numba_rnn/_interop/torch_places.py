@@ -1,0 +1,72 @@
+"""torch's devices as places. CUDA tensors reach the kernels as CuPy arrays, by DLPack, with no copy."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from .._optional import require
+from .checks import Spec
+from .dtypes import numpy_dtype
+from .places import GpuPlace, Place
+
+
+class TorchPlace(Place):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def empty(self, spec: Spec, zeroed: bool = False) -> torch.Tensor:
+        if spec.time_last:
+            tensor = torch.empty_permuted(spec.shape, (0, 2, 1), dtype=getattr(torch, spec.dtype), device=self._device)
+        else:
+            tensor = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=self._device)
+        return tensor.zero_() if zeroed else tensor
+
+    def plain(self, array: torch.Tensor) -> Any:
+        return self.to_host(array)
+
+    def signature(self, array: torch.Tensor) -> tuple[Any, ...]:
+        return array.shape, array.dtype, array.stride()
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def on_host(self, array: torch.Tensor) -> bool:
+        return array.is_cpu
+
+    def to_host(self, array: torch.Tensor) -> np.ndarray:
+        if array.dtype is torch.bfloat16:
+            return array.resolve_neg().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
+        return array.numpy(force=True)
+
+
+class TorchGpuPlace(TorchPlace, GpuPlace):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.device, self._from_dlpack = device.index, require("cupy", "Running on a GPU").from_dlpack
+        require("ml_dtypes", "Running on a GPU")
+
+    def plain(self, array: torch.Tensor) -> Any:
+        if array.is_conj() or array.is_neg():  # lazy flags that DLPack cannot carry
+            array = array.resolve_conj().resolve_neg()
+        return self._from_dlpack(to_dlpack(array))  # a capsule, since the __dlpack__ protocol costs seven times more
+
+    def stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.device)
+
+    def capturing(self) -> bool:
+        with torch.cuda.device(self.device):
+            return torch.cuda.is_current_stream_capturing()
+
+    def upload(self, array: torch.Tensor) -> torch.Tensor:
+        return array.to(self._device, non_blocking=not array.is_pinned())  # pageable memory is read before this returns
+
+    def version(self, array: torch.Tensor) -> int:
+        return 0 if array.is_inference() else array._version
+
+
+@functools.cache
+def place_of(device: torch.device) -> TorchPlace:
+    return TorchGpuPlace(device) if device.type == "cuda" else TorchPlace(device)

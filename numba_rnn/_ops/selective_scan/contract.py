@@ -1,0 +1,96 @@
+"""What the selective scan takes and gives, for every back end."""
+
+from typing import Any, NamedTuple
+
+from ..._interop.checks import Spec, check_dtype, check_rank, check_shape
+from ..._interop.dtypes import COMPLEX, REAL, working_type
+from ..._interop.op import Op
+from ..._interop.sequences import Sequences
+
+# The backward pass recomputes the states from one in this many. At 16 states they weigh as much as a bfloat16 `y`.
+CHECKPOINT_STEPS = 32
+
+
+class Inputs(NamedTuple):
+    """The arrays of a call, or their gradients."""
+
+    u: Any
+    delta: Any
+    A: Any
+    B: Any
+    C: Any
+    D: Any
+    z: Any
+    delta_bias: Any
+    initial_state: Any
+
+
+class Options(NamedTuple):
+    delta_softplus: bool
+    algorithm: str
+
+
+def extent(inputs: Inputs) -> tuple[int, int]:
+    check_rank("u", inputs.u, "batch", "time", "channels")
+    return inputs.u.shape[:2]
+
+
+def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+    batch, time, channels = inputs.u.shape
+    check_rank("A", inputs.A, "channels", "states")
+    states = inputs.A.shape[1]
+    check_shape("A", inputs.A, channels=channels, states=states)
+    for name in ("delta", "z"):
+        check_shape(name, getattr(inputs, name), batch=batch, time=time, channels=channels)
+    for name in ("D", "delta_bias"):
+        check_shape(name, getattr(inputs, name), channels=channels)
+    for name in ("B", "C"):
+        _check_matrix(name, getattr(inputs, name), batch, time, channels, states)
+    check_shape("initial_state", inputs.initial_state, seqs=sequences.seqs, channels=channels, states=states)
+
+    given = {name: spec for name, spec in zip(Inputs._fields, inputs, strict=True) if spec is not None}
+    for name, spec in given.items():
+        follows_A = name in ("B", "C", "initial_state")
+        if name == "A" or (follows_A and inputs.A.dtype in COMPLEX):
+            check_dtype(name, spec, REAL + COMPLEX)
+        else:
+            check_dtype(name, spec, REAL, ", since A is real" if follows_A else "")
+
+    number = working_type(spec.dtype for spec in given.values())
+    final_state = Spec((sequences.seqs, channels, states), number)
+    checkpoints = Spec((sequences.slots(CHECKPOINT_STEPS), states, channels), number)
+    return (inputs.u, final_state), (checkpoints,)
+
+
+def _check_matrix(name: str, spec: Spec, batch: int, time: int, channels: int, states: int) -> None:
+    match spec.shape:
+        case (_, _):
+            check_shape(name, spec, channels=channels, states=states)
+        case (_, _, _):
+            check_shape(name, spec, batch=batch, time=time, states=states)
+        case (_, _, groups, _):
+            check_shape(name, spec, batch=batch, time=time, groups=groups, states=states)
+            if groups == 0 or channels % groups:
+                raise ValueError(f"{name} has {groups} groups; expected a number that divides channels = {channels}")
+        case _:
+            forms = "(batch, time, states), (batch, time, groups, states) or (channels, states)"
+            raise ValueError(f"{name} has shape {spec.shape}; expected {forms}")
+
+
+def with_groups(arrays: Inputs) -> Inputs:
+    """Views B and C as (batch, time, groups, states); a constant one becomes (1, 1, channels, states)."""
+    B, C = (m if m.ndim == 4 else m[:, :, None] if m.ndim == 3 else m[None, None] for m in arrays[3:5])
+    return Inputs(*arrays[:3], B, C, *arrays[5:])
+
+
+OP = Op(
+    name="selective_scan",
+    package=__name__.rpartition(".")[0],
+    inputs=Inputs,
+    optional=("D", "z", "delta_bias", "initial_state"),
+    options=Options,
+    outputs=("output", "state"),
+    saved=("checkpoints",),
+    extent=extent,
+    layout=layout,
+)

@@ -1,0 +1,153 @@
+"""The selective scan on a GPU or in the emulator: chooses the algorithm and the grid, and launches the kernels."""
+
+import functools
+import math
+from typing import Any
+
+from ..._cuda.language import WARP, Array, KernelFactory, Machine
+from ..._interop.checks import is_time_last
+from ..._interop.dtypes import real_type
+from ..._interop.sequences import Sequences
+from . import cuda_backward, cuda_forward, cuda_parallel, cuda_token, cuda_totals
+from .contract import CHECKPOINT_STEPS, Inputs, Options, with_groups
+from .cuda_parts import Grid, Variant
+
+SCHEDULERS = 4  # in a multiprocessor; each runs its own warps
+WARPS_TO_FILL = 16  # a multiprocessor, when time is split
+SPLIT_COST = 2.0  # the work of the parallel algorithm over that of the sequential one
+SPLIT_THRESHOLD = 16384  # steps times states below which the extra launches cost more than they save
+
+
+def forward(
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Machine
+) -> None:
+    (y, final_state), (checkpoints,) = outputs, saved
+    variant, inputs = _variant(inputs, options, number), with_groups(inputs)
+    batch, time, channels = inputs.u.shape
+    dense = sequences.cu_seqlens is None and sequences.lengths is None
+    if time == 1 and dense and checkpoints is None and options.algorithm == "auto":
+        blocks = _ceil(batch * channels * cuda_token.LANES, cuda_token.WARPS * WARP)
+        machine.launch(cuda_token.token_kernel, variant, blocks, cuda_token.WARPS, inputs, y, final_state)
+        return
+
+    grid = _grid(inputs, variant, sequences, options.algorithm, machine)
+    entering, leaving = inputs.initial_state, final_state
+    if grid.chunk_steps <= time:
+        entering, leaving = _carry(machine, variant, grid, inputs, inputs.u, entering, leaving, adjoint=False), None
+    arguments = (inputs, entering, leaving, y, checkpoints)
+    _launch(machine, cuda_forward.forward_kernel, variant, cuda_forward.TABLE_KINDS, grid, 1, *arguments)
+
+
+def backward(
+    inputs: Inputs,
+    sequences: Sequences,
+    options: Options,
+    saved: Any,
+    cotangents: Any,
+    gradients: Inputs,
+    number: str,
+    machine: Machine,
+) -> None:
+    (d_y, d_final_state), (checkpoints,) = cotangents, saved
+    variant, inputs, gradients = _variant(inputs, options, number, d_y), with_groups(inputs), with_groups(gradients)
+    batch, time, channels = inputs.u.shape
+
+    grid = _grid(inputs, variant, sequences, options.algorithm, machine)
+    entering, leaving = d_final_state, gradients.initial_state
+    if grid.chunk_steps <= time:
+        entering, leaving = _carry(machine, variant, grid, inputs, d_y, entering, leaving, adjoint=True), None
+
+    slots, kernel = sequences.slots(grid.chunk_steps), cuda_backward.backward_kernel
+    warps = _backward_warps(machine, grid, slots, _placed(kernel, variant, machine.shared_bytes)[1])
+    grid = _with_warps(grid, warps)
+    padded, sums = sequences.lengths is not None, cuda_backward.summed_kinds(variant)
+    step_partials = machine.scratch((2, grid.channel_blocks, batch, time, variant.states), number, padded)
+    channel_partials = machine.scratch((sums, slots, channels, variant.states + 2), number)
+    whole = (gradients.u, gradients.delta, gradients.z)
+    arguments = (inputs, entering, leaving, d_y, checkpoints, whole, step_partials, channel_partials)
+    _launch(machine, kernel, variant, cuda_backward.table_kinds(variant), grid, warps, *arguments)
+
+    blocks = _ceil(channels * (variant.states + 2) + batch * time * variant.states, cuda_totals.WARPS * WARP)
+    arguments_of_totals = (gradients, step_partials, channel_partials)
+    machine.launch(cuda_totals.totals_kernel, variant, blocks, cuda_totals.WARPS, *arguments_of_totals)
+
+
+def _ceil(amount: int, size: int) -> int:
+    return -(-amount // size)
+
+
+def _variant(inputs: Inputs, options: Options, number: str, d_y: Array = None) -> Variant:
+    orders = [a is not None and is_time_last(a.shape, a.strides) for a in (inputs.u, inputs.delta, inputs.z, d_y)]
+    constant = inputs.B.ndim == 2, inputs.C.ndim == 2
+    time_last = orders[0], orders[1], orders[2], orders[3]
+    return Variant(inputs.A.shape[1], number, options.delta_softplus, inputs.z is not None, constant, time_last)
+
+
+def _grid(inputs: Inputs, variant: Variant, sequences: Sequences, algorithm: str, machine: Machine) -> Grid:
+    """The grid for blocks of one warp. It depends on shapes alone, so results do not change under graph capture."""
+    batch, time, channels = inputs.u.shape
+    groups_B, groups_C = 1 if variant.constant[0] else inputs.B.shape[2], 1 if variant.constant[1] else inputs.C.shape[2]
+    spans = math.lcm(groups_B, groups_C)
+    blocks_per_span = _ceil(channels // spans, WARP) or 1
+    warp_steps = batch * time * spans * blocks_per_span
+
+    if algorithm == "auto":
+        # Packed sequences may be even or be mostly one; take the geometric mean of the two for the longest.
+        longest = time if sequences.cu_seqlens is None else time / math.sqrt(max(sequences.seqs, 1))
+        idle = longest > SPLIT_COST * warp_steps / (SCHEDULERS * machine.multiprocessors)
+        algorithm = "parallel" if idle and longest * variant.states > SPLIT_THRESHOLD else "sequential"
+    steps = time + 1
+    if algorithm == "parallel" and warp_steps:
+        chunks = max(WARPS_TO_FILL * machine.multiprocessors * time // warp_steps, 2)
+        steps = max(_ceil(time, chunks), math.isqrt(time))  # the scan over chunks is serial, so they must stay few
+    chunk_steps = _ceil(steps, CHECKPOINT_STEPS) * CHECKPOINT_STEPS
+    return Grid(sequences, chunk_steps, channels // spans, blocks_per_span, spans * blocks_per_span)
+
+
+def _with_warps(grid: Grid, warps: int) -> Grid:
+    blocks_per_span, spans = _ceil(grid.blocks_per_span, warps), grid.channel_blocks // grid.blocks_per_span
+    return Grid(grid.sequences, grid.chunk_steps, grid.span, blocks_per_span, spans * blocks_per_span)
+
+
+def _backward_warps(machine: Machine, grid: Grid, slots: int, shared_bytes_per_warp: int) -> int:
+    """The widest block that costs the busiest scheduler little more: wide blocks leave fewer partial sums."""
+    turns = {}
+    for warps in (4, 2, 1):
+        if warps * shared_bytes_per_warp <= machine.shared_bytes and warps < 2 * grid.blocks_per_span:
+            blocks_each = _ceil(slots * _with_warps(grid, warps).channel_blocks, machine.multiprocessors)
+            turns[warps] = _ceil(blocks_each * warps, SCHEDULERS)
+    return max(warps for warps, count in turns.items() if count <= 1.15 * min(turns.values()))
+
+
+@functools.cache
+def _placed(factory: KernelFactory, variant: Variant, shared_bytes: int) -> tuple[Variant, int]:
+    """Keeps the table in shared memory while two warps fit. Returns the variant, and its bytes for each warp."""
+    if 2 * factory(variant).shared_bytes_per_warp > shared_bytes:
+        variant = variant._replace(resident=False)
+    return variant, factory(variant).shared_bytes_per_warp
+
+
+def _launch(
+    machine: Machine, factory: KernelFactory, variant: Variant, kinds: int, grid: Grid, warps: int, *arguments: Any
+) -> None:
+    variant, _ = _placed(factory, variant, machine.shared_bytes)
+    blocks = grid.sequences.slots(grid.chunk_steps) * grid.channel_blocks
+    spilled = None if variant.resident else machine.scratch((blocks * warps, *variant.table_shape(kinds)), variant.number)
+    machine.launch(factory, variant, blocks, warps, grid, spilled, *arguments)
+
+
+def _carry(
+    machine: Machine, variant: Variant, grid: Grid, inputs: Inputs, source: Array, start: Array, end: Array, adjoint: bool
+) -> Array:
+    """Returns the state, or the adjoint, that enters each chunk, and writes what leaves each sequence to `end`."""
+    slots, (channels, states) = grid.sequences.slots(grid.chunk_steps), inputs.A.shape
+    summaries, entering = (machine.scratch((slots, channels, states), variant.number) for _ in range(2))
+    elapsed = machine.scratch((slots, channels), real_type(variant.number))
+    kernel = cuda_parallel.adjoint_summary_kernel if adjoint else cuda_parallel.state_summary_kernel
+    matrix = inputs.C if adjoint else inputs.B
+    _launch(machine, kernel, variant, cuda_parallel.TABLE_KINDS, grid, 1, inputs, source, matrix, summaries, elapsed)
+
+    blocks = _ceil(grid.sequences.seqs * channels * states, cuda_parallel.CARRY_WARPS * WARP)
+    arguments = (grid, adjoint, inputs.A, summaries, elapsed, start, entering, end)
+    machine.launch(cuda_parallel.carry_kernel, variant, blocks, cuda_parallel.CARRY_WARPS, *arguments)
+    return entering

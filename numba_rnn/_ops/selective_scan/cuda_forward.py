@@ -1,0 +1,104 @@
+"""The forward kernel. It is bound by the exponential unit: one exponential and four multiplies a state and step."""
+
+from ..._cuda.activations import sigmoid
+from ..._cuda.language import WARP, Array, Kernel, SharedMemory, cuda
+from ..._cuda.primitives import exp2, load, store
+from ..._cuda.tiles import SWAP_SHAPE, TILE, fetch_tile, unpack_tile, write_tile
+from ..._numerics import LOG2_E
+from .contract import CHECKPOINT_STEPS, Inputs
+from .cuda_parts import (
+    RING_SHAPE,
+    Grid,
+    Variant,
+    fetch_ring,
+    find_work,
+    first_checkpoint,
+    group_of,
+    make_step_sizes,
+    read_state,
+    share_ring,
+    start_table,
+    warp_table,
+    write_states,
+)
+
+TABLE_KINDS = 2
+
+
+def forward_kernel(variant: Variant) -> Kernel:
+    states, ring, through_softplus, gated = variant.states, variant.ring, variant.softplus, variant.gated
+    (real, number), twice = variant.scalars, variant.twice
+    constant_B, constant_C = variant.constant
+    u_time_last, delta_time_last, z_time_last, _ = variant.time_last
+
+    shared = SharedMemory()
+    shared_table = shared.array(variant.resident_shape(TABLE_KINDS), number)
+    shared_B, shared_C = shared.array(RING_SHAPE, number), shared.array(RING_SHAPE, number)
+    shared_swap = shared.array(SWAP_SHAPE, real)
+
+    def selective_scan_forward(
+        grid: Grid, spilled: Array, inputs: Inputs, entering: Array, leaving: Array, y: Array, checkpoints: Array
+    ) -> None:
+        """A block is one warp. It takes its chunk from the state `entering[slot]` to `leaving[slot]`, and writes `y`."""
+        u, delta, A, B, C, D, z, delta_bias, _ = inputs
+        slot, _block, strip = find_work(grid)
+        lane, channel, active = cuda.threadIdx.x & (WARP - 1), strip.channel, strip.channel < strip.channel_end
+        group_B, group_C = group_of(B, strip, u.shape[2]), group_of(C, strip, u.shape[2])
+        skip, bias = real(load(D, (channel,), active)), real(load(delta_bias, (channel,), active))
+        checkpoint = first_checkpoint(grid, strip)
+
+        table, ring_B, ring_C, swap = warp_table(shared_table(0), spilled), shared_B(0), shared_C(0), shared_swap(0)
+        rates, hs = table[0], table[1]
+        dt, drive = cuda.local.array(TILE, real), cuda.local.array(TILE, real)
+        out, gate = cuda.local.array(TILE, real), cuda.local.array(TILE, real)
+        b, c = cuda.local.array(TILE, number), cuda.local.array(TILE, number)
+
+        # Everything is fetched one round ahead, so that memory and arithmetic overlap.
+        next_u, next_delta = fetch_tile(u, strip, 0, u_time_last), fetch_tile(delta, strip, 0, delta_time_last)
+        next_B, next_C = fetch_ring(B, group_B, strip, 0, 0, constant_B), fetch_ring(C, group_C, strip, 0, 0, constant_C)
+        start_table(rates, hs, A, entering, slot, strip, 0, ring, real(LOG2_E))
+
+        for step in range(0, strip.chunk.steps, TILE):
+            unpack_tile(drive, next_u, u_time_last, swap)
+            unpack_tile(dt, next_delta, delta_time_last, swap)
+            make_step_sizes(dt, bias, through_softplus, strip, step)
+            for i in range(TILE):
+                out[i] = skip * drive[i]
+                drive[i] *= dt[i]
+            if checkpoints is not None and step % CHECKPOINT_STEPS == 0:
+                for state in range(states):
+                    store(checkpoints, (checkpoint, state, channel), hs[state, lane], active)
+                checkpoint += 1
+
+            share_ring(ring_B, next_B)
+            share_ring(ring_C, next_C)
+            next_u = fetch_tile(u, strip, step + TILE, u_time_last)
+            next_delta = fetch_tile(delta, strip, step + TILE, delta_time_last)
+            fetched_z = fetch_tile(z, strip, step, z_time_last)
+
+            for first in range(0, states, ring):
+                if first > 0:
+                    share_ring(ring_B, next_B)
+                    share_ring(ring_C, next_C)
+                next_step, next_first = (step, first + ring) if first + ring < states else (step + TILE, 0)
+                next_B = fetch_ring(B, group_B, strip, next_step, next_first, constant_B)
+                next_C = fetch_ring(C, group_C, strip, next_step, next_first, constant_C)
+                for turn in range(ring):
+                    state = first + turn
+                    rate, h = rates[state, lane], hs[state, lane]
+                    read_state(b, ring_B, B, strip, state, ring, constant_B)
+                    read_state(c, ring_C, C, strip, state, ring, constant_C)
+                    for i in range(TILE):
+                        h = exp2(dt[i] * rate) * h + drive[i] * b[i]
+                        out[i] += twice * (c[i] * h).real
+                    hs[state, lane] = h
+
+            if gated:
+                unpack_tile(gate, fetched_z, z_time_last, swap)
+                for i in range(TILE):
+                    out[i] *= gate[i] * sigmoid(gate[i])
+            write_tile(y, strip, step, out, u_time_last, swap)
+
+        write_states(leaving, slot, strip, hs, 0, ring, states)
+
+    return Kernel(selective_scan_forward, shared.bytes_per_warp, max_warps=1, min_blocks=12)

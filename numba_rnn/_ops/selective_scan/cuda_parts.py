@@ -1,0 +1,174 @@
+"""What the selective scan's kernels share.
+
+In each of them a warp owns 32 adjacent channels of one chunk of time, and a lane one channel. The lane holds a tile
+of 16 steps in registers and takes the states through it one after another, so the number of states costs no
+registers. What it must remember of each state lives in its column of a table in shared memory, or in global memory
+when the states are too many. B and C reach the lanes through shared memory, a ring of up to 16 states at a time.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import float32
+
+from ..._cuda.activations import softplus
+from ..._cuda.chunks import chunk_in_slot, first_slot, quotient
+from ..._cuda.language import WARP, Array, Number, cuda, device_function
+from ..._cuda.primitives import Run, exp2, load, load_run, read_vector, store, unpack, write_vector
+from ..._cuda.tiles import TILE, Strip
+from ..._interop.dtypes import real_type
+from ..._interop.sequences import Sequences
+from .contract import CHECKPOINT_STEPS
+
+HALF_TILE = TILE // 2
+PITCH = TILE + 4  # rows this far apart can be read 16 bytes at a time without bank conflicts
+RING_SHAPE = (TILE, PITCH)
+
+
+class Variant(NamedTuple):
+    """What is fixed when a kernel is compiled, beside the types of its arguments."""
+
+    states: int
+    number: str  # the type of the states
+    softplus: bool
+    gated: bool
+    constant: tuple[bool, bool]  # B, C
+    time_last: tuple[bool, bool, bool, bool]  # u, delta, z, the cotangent of y
+    resident: bool = True  # whether the table is in shared memory
+
+    @property
+    def ring(self) -> int:
+        """How many states are taken together. The last ring is padded with zeros, and each has a fixed cost."""
+        return min((16, 8, 4), key=lambda ring: -(-self.states // ring) * (ring + 3))
+
+    @property
+    def scalars(self) -> tuple[Any, Any]:
+        """The real type, and that of the states."""
+        return np.dtype(real_type(self.number)).type, np.dtype(self.number).type
+
+    @property
+    def twice(self) -> Number:
+        """The factor on the sum over states."""
+        real, number = self.scalars
+        return real(1 if real is number else 2)
+
+    def table_shape(self, kinds: int) -> tuple[int, int, int]:
+        return kinds, -(-self.states // self.ring) * self.ring, WARP
+
+    def resident_shape(self, kinds: int) -> tuple[int, int, int]:
+        return self.table_shape(kinds) if self.resident else (0, 0, 0)
+
+
+class Grid(NamedTuple):
+    """How the work is dealt out. No block crosses a span, a run of channels with the same B and the same C."""
+
+    sequences: Sequences
+    chunk_steps: int
+    span: int
+    blocks_per_span: int
+    channel_blocks: int
+
+
+@device_function
+def find_work(grid: Grid) -> tuple[int, int, Strip]:
+    """This block's slot and its place among the blocks of that slot, and this thread's strip."""
+    slot = quotient(cuda.blockIdx.x, grid.channel_blocks)
+    block = cuda.blockIdx.x - slot * grid.channel_blocks
+    span = quotient(block, grid.blocks_per_span)
+    channel = span * grid.span + (block - span * grid.blocks_per_span) * cuda.blockDim.x + cuda.threadIdx.x
+    return slot, block, Strip(chunk_in_slot(grid.sequences, slot, grid.chunk_steps), channel, (span + 1) * grid.span)
+
+
+@device_function
+def first_checkpoint(grid: Grid, strip: Strip) -> int:
+    return first_slot(grid.sequences, strip.chunk.sequence, CHECKPOINT_STEPS) + strip.chunk.first_step // CHECKPOINT_STEPS
+
+
+@device_function
+def group_of(matrix: Array, strip: Strip, channels: int) -> int:
+    return quotient(max(strip.channel_end - 1, 0), max(quotient(channels, max(matrix.shape[2], 1)), 1))
+
+
+@device_function
+def warp_table(resident: Array, spilled: Array) -> Array:
+    """This warp's (kinds, states, lanes) table."""
+    if spilled is None:
+        return resident
+    return spilled[cuda.blockIdx.x * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5)]
+
+
+@device_function
+def state_at(row: int, skew: int, ring: int) -> int:
+    """The state in a row of the table, for a lane that starts each ring `skew` states in."""
+    return (row & -ring) + ((row + skew) & (ring - 1))
+
+
+@device_function
+def start_table(
+    rates: Array, values: Array, A: Array, entry: Array, slot: int, strip: Strip, skew: int, ring: int, scale: Number
+) -> None:
+    """Fills `rates` with `A * scale`, and `values` with `entry[slot]`."""
+    lane = cuda.threadIdx.x & (WARP - 1)
+    for row in range(rates.shape[0]):
+        state = state_at(row, skew, ring)
+        valid = (strip.channel < strip.channel_end) & (state < A.shape[1])
+        rates[row, lane] = load(A, (strip.channel, state), valid) * scale
+        values[row, lane] = load(entry, (slot, strip.channel, state), valid)
+
+
+@device_function
+def write_states(target: Array, slot: int, strip: Strip, values: Array, skew: int, ring: int, states: int) -> None:
+    lane = cuda.threadIdx.x & (WARP - 1)
+    for row in range(values.shape[0]):
+        state = state_at(row, skew, ring)
+        valid = (strip.channel < strip.channel_end) & (state < states)
+        store(target, (slot, strip.channel, state), values[row, lane], valid)
+
+
+@device_function
+def make_step_sizes(dt: Array, bias: Number, through_softplus: bool, strip: Strip, step: int) -> None:
+    """Turns a tile of delta into dt. Past the chunk's end dt is 0, which leaves the state as it is."""
+    count = np.int32(strip.chunk.steps - step)
+    for i in range(TILE):
+        size = softplus(dt[i] + bias) if through_softplus else dt[i] + bias
+        dt[i] = size if i < count else float32(0)
+
+
+@device_function
+def fetch_ring(matrix: Array, group: int, strip: Strip, step: int, first_state: int, constant: bool) -> Run:
+    """Starts reading a tile of B or C: each lane reads half the steps of one state."""
+    chunk, state = strip.chunk, first_state + (cuda.threadIdx.x & (TILE - 1))
+    step += (cuda.threadIdx.x & TILE) >> 1
+    count = chunk.steps - step if state < matrix.shape[3] and not constant else 0
+    index = (chunk.row, chunk.origin + chunk.direction * step, group, state)
+    return load_run(matrix, index, 1, chunk.direction, count, HALF_TILE)
+
+
+@device_function
+def share_ring(shared: Array, fetched: Run) -> None:
+    """Puts what `fetch_ring` read into shared memory, a row for each state."""
+    values = cuda.local.array(HALF_TILE, shared.dtype)
+    unpack(values, fetched)
+    cuda.syncwarp()
+    write_vector(shared, (cuda.threadIdx.x & (TILE - 1), (cuda.threadIdx.x & TILE) >> 1), HALF_TILE, values)
+    cuda.syncwarp()
+
+
+@device_function
+def read_state(values: Array, shared: Array, matrix: Array, strip: Strip, state: int, ring: int, constant: bool) -> None:
+    """One state's B or C, for each step of the tile."""
+    if constant:
+        valid = (strip.channel < strip.channel_end) & (state < matrix.shape[3])
+        value = load(matrix, (0, 0, strip.channel, state), valid)
+        for i in range(TILE):
+            values[i] = value
+    else:
+        read_vector(values, shared, (state & (ring - 1), 0), TILE)
+
+
+@device_function
+def advanced(h: Number, rate: Number, dt: Array, drive: Array, b: Array) -> Number:
+    """One state after a tile's steps."""
+    for i in range(TILE):
+        h = exp2(dt[i] * rate) * h + drive[i] * b[i]
+    return h

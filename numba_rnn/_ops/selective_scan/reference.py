@@ -1,0 +1,34 @@
+"""The selective scan by way of `numba_rnn_reference`."""
+
+from typing import Any
+
+from numba_rnn_reference import selective_scan
+
+from ..._interop.sequences import Sequences
+from .contract import Inputs, Options
+
+
+def forward(
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Any
+) -> None:
+    for output, value in zip(outputs, selective_scan.forward(**_arguments(inputs, sequences, options)), strict=True):
+        output[...] = value
+
+
+def backward(
+    inputs: Inputs,
+    sequences: Sequences,
+    options: Options,
+    saved: Any,
+    cotangents: Any,
+    gradients: Inputs,
+    number: str,
+    machine: Any,
+) -> None:
+    for name, value in selective_scan.backward(*cotangents, **_arguments(inputs, sequences, options)).items():
+        getattr(gradients, name)[...] = value
+
+
+def _arguments(inputs: Inputs, sequences: Sequences, options: Options) -> dict[str, Any]:
+    division = dict(cu_seqlens=sequences.cu_seqlens, lengths=sequences.lengths, reverse=sequences.reverse)
+    return inputs._asdict() | division | dict(delta_softplus=options.delta_softplus)

@@ -1,0 +1,16 @@
+"""Which positions make up each sequence, and in what order they are visited."""
+
+from itertools import pairwise
+
+import numpy as np
+
+
+def walks(
+    batch: int, time: int, cu_seqlens: np.ndarray | None, lengths: np.ndarray | None, reverse: bool
+) -> list[tuple[int, range]]:
+    """For each sequence, its row of the batch and its positions in time, in the order of the recurrence."""
+    if cu_seqlens is not None:
+        spans = [(0, range(start, end)) for start, end in pairwise(cu_seqlens)]
+    else:
+        spans = [(row, range(time if lengths is None else lengths[row])) for row in range(batch)]
+    return [(row, positions[::-1] if reverse else positions) for row, positions in spans]
