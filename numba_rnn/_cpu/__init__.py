@@ -1,0 +1,1 @@
+"""What the CPU kernels share: compiling, threads, and arithmetic that vectorises."""

@@ -1,0 +1,39 @@
+"""Compiles CPU kernels: one signature for arrays of any strides, cached on disk."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+
+from .._cache import source_digest
+
+# Sums may be reordered, so that they vectorise, but infinities and NaN keep their meaning.
+OPTIONS: dict[str, Any] = dict(error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
+_COMMON_SOURCES = (Path(__file__).parent, Path(__file__).parents[1] / "_numerics.py")
+
+helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+
+
+def array(dtype: Any, ndim: int, writable: bool = False) -> Any:
+    return types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "A", readonly=not writable)
+
+
+def compile_kernel(function: Callable[..., None], variant: Hashable, *parameters: Any) -> Callable[..., None]:
+    """A kernel for `Threads.run`, whose parameters after the range of tasks have the given types."""
+    # numba names its cache files after the function, and watches only the function's own file. A name of their own
+    # keeps processes that compile different variants apart, and makes a changed helper count.
+    sources = source_digest(Path(inspect.getfile(function)).parent, *_COMMON_SOURCES)
+    function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr((variant, sources)).encode()).hexdigest()[:16]}"
+    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+    try:
+        kernel.enable_caching()
+    except RuntimeError:  # nowhere to write
+        pass
+    kernel.compile(types.void(types.int64, types.int64, *parameters))
+    kernel.disable_compile()
+    return kernel
