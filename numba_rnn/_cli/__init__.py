@@ -1,0 +1,1 @@
+"""The `numba-rnn` command."""

@@ -1,0 +1,1 @@
+"""Other libraries' signatures over numba_rnn's ops, so that a program moves over by changing an import."""

@@ -1,0 +1,106 @@
+"""`numba-rnn demo`: trains a byte-level Mamba language model, scores it on held-out text, and samples from it."""
+
+import argparse
+import math
+import os
+import time
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._optional import require
+from ..nn import Mamba
+from . import system, text
+
+WIDTH, LAYERS, BATCH, CONTEXT = 64, 2, 16, 128
+LEARNING_RATE, TEMPERATURE, SCORED_AT_ONCE = 1.2e-2, 0.7, 4096
+
+
+class LanguageModel(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(256, WIDTH), nn.Linear(WIDTH, 256)
+        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(LAYERS + 1))
+        self.layers = nn.ModuleList(Mamba(WIDTH) for _ in range(LAYERS))
+
+    def forward(self, tokens: Tensor, states: list[Any] | None = None) -> tuple[Tensor, list[Any]]:
+        x, carried = self.embedding(tokens), []
+        for norm, layer, state in zip(self.norms, self.layers, states or [None] * LAYERS, strict=False):
+            y, state = layer(norm(x), state)
+            x = x + y
+            carried.append(state)
+        return self.head(self.norms[-1](x)), carried
+
+
+def train(model: LanguageModel, tokens: Tensor, steps: int) -> float:
+    """Trains on random windows, and returns tokens a second, leaving out a first pass that compiles the kernels."""
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), fused=True)
+    warm_up = max(steps // 20, 1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps))
+    windows = tokens.unfold(0, CONTEXT + 1, 1)
+
+    def backward_pass() -> Tensor:
+        batch = windows[torch.randint(len(windows), (BATCH,), device=tokens.device)].long()
+        loss = functional.cross_entropy(model(batch[:, :-1])[0].flatten(0, 1), batch[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        return loss.detach()
+
+    print("Compiling the kernels, or loading them from the cache...", flush=True)
+    backward_pass().item()
+    began = time.perf_counter()
+    progress = require("tqdm", "numba-rnn demo").trange(steps, desc="Training", unit="step", mininterval=0.5)
+    for step in progress:
+        loss = backward_pass()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        if step % 20 == 0 or step == steps - 1:
+            progress.set_postfix_str(f"{loss.item() / math.log(2):.2f} bits per byte", refresh=False)
+    return steps * BATCH * CONTEXT / (time.perf_counter() - began)
+
+
+@torch.no_grad()
+def bits_per_byte(model: LanguageModel, tokens: Tensor) -> float:
+    """The cost of every token after the first, read as one sequence in pieces."""
+    total, states = 0.0, None
+    for given, wanted in zip(tokens[:-1].split(SCORED_AT_ONCE), tokens[1:].split(SCORED_AT_ONCE), strict=True):
+        logits, states = model(given[None].long(), states)
+        total += functional.cross_entropy(logits[0], wanted.long(), reduction="sum").item()
+    return total / (len(tokens) - 1) / math.log(2)
+
+
+@torch.no_grad()
+def generate(model: LanguageModel, prompt: Tensor, count: int) -> bytes:
+    """Samples token by token. After the prompt the model sees only the last token and its carried state."""
+    tokens, states, sampled = prompt[None].long(), None, bytearray()
+    for _ in range(count):
+        logits, states = model(tokens, states)
+        tokens = torch.multinomial((logits[:, -1] / TEMPERATURE).softmax(-1), 1)
+        sampled.append(int(tokens))
+    return bytes(sampled)
+
+
+def run(options: argparse.Namespace) -> int:
+    content, device = text.read(options.text_file), system.torch_device(options.device)
+    require("tqdm", "numba-rnn demo")
+
+    def as_tokens(values: bytes) -> Tensor:
+        return torch.frombuffer(bytearray(values), dtype=torch.uint8).to(device)
+
+    torch.manual_seed(options.seed % 2**64)
+    model, tokens, cut = LanguageModel().to(device), as_tokens(content), len(content) - len(content) // 10
+    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    print(f"Text: {options.text_file or 'the help topics of Python'}, {len(content):,} bytes; the last tenth is held out")
+    print(f"Model: {LAYERS} Mamba layers, {sum(p.numel() for p in model.parameters()):,} parameters, on {hardware}")
+
+    speed = train(model, tokens[:cut], options.steps)
+    print(f"Held out: {bits_per_byte(model, tokens[cut - 1 :]):.3f} bits per byte")
+    print(f"Training: {speed:,.0f} tokens a second", flush=True)
+    if options.generate:
+        prompt = os.fsencode(options.prompt) if options.prompt else content[cut : cut + 64]
+        sample = generate(model, as_tokens(prompt), options.generate)
+        print(f"\nThe prompt, then {options.generate} bytes generated token by token:\n\n{text.printable(prompt + sample)}")
+    return 0

@@ -1,0 +1,132 @@
+"""The benchmark's method: accuracy, time and memory of one call on torch tensors."""
+
+import math
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._interop.dtypes import name_of
+from .._trials.accuracy import Deviation, deviation, number_of, worst
+from .._trials.entry import Arguments, Entry, Times, Workload
+
+RUNS = 15
+RUN_SECONDS = 0.02  # a run is as many calls as fill this
+BUDGET_SECONDS = 3.0  # a slow baseline stops here, with fewer runs
+
+
+def tensors_for(entry: Entry, workload: Workload) -> Arguments:
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        half = name_of(array.dtype) == "bfloat16"
+        shared = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if half else torch.from_numpy(array)
+        return shared.to(workload.device).requires_grad_()
+
+    arguments = entry.arguments(*workload.shape, dtype=workload.dtype, **workload.options)
+    return {name: tensor(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
+
+
+class Trial:
+    """A function on its arguments, with a fixed random cotangent on its first output."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Arguments, cotangent: Any = None) -> None:
+        self.function, self.arguments = function, arguments
+        self.inputs = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+        self._leaves = list(self.inputs.values())
+        self.cotangent = torch.randn_like(self._leaves[0]) if cotangent is None else cotangent
+        self.on_gpu = self.cotangent.is_cuda
+
+    def forward(self) -> torch.Tensor:
+        result = self.function(**self.arguments)
+        return result[0] if isinstance(result, tuple) else result
+
+    def with_backward(self) -> tuple[torch.Tensor, ...]:
+        output = self.forward()
+        return output, *torch.autograd.grad(output, self._leaves, self.cotangent)
+
+    def times(self) -> Times:
+        with torch.no_grad():
+            forward = milliseconds(self.forward, self.on_gpu)
+        return Times(forward, milliseconds(self.with_backward, self.on_gpu))
+
+    def peak_mebibytes(self) -> float:
+        """Of forward and backward, beyond the inputs and the cotangent."""
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            self.with_backward()
+            return (torch.cuda.max_memory_allocated() - before) / 2**20
+        kept: list[torch.Tensor] = []
+
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            kept.append(tensor.detach())
+            return tensor
+
+        # torch keeps no count on the CPU: add what it returns and saves to the peak of NumPy's scratch memory.
+        tracemalloc.start()
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            kept += self.with_backward()
+        _, scratch = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        given = {tensor.data_ptr() for tensor in self._leaves}
+        return (scratch + sum(tensor.nbytes for tensor in kept if tensor.data_ptr() not in given)) / 2**20
+
+    def forward_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self._leaves, self.cotangent))
+
+    def accuracy(self) -> Deviation:
+        """The worst of the output, with and without gradients, and the gradients, against float64.
+
+        The oracle is the reference, or at a GPU's sizes the CPU back end, which `check` ties to the reference.
+        """
+        doubles = {name: tensor.detach().double().cpu().requires_grad_() for name, tensor in self.inputs.items()}
+        backend = dict(backend="cpu" if self.on_gpu else "reference")
+        expected = Trial(self.function, self.arguments | doubles | backend, self.cotangent.double().cpu()).with_backward()
+        with torch.no_grad():
+            inferred = self.forward()
+        names = "output under no_grad", "output", *(f"d_{name}" for name in self.inputs)
+        triples = zip(names, (inferred, *self.with_backward()), (expected[0], *expected), strict=True)
+        number = number_of(self.arguments)
+        return worst([deviation(name, a.detach(), e.detach().to(a.device), number) for name, a, e in triples])
+
+
+def milliseconds(function: Callable[[], Any], on_gpu: bool) -> float:
+    """The median time of a warm call, host work included."""
+
+    def run(calls: int) -> float:
+        if not on_gpu:
+            began = time.perf_counter()
+            for _ in range(calls):
+                function()
+            return (time.perf_counter() - began) / calls
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(calls):
+            function()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / calls
+
+    first = run(1)
+    if first > BUDGET_SECONDS:  # only a loop in Python is this slow once compiled, and warming up would not show in it
+        return first * 1000
+    calls, deadline, seconds = math.ceil(RUN_SECONDS / run(1)), time.perf_counter() + BUDGET_SECONDS, []
+    while not seconds or (len(seconds) < RUNS and time.perf_counter() < deadline):
+        seconds.append(run(calls))
+    return statistics.median(seconds) * 1000
+
+
+def ceilings(device: str) -> tuple[float, float]:
+    """Bytes a second, from a copy timed now, and exponentials a second: 16 a clock on each multiprocessor."""
+    source = torch.rand(2**28 if device == "cuda" else 2**25, device=device)
+    target = torch.empty_like(source)
+    bandwidth = 2 * source.nbytes / milliseconds(lambda: target.copy_(source), device == "cuda") * 1000
+    if device == "cpu":
+        return bandwidth, math.inf
+    import cupy
+
+    card = cupy.cuda.Device(torch.cuda.current_device()).attributes
+    return bandwidth, 16 * card["MultiProcessorCount"] * card["ClockRate"] * 1000

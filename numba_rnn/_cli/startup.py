@@ -1,0 +1,34 @@
+"""Times the import, and an op's first call with an empty cache and with a full one, each in a new process."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+from .._trials.entry import Entry, Workload
+
+_SCRIPT = """
+import json, sys, time
+began = time.perf_counter()
+import numba_rnn
+imported = time.perf_counter() - began
+
+from numba_rnn._cli.measure import Trial, tensors_for, torch
+from numba_rnn._trials.table import TABLE
+entry = TABLE[sys.argv[1]]
+trial = Trial(entry.function, tensors_for(entry, entry.workloads[int(sys.argv[2])]))
+began = time.perf_counter()
+trial.with_backward()
+if trial.on_gpu:
+    torch.cuda.synchronize()
+print(json.dumps([imported, time.perf_counter() - began]))
+"""
+
+
+def startup_seconds(entry: Entry, workload: Workload) -> dict[str, float]:
+    command = [sys.executable, "-c", _SCRIPT, entry.name, str(entry.workloads.index(workload))]
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"NUMBA_RNN_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
+        (imported, cold), (_, cached) = (json.loads(subprocess.check_output(command, env=environment)) for _ in range(2))
+    return {"import": imported, "first_call": cold, "first_call_cached": cached}

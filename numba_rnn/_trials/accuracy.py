@@ -1,0 +1,94 @@
+"""The one tolerance rule, and the comparison of an op with its reference.
+
+A tensor passes if `|actual - expected| / |expected|`, in the 2-norm, is at most the epsilon of its own type plus 256
+epsilons of the working type. `expected` is computed in float64 from the same, already rounded, inputs.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import vjp
+from .._interop.dtypes import name_of, real_type, working_type
+from .._optional import require
+from .entry import Arguments, Entry
+
+_EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "float64": 2.0**-52}
+
+
+class Deviation(NamedTuple):
+    tensor: str
+    error: float
+    limit: float
+
+    @property
+    def passes(self) -> bool:
+        return self.error <= self.limit
+
+    def __str__(self) -> str:
+        return f"{self.tensor}: error {self.error:.1e}, limit {self.limit:.1e}"
+
+
+def deviation(name: str, actual: Any, expected: Any, number: str) -> Deviation:
+    """Takes NumPy arrays or torch tensors. NaN, or a wrong shape, is an infinite error."""
+    limit = _EPSILON[real_type(name_of(actual.dtype))] + 256 * _EPSILON[real_type(number)]
+    if actual.shape != expected.shape:
+        return Deviation(name, math.inf, limit)
+    distance, size = (math.sqrt((abs(values) ** 2).sum()) for values in (actual - expected, expected))
+    error = distance / size if size else math.inf if distance else 0.0
+    return Deviation(name, math.inf if math.isnan(error) else error, limit)
+
+
+def worst(deviations: list[Deviation]) -> Deviation:
+    return max(deviations, key=lambda found: found.error / found.limit)
+
+
+def number_of(arguments: Arguments) -> str:
+    return working_type(name_of(value.dtype) for value in arguments.values() if hasattr(value, "dtype"))
+
+
+def random_like(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Normal values in the shape, type and memory order of `array`."""
+    values = np.empty_like(array)
+    values[...] = rng.normal(size=array.shape) + (1j * rng.normal(size=array.shape) if array.dtype.kind == "c" else 0)
+    return values
+
+
+def to_gpu(array: np.ndarray) -> Any:
+    """A CuPy copy whose axes lie in memory in the same order."""
+    order = _memory_order(array)
+    return require("cupy", "Running on a GPU").asarray(np.ascontiguousarray(array.transpose(order))).transpose(_undo(order))
+
+
+def _to_host(array: Any) -> np.ndarray:
+    order = _memory_order(array)
+    return array.transpose(order).get().transpose(_undo(order))
+
+
+def _memory_order(array: Any) -> list[int]:
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
+def _undo(order: list[int]) -> list[int]:
+    return np.argsort(order).tolist()
+
+
+def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> tuple[Arguments, list[np.ndarray]]:
+    """An op's outputs and gradients on a back end, by name and on the host, and the random cotangents behind them."""
+    there, back = (to_gpu, _to_host) if backend == "cuda" else (np.asarray, np.asarray)
+    moved = {name: there(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
+    outputs, pullback = vjp(entry.function, **moved, backend=backend, **options)
+    found = {name: back(output) for name, output in zip(("output", "state"), outputs, strict=True)}
+    rng = np.random.default_rng(1)
+    cotangents = [random_like(output, rng) for output in found.values()]
+    found |= {f"d_{name}": back(gradient) for name, gradient in pullback(*map(there, cotangents)).items()}
+    return found, cotangents
+
+
+def compare(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> list[Deviation]:
+    """How far each output and gradient on a back end is from the reference's."""
+    found, cotangents = results(entry, arguments, backend, **options)
+    expected = dict(zip(("output", "state"), entry.reference.forward(**arguments), strict=True))
+    expected |= {f"d_{name}": value for name, value in entry.reference.backward(*cotangents, **arguments).items()}
+    return [deviation(name, found[name], value, number_of(arguments)) for name, value in expected.items()]

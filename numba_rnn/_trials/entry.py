@@ -1,0 +1,63 @@
+"""What an op supplies for its row of the table."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Arguments = dict[str, Any]
+
+
+class Times(NamedTuple):
+    """Milliseconds, or ratios of them."""
+
+    forward: float
+    with_backward: float
+
+
+class Recorded(NamedTuple):
+    """A peer's figures from an earlier run, on `RECORDED_ON`."""
+
+    name: str
+    times: Times
+    mebibytes: float
+
+
+RECORDED_ON = "NVIDIA H100 80GB HBM3"
+
+
+@dataclass(frozen=True)
+class Workload:
+    device: str  # "cuda" or "cpu"
+    shape: tuple[int, ...]  # batch, time, channels or their like, and so on
+    dtype: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    recorded: Recorded | None = None
+
+    def __str__(self) -> str:
+        return " ".join([str(self.shape), *(name for name, value in self.options.items() if value), self.dtype])
+
+
+class Peer(NamedTuple):
+    """Another implementation. `prepare` gives a function, and the tensors to call it on in its own layout."""
+
+    name: str
+    module: str  # it is timed if this can be imported
+    devices: tuple[str, ...]
+    prepare: Callable[[Arguments], tuple[Callable[..., Any], Arguments]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    function: Callable[..., Any]
+    reference: Any  # the module of `numba_rnn_reference`
+    algorithms: tuple[str, ...]
+    arguments: Callable[..., Arguments]  # (*shape, dtype=, seed=, **options): random NumPy arguments
+    activations: tuple[str, ...]  # the arguments that have a time axis
+    checks: tuple[tuple[tuple[int, ...], Mapping[str, Any]], ...]  # shapes and options, small enough for the emulator
+    workloads: tuple[Workload, ...]
+    peers: tuple[Peer, ...]
+    exponentials: Callable[[Workload], int]  # that the forward pass cannot avoid
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
