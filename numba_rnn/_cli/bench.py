@@ -26,7 +26,9 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         _check_destination(options.json)
     device = system.torch_device(options.device)
-    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{system.processor()}, {torch.get_num_threads()} threads"
+    hardware = (
+        torch.cuda.get_device_name() if device == "cuda" else f"{system.processor()}, {torch.get_num_threads()} threads"
+    )
     bandwidth, exponentials = ceilings(device)
     print(f"{hardware}; a copy moves {bandwidth / 1e9:,.0f} GB/s. Times are ms, forward / forward + backward.")
 
@@ -48,7 +50,9 @@ def run(options: argparse.Namespace) -> int:
             results.append(record)
         if options.startup:
             seconds = startups[entry.name] = startup_seconds(entry, workloads[0])
-            print("\nStart-up:", ", ".join(f"{name.replace('_', ' ')} {value:.2f} s" for name, value in seconds.items()))
+            print(
+                "\nStart-up:", ", ".join(f"{name.replace('_', ' ')} {value:.2f} s" for name, value in seconds.items())
+            )
 
     if options.json:
         report = dict(format_version=FORMAT_VERSION, device=device, hardware=hardware, versions=system.versions())
@@ -77,7 +81,9 @@ def _measure(record: Record, entry: Entry, workload: Workload, bandwidth: float,
     times, peak = trial.times(), trial.peak_mebibytes()
     floor = max(trial.forward_bytes() / bandwidth, entry.exponentials(workload) / exponentials) * 1000
     record.update(ms=times._asdict(), peak_mib=peak, forward_floor_ms=floor, peers=[])
-    print(f"  numba_rnn   {_pair(times)}   {peak:,.0f} MiB   {floor / times.forward:.0%} of the forward floor, {floor:.3g}")
+    print(
+        f"  numba_rnn   {_pair(times)}   {peak:,.0f} MiB   {floor / times.forward:.0%} of the forward floor, {floor:.3g}"
+    )
 
     def report(name: str, theirs: Times, note: str = "", **details: Any) -> None:
         record["peers"].append(dict(name=name, ms=theirs._asdict(), **details))

@@ -84,7 +84,9 @@ class Trial:
         """
         doubles = {name: tensor.detach().double().cpu().requires_grad_() for name, tensor in self.inputs.items()}
         backend = dict(backend="cpu" if self.on_gpu else "reference")
-        expected = Trial(self.function, self.arguments | doubles | backend, self.cotangent.double().cpu()).with_backward()
+        expected = Trial(
+            self.function, self.arguments | doubles | backend, self.cotangent.double().cpu()
+        ).with_backward()
         with torch.no_grad():
             inferred = self.forward()
         names = "output under no_grad", "output", *(f"d_{name}" for name in self.inputs)

@@ -30,5 +30,7 @@ def startup_seconds(entry: Entry, workload: Workload) -> dict[str, float]:
     command = [sys.executable, "-c", _SCRIPT, entry.name, str(entry.workloads.index(workload))]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"NUMBA_RNN_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
-        (imported, cold), (_, cached) = (json.loads(subprocess.check_output(command, env=environment)) for _ in range(2))
+        (imported, cold), (_, cached) = (
+            json.loads(subprocess.check_output(command, env=environment)) for _ in range(2)
+        )
     return {"import": imported, "first_call": cold, "first_call_cached": cached}

@@ -44,9 +44,8 @@ class Emulator:
             raise KernelError(f"{name} takes 1 to {kernel.max_warps} warps a block, not {warps}")
         if shared > self.shared_bytes:
             raise KernelError(f"{name} needs {shared} bytes of shared memory, but the card has {self.shared_bytes}")
-        with np.errstate(all="ignore"):
-            for index in range(blocks):
-                Block(index, blocks, warps).run(kernel.function, _guarded(arguments))
+        for index in range(blocks):
+            Block(index, blocks, warps).run(kernel.function, _guarded(arguments))
 
 
 class CheckedArray:
@@ -73,7 +72,10 @@ class CheckedArray:
     def vector(self, index: Index, size: int) -> np.ndarray:
         *row, first = self._checked(index)
         self._checked((*row, first + size - 1))
-        if sum(i * stride for i, stride in zip(index, self.strides, strict=True)) % 16 or size * self.dtype.itemsize % 16:
+        if (
+            sum(i * stride for i, stride in zip(index, self.strides, strict=True)) % 16
+            or size * self.dtype.itemsize % 16
+        ):
             raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to 16 bytes")
         return self.values[(*row, slice(first, first + size))]
 
@@ -97,7 +99,7 @@ class Meeting(NamedTuple):
 class Thread:
     def __init__(self, block: "Block", index: int, function: Any, arguments: tuple[Any, ...]) -> None:
         self.block, self.threadIdx = block, Dim3(index, 0, 0)
-        self.greenlet = greenlet.greenlet(lambda _: function(*arguments))
+        self.greenlet = greenlet.greenlet(lambda _: np.errstate(all="ignore")(function)(*arguments))
         self.code = function.__code__
         self.waits_at: Meeting | None = None
         self.offer: Any = None
@@ -159,7 +161,8 @@ class Block:
         for other in threads:
             if other.waits_at != first.waits_at:
                 states = [
-                    f"thread {thread.threadIdx.x} " + (f"waits at {thread.waits_at}" if thread.waits_at else "has returned")
+                    f"thread {thread.threadIdx.x} "
+                    + (f"waits at {thread.waits_at}" if thread.waits_at else "has returned")
                     for thread in (first, other)
                 ]
                 place = f"{first.code.co_name}, block {self.blockIdx.x}"

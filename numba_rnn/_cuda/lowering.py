@@ -161,7 +161,10 @@ class Emitter:
         first_vector = builder.bitcast(self.pointer(shared), ir.VectorType(scalar, width).as_pointer())
         first_scalar = builder.bitcast(self.element(local, 0), scalar.as_pointer())
         return [
-            (builder.gep(first_vector, [I32(i)]), [builder.gep(first_scalar, [I32(i * width + j)]) for j in range(width)])
+            (
+                builder.gep(first_vector, [I32(i)]),
+                [builder.gep(first_scalar, [I32(i * width + j)]) for j in range(width)],
+            )
             for i in range(size * dtype.bitwidth // 128)
         ]
 
@@ -199,7 +202,9 @@ def load(typing: Any, array: Type, index: Type, valid: Type) -> Lowered:
     result = _widened_type(array.dtype)
 
     def emit(code: Emitter) -> Value:
-        return code.widened(code.read(array.dtype, code.address(), code.arguments[2]), _fetched_type(array.dtype), result)
+        return code.widened(
+            code.read(array.dtype, code.address(), code.arguments[2]), _fetched_type(array.dtype), result
+        )
 
     return _lowered(result(array, index, types.boolean), emit)
 
@@ -354,7 +359,9 @@ def shared_array(array: SharedArray, dtype: Type) -> Callable[..., Lowered]:
         if memory is None:
             memory = ir.GlobalVariable(builder.module, ir.ArrayType(BYTE, 0), name, addrspace=3)
             memory.linkage, memory.align = "external", 16
-        offset = builder.add(builder.mul(code.argument(0, types.int32), I32(array.memory.bytes_per_warp)), I32(array.offset))
+        offset = builder.add(
+            builder.mul(code.argument(0, types.int32), I32(array.memory.bytes_per_warp)), I32(array.offset)
+        )
         start = builder.gep(builder.addrspacecast(memory, BYTE.as_pointer()), [offset], inbounds=True)
         view, itemsize = code.context.make_array(result)(code.context, builder), array.dtype.itemsize
         code.context.populate_array(

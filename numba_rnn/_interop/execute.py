@@ -42,7 +42,9 @@ _recent_plan = functools.lru_cache(maxsize=256)(make_plan)
 
 def signatures(call: Call, place: Place) -> tuple[Any, ...]:
     signature = place.signature
-    return tuple([None if array is None else signature(array) for array in (*call.inputs, call.cu_seqlens, call.lengths)])
+    return tuple(
+        [None if array is None else signature(array) for array in (*call.inputs, call.cu_seqlens, call.lengths)]
+    )
 
 
 def plan_of(call: Call, place: Place) -> Plan:
@@ -90,7 +92,9 @@ def _back_end(call: Call, place: Place) -> tuple[Any, Any]:
         def scratch(shape: tuple[int, ...], dtype: str, zeroed: bool) -> Any:
             return place.plain(place.empty(Spec(shape, dtype), zeroed))
 
-        return _module(call.op.package, "cuda"), _module("numba_rnn._cuda", "launcher").Gpu(place.device, place.stream(), scratch)
+        return _module(call.op.package, "cuda"), _module("numba_rnn._cuda", "launcher").Gpu(
+            place.device, place.stream(), scratch
+        )
     if backend == "cuda":
         raise ValueError(
             "backend is 'cuda', but the arrays are on the CPU; expected CuPy arrays or CUDA tensors, which need "
@@ -109,7 +113,9 @@ def _module(package: str, name: str) -> Any:
 
 
 def _sequences(call: Call, place: Place, plan: Plan, check: bool) -> Sequences:
-    cu_seqlens = None if call.cu_seqlens is None else _boundaries("cu_seqlens", call.cu_seqlens, place, plan.time, check)
+    cu_seqlens = (
+        None if call.cu_seqlens is None else _boundaries("cu_seqlens", call.cu_seqlens, place, plan.time, check)
+    )
     lengths = None if call.lengths is None else _boundaries("lengths", call.lengths, place, plan.time, check)
     return Sequences(plan.seqs, plan.time, cu_seqlens, lengths, call.reverse)
 

@@ -64,7 +64,10 @@ def _checked(request: Call) -> tuple[Call, bool, bool]:
         ordinary = ordinary and type(tensor) in _ORDINARY
 
     if request.cu_seqlens is not None or request.lengths is not None:
-        cu_seqlens, lengths = _boundaries("cu_seqlens", request.cu_seqlens, inputs), _boundaries("lengths", request.lengths, inputs)
+        cu_seqlens, lengths = (
+            _boundaries("cu_seqlens", request.cu_seqlens, inputs),
+            _boundaries("lengths", request.lengths, inputs),
+        )
         request = Call(request.op, inputs, cu_seqlens, lengths, request.reverse, request.options, request.backend)
     return request, ordinary, wants_gradient and torch.is_grad_enabled()
 
@@ -79,7 +82,9 @@ def _boundaries(name: str, value: Any, inputs: Any) -> torch.Tensor | None:
         return torch.tensor(value, dtype=None if value else torch.int64, device="cpu")
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value.copy())
-    if value is not None and not (isinstance(value, torch.Tensor) and (value.is_cpu or value.device == inputs[0].device)):
+    if value is not None and not (
+        isinstance(value, torch.Tensor) and (value.is_cpu or value.device == inputs[0].device)
+    ):
         refuse_stranger(name, value, inputs._fields[0], inputs[0])
     return value
 
@@ -93,7 +98,9 @@ def _unflat(op: Op, arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     arrays, options = len(op.inputs._fields), len(op.options._fields)
     cu_seqlens, lengths, reverse, *rest = arguments[arrays:]
     inputs = op.inputs(*arguments[:arrays])
-    return Call(op, inputs, cu_seqlens, lengths, reverse, op.options(*rest[:options]), rest[options]), rest[options + 1 :]
+    return Call(op, inputs, cu_seqlens, lengths, reverse, op.options(*rest[:options]), rest[options]), rest[
+        options + 1 :
+    ]
 
 
 def _remember(context: Any, request: Call, saved: Sequence[torch.Tensor]) -> None:
@@ -145,7 +152,9 @@ def _register(op: Op) -> None:
 
     def backward(*arguments: Any) -> list[torch.Tensor]:
         request, rest = _unflat(op, arguments)
-        gradients = execute.backward(request, place_of(arguments[0].device), rest[: len(op.saved)], rest[len(op.saved) :])
+        gradients = execute.backward(
+            request, place_of(arguments[0].device), rest[: len(op.saved)], rest[len(op.saved) :]
+        )
         return [gradient for gradient in gradients if gradient is not None]
 
     def fake_backward(*arguments: Any) -> list[torch.Tensor]:

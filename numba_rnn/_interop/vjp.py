@@ -39,7 +39,9 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
 
     def pullback(d_output: Any, d_state: Any = None) -> dict[str, Any]:
         cotangents = d_output, d_state
-        for name, cotangent, spec in zip(call.op.outputs, cotangents, execute.plan_of(call, place).outputs, strict=True):
+        for name, cotangent, spec in zip(
+            call.op.outputs, cotangents, execute.plan_of(call, place).outputs, strict=True
+        ):
             if cotangent is None:
                 continue
             if whereabouts(cotangent) != whereabouts(call.inputs[0]):

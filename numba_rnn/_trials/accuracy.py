@@ -58,7 +58,11 @@ def random_like(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def to_gpu(array: np.ndarray) -> Any:
     """A CuPy copy whose axes lie in memory in the same order."""
     order = _memory_order(array)
-    return require("cupy", "Running on a GPU").asarray(np.ascontiguousarray(array.transpose(order))).transpose(_undo(order))
+    return (
+        require("cupy", "Running on a GPU")
+        .asarray(np.ascontiguousarray(array.transpose(order)))
+        .transpose(_undo(order))
+    )
 
 
 def _to_host(array: Any) -> np.ndarray:

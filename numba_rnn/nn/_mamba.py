@@ -54,7 +54,12 @@ class Mamba(nn.Module):
         self.d_conv, self.d_inner = _positive("d_conv", d_conv), _positive("expand * d_model", int(expand * d_model))
         self.dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else _positive("dt_rank", dt_rank)
         self.expand, self.use_fast_path, self.layer_idx = expand, use_fast_path, layer_idx
-        self._dt_range, self._dt_floor, self._dt_init, self._dt_scale = (dt_min, dt_max), dt_init_floor, dt_init, dt_scale
+        self._dt_range, self._dt_floor, self._dt_init, self._dt_scale = (
+            (dt_min, dt_max),
+            dt_init_floor,
+            dt_init,
+            dt_scale,
+        )
 
         channels = self.d_inner
         self.in_proj = nn.Linear(d_model, 2 * channels, bias, device, dtype)

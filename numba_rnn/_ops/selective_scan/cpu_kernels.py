@@ -118,7 +118,11 @@ def forward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Call
         u: Array, delta: Array, A: Array, B: Array, C: Array, D: Array, z: Array, delta_bias: Array, initial: Array,
         y: Array, final: Array, checkpoints: Array,
     ) -> None:  # fmt: skip
-        dt, drive, out = stack_array(STEPS, WIDTH, real), stack_array(STEPS, WIDTH, real), stack_array(STEPS, WIDTH, real)
+        dt, drive, out = (
+            stack_array(STEPS, WIDTH, real),
+            stack_array(STEPS, WIDTH, real),
+            stack_array(STEPS, WIDTH, real),
+        )
         lanes = stack_array(4, WIDTH, number)
         h, rate, lane_B, lane_C = lanes[0], lanes[1], lanes[2], lanes[3]
         for task in range(first, end):
@@ -186,7 +190,11 @@ def backward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Cal
         `channel_partials[sequence, channel, column]`, whose columns are dD, d_delta_bias, dA, and a constant dB, dC.
         """
         x, raw, gate = stack_array(STEPS, WIDTH, real), stack_array(STEPS, WIDTH, real), stack_array(STEPS, WIDTH, real)
-        dt, drive, out = stack_array(STEPS, WIDTH, real), stack_array(STEPS, WIDTH, real), stack_array(STEPS, WIDTH, real)
+        dt, drive, out = (
+            stack_array(STEPS, WIDTH, real),
+            stack_array(STEPS, WIDTH, real),
+            stack_array(STEPS, WIDTH, real),
+        )
         d_dt, d_drive = stack_array(STEPS, WIDTH, real), stack_array(STEPS, WIDTH, real)
         d_out, lanes = stack_array(STEPS, WIDTH, real), stack_array(8, WIDTH, number)
         decay, before = stack_array(STEPS, WIDTH, number), stack_array(STEPS, WIDTH, number)

@@ -86,7 +86,10 @@ def _variant(inputs: Inputs, options: Options, number: str, d_y: Array = None) -
 def _grid(inputs: Inputs, variant: Variant, sequences: Sequences, algorithm: str, machine: Machine) -> Grid:
     """The grid for blocks of one warp. It depends on shapes alone, so results do not change under graph capture."""
     batch, time, channels = inputs.u.shape
-    groups_B, groups_C = 1 if variant.constant[0] else inputs.B.shape[2], 1 if variant.constant[1] else inputs.C.shape[2]
+    groups_B, groups_C = (
+        1 if variant.constant[0] else inputs.B.shape[2],
+        1 if variant.constant[1] else inputs.C.shape[2],
+    )
     spans = math.lcm(groups_B, groups_C)
     blocks_per_span = _ceil(channels // spans, WARP) or 1
     warp_steps = batch * time * spans * blocks_per_span
@@ -132,12 +135,21 @@ def _launch(
 ) -> None:
     variant, _ = _placed(factory, variant, machine.shared_bytes)
     blocks = grid.sequences.slots(grid.chunk_steps) * grid.channel_blocks
-    spilled = None if variant.resident else machine.scratch((blocks * warps, *variant.table_shape(kinds)), variant.number)
+    spilled = (
+        None if variant.resident else machine.scratch((blocks * warps, *variant.table_shape(kinds)), variant.number)
+    )
     machine.launch(factory, variant, blocks, warps, grid, spilled, *arguments)
 
 
 def _carry(
-    machine: Machine, variant: Variant, grid: Grid, inputs: Inputs, source: Array, start: Array, end: Array, adjoint: bool
+    machine: Machine,
+    variant: Variant,
+    grid: Grid,
+    inputs: Inputs,
+    source: Array,
+    start: Array,
+    end: Array,
+    adjoint: bool,
 ) -> Array:
     """Returns the state, or the adjoint, that enters each chunk, and writes what leaves each sequence to `end`."""
     slots, (channels, states) = grid.sequences.slots(grid.chunk_steps), inputs.A.shape

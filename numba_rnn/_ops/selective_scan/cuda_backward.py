@@ -26,7 +26,7 @@ from .cuda_parts import (
     share_ring,
     start_table,
     state_at,
-    warp_table,
+    warp_in_grid,
     write_states,
 )
 
@@ -84,7 +84,14 @@ def backward_kernel(variant: Variant) -> Kernel:
 
     @device_function
     def recover_states(
-        hs: Array, rates: Array, inputs: Inputs, checkpoints: Array, checkpoint: int, strip: Strip, step: int, group: int
+        hs: Array,
+        rates: Array,
+        inputs: Inputs,
+        checkpoints: Array,
+        checkpoint: int,
+        strip: Strip,
+        step: int,
+        group: int,
     ) -> None:
         """Sets `hs` to the states before `step`: a checkpoint, advanced by a tile if `step` is not on one."""
         lane, warp, active = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x >> 5, strip.channel < strip.channel_end
@@ -141,7 +148,8 @@ def backward_kernel(variant: Variant) -> Kernel:
         skip, bias = real(load(D, (channel,), active)), real(load(delta_bias, (channel,), active))
         d_skip, d_bias, checkpoint_base = real(0), real(0), first_checkpoint(grid, strip)
 
-        table, swap, parked = warp_table(shared_table(warp), spilled), shared_swap(warp), shared_parked(warp)
+        table = shared_table(warp) if spilled is None else spilled[warp_in_grid()]
+        swap, parked = shared_swap(warp), shared_parked(warp)
         rates, hs, adjoints = table[0], table[1], table[2]
         dt, drive, d_out = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
         d_dt, d_drive, out = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
@@ -158,8 +166,14 @@ def backward_kernel(variant: Variant) -> Kernel:
             checkpoint = checkpoint_base + step // CHECKPOINT_STEPS
             recover_states(hs, rates, inputs, checkpoints, checkpoint, strip, step, group_B)
 
-            fetched_u, fetched_delta = fetch_tile(u, strip, step, u_time_last), fetch_tile(delta, strip, step, delta_time_last)
-            fetched_d_y, fetched_z = fetch_tile(d_y, strip, step, d_y_time_last), fetch_tile(z, strip, step, z_time_last)
+            fetched_u, fetched_delta = (
+                fetch_tile(u, strip, step, u_time_last),
+                fetch_tile(delta, strip, step, delta_time_last),
+            )
+            fetched_d_y, fetched_z = (
+                fetch_tile(d_y, strip, step, d_y_time_last),
+                fetch_tile(z, strip, step, z_time_last),
+            )
             fetched_B = fetch_ring(B, group_B, strip, step, 0, constant_B)
             fetched_C = fetch_ring(C, group_C, strip, step, 0, constant_C)
             prefetch_tile(u, strip, step - 2 * TILE, u_time_last)

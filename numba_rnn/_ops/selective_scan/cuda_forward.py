@@ -18,7 +18,7 @@ from .cuda_parts import (
     read_state,
     share_ring,
     start_table,
-    warp_table,
+    warp_in_grid,
     write_states,
 )
 
@@ -47,7 +47,8 @@ def forward_kernel(variant: Variant) -> Kernel:
         skip, bias = real(load(D, (channel,), active)), real(load(delta_bias, (channel,), active))
         checkpoint = first_checkpoint(grid, strip)
 
-        table, ring_B, ring_C, swap = warp_table(shared_table(0), spilled), shared_B(0), shared_C(0), shared_swap(0)
+        table = shared_table(0) if spilled is None else spilled[warp_in_grid()]
+        ring_B, ring_C, swap = shared_B(0), shared_C(0), shared_swap(0)
         rates, hs = table[0], table[1]
         dt, drive = cuda.local.array(TILE, real), cuda.local.array(TILE, real)
         out, gate = cuda.local.array(TILE, real), cuda.local.array(TILE, real)
@@ -55,7 +56,10 @@ def forward_kernel(variant: Variant) -> Kernel:
 
         # Everything is fetched one round ahead, so that memory and arithmetic overlap.
         next_u, next_delta = fetch_tile(u, strip, 0, u_time_last), fetch_tile(delta, strip, 0, delta_time_last)
-        next_B, next_C = fetch_ring(B, group_B, strip, 0, 0, constant_B), fetch_ring(C, group_C, strip, 0, 0, constant_C)
+        next_B, next_C = (
+            fetch_ring(B, group_B, strip, 0, 0, constant_B),
+            fetch_ring(C, group_C, strip, 0, 0, constant_C),
+        )
         start_table(rates, hs, A, entering, slot, strip, 0, ring, real(LOG2_E))
 
         for step in range(0, strip.chunk.steps, TILE):

@@ -24,7 +24,7 @@ from .cuda_parts import (
     read_state,
     share_ring,
     start_table,
-    warp_table,
+    warp_in_grid,
     write_states,
 )
 
@@ -57,8 +57,12 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
         """A block is one warp. `source` and `matrix` are u and B, or for the adjoint the cotangent of y and C."""
         slot, _block, strip = find_work(grid)
         lane, active = cuda.threadIdx.x & (WARP - 1), strip.channel < strip.channel_end
-        group, bias = group_of(matrix, strip, inputs.u.shape[2]), real(load(inputs.delta_bias, (strip.channel,), active))
-        table, swap, total = warp_table(shared_table(0), spilled), shared_swap(0), real(0)
+        group, bias = (
+            group_of(matrix, strip, inputs.u.shape[2]),
+            real(load(inputs.delta_bias, (strip.channel,), active)),
+        )
+        table = shared_table(0) if spilled is None else spilled[warp_in_grid()]
+        swap, total = shared_swap(0), real(0)
         rates, values = table[0], table[1]
         dt, drive, gate = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
         weights = cuda.local.array(TILE, number)

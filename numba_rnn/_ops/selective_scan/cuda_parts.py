@@ -81,7 +81,9 @@ def find_work(grid: Grid) -> tuple[int, int, Strip]:
 
 @device_function
 def first_checkpoint(grid: Grid, strip: Strip) -> int:
-    return first_slot(grid.sequences, strip.chunk.sequence, CHECKPOINT_STEPS) + strip.chunk.first_step // CHECKPOINT_STEPS
+    return (
+        first_slot(grid.sequences, strip.chunk.sequence, CHECKPOINT_STEPS) + strip.chunk.first_step // CHECKPOINT_STEPS
+    )
 
 
 @device_function
@@ -90,11 +92,8 @@ def group_of(matrix: Array, strip: Strip, channels: int) -> int:
 
 
 @device_function
-def warp_table(resident: Array, spilled: Array) -> Array:
-    """This warp's (kinds, states, lanes) table."""
-    if spilled is None:
-        return resident
-    return spilled[cuda.blockIdx.x * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5)]
+def warp_in_grid() -> int:
+    return cuda.blockIdx.x * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5)
 
 
 @device_function
@@ -155,7 +154,9 @@ def share_ring(shared: Array, fetched: Run) -> None:
 
 
 @device_function
-def read_state(values: Array, shared: Array, matrix: Array, strip: Strip, state: int, ring: int, constant: bool) -> None:
+def read_state(
+    values: Array, shared: Array, matrix: Array, strip: Strip, state: int, ring: int, constant: bool
+) -> None:
     """One state's B or C, for each step of the tile."""
     if constant:
         valid = (strip.channel < strip.channel_end) & (state < matrix.shape[3])

@@ -41,9 +41,19 @@ def totals_kernel(variant: Variant) -> Kernel:
             store(gradients.D, (channel,), total, state == states)
             store(gradients.delta_bias, (channel,), total, state == states + 1)
             if constant_B and state < states:
-                store(gradients.B, (0, 0, channel, state), _sum_over_slots(channel_partials[1], channel, state, zero), True)
+                store(
+                    gradients.B,
+                    (0, 0, channel, state),
+                    _sum_over_slots(channel_partials[1], channel, state, zero),
+                    True,
+                )
             if constant_C and state < states:
-                store(gradients.C, (0, 0, channel, state), _sum_over_slots(channel_partials[2], channel, state, zero), True)
+                store(
+                    gradients.C,
+                    (0, 0, channel, state),
+                    _sum_over_slots(channel_partials[2], channel, state, zero),
+                    True,
+                )
             return
 
         item -= channels * columns

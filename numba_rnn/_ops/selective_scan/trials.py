@@ -45,7 +45,11 @@ def arguments(
 
     def matrix(form: int | str | None) -> np.ndarray:
         varying = (batch, time, form, states) if isinstance(form, int) else (batch, time, states)
-        return normal((channels, states), number) if form == "constant" else normal(varying, number if complex_A else dtype)
+        return (
+            normal((channels, states), number)
+            if form == "constant"
+            else normal(varying, number if complex_A else dtype)
+        )
 
     shape, step_sizes = (batch, time, channels), np.exp(rng.uniform(math.log(1e-3), math.log(1e-1), channels))
     delta = normal(shape, dtype) if gated else rng.random(shape, np.float32) * (2 * step_sizes).astype(np.float32)
@@ -110,7 +114,10 @@ ENTRY = Entry(
         *_gpu_workloads((2, 256, 256, 16), "float32", True, Times(0.02, 0.24), 3),
         Workload("cpu", (4, 512, 512, 16), "float32"),
     ),
-    peers=(Peer("torch loop", "torch", ("cpu", "cuda"), _torch_loop), Peer("mamba-ssm", "mamba_ssm", ("cuda",), _mamba_ssm)),
+    peers=(
+        Peer("torch loop", "torch", ("cpu", "cuda"), _torch_loop),
+        Peer("mamba-ssm", "mamba_ssm", ("cuda",), _mamba_ssm),
+    ),
     # Softplus and silu each count as two: an exponential, and a logarithm or a division.
     exponentials=lambda work: math.prod(work.shape[:3]) * (work.shape[3] + 4 * work.options.get("gated", False)),
 )

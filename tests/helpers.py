@@ -1,0 +1,66 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from numba_rnn._trials import accuracy
+from numba_rnn._trials.table import TABLE
+
+SCAN = TABLE["selective_scan"]
+KERNEL_BACKENDS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
+# Every way that the shipped code can compute an op: (backend, algorithm).
+PATHS = [
+    ("cpu", "auto"),
+    ("emulator", "sequential"),
+    ("emulator", "parallel"),
+    pytest.param("cuda", "sequential", marks=pytest.mark.gpu),
+    pytest.param("cuda", "parallel", marks=pytest.mark.gpu),
+]
+every_path = pytest.mark.parametrize(("backend", "algorithm"), PATHS)
+
+
+def assert_passes(deviations):
+    assert deviations
+    assert [str(found) for found in deviations if not found.passes] == []
+
+
+def assert_close(actual, expected, number="float32"):
+    """Applies the tolerance rule to two arrays or tensors, or to two dicts of them."""
+    if not isinstance(expected, dict):
+        actual, expected = {"value": actual}, {"value": expected}
+    assert actual.keys() == expected.keys()
+    assert_passes(
+        [accuracy.deviation(name, detached(actual[name]), detached(expected[name]), number) for name in expected]
+    )
+
+
+def detached(value):
+    return value.detach() if hasattr(value, "detach") else value
+
+
+def to_backend(arguments, backend):
+    if backend != "cuda":
+        return arguments
+    return {
+        name: accuracy.to_gpu(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()
+    }
+
+
+def to_host(array):
+    return array.get() if hasattr(array, "get") else array
+
+
+def to_torch(arguments, device="cpu"):
+    import torch
+
+    def tensor(array):
+        return torch.from_numpy(array.copy(order="K")).to(device).requires_grad_(array.dtype.kind in "fc")
+
+    return {name: tensor(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
+
+
+def run_python(code, without=(), **options):
+    """Runs `code` in a new process, in which the modules `without` cannot be imported."""
+    hide = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n"
+    return subprocess.run([sys.executable, "-c", hide + code], capture_output=True, text=True, **options)

@@ -1,0 +1,133 @@
+import codecs
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import SCAN, run_python
+
+from numba_rnn._cli import measure, text
+from numba_rnn._cli.main import main
+from numba_rnn._ops.selective_scan import cpu
+from numba_rnn._trials.entry import Recorded, Times, Workload
+from numba_rnn._trials.table import TABLE
+
+VERSE = "Tyger Tyger, burning bright, in the forests of the night — café.\n" * 40
+
+
+def test_runs_as_a_module():
+    assert subprocess.check_output([sys.executable, "-m", "numba_rnn", "--version"], text=True).startswith("numba-rnn ")
+
+
+def test_check_needs_neither_torch_nor_a_gpu():
+    code = "from numba_rnn._cli.main import main; sys.exit(main(['check']))"
+    result = run_python(code, without=["torch", "cupy", "numba_cuda", "ml_dtypes", "tqdm"])
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"selective_scan +(cpu|emulator) +\w+ +ok", result.stdout)) == 3
+    assert re.search(r"cuda is not available.*pip install \"\.\[cu13\]\"", result.stdout)
+
+
+@pytest.fixture
+def small_workload(monkeypatch, device):
+    workload = Workload(device, (2, 40, 8, 4), "bfloat16", dict(gated=True), Recorded("rival", Times(1, 2), 3))
+    monkeypatch.setitem(
+        TABLE, SCAN.name, dataclasses.replace(SCAN, workloads=(workload,), checks=(((1, 3, 2, 4), {}),))
+    )
+    monkeypatch.setattr(measure, "RUNS", 2)
+
+
+@pytest.fixture
+def faulty_cpu(monkeypatch):
+    def forward(inputs, sequences, options, outputs, *rest, right=cpu.forward):
+        right(inputs, sequences, options, outputs, *rest)
+        outputs[0][0, 0, 0] += 5
+
+    monkeypatch.setattr(cpu, "forward", forward)
+
+
+def test_a_mismatch_fails_check_and_bench(small_workload, faulty_cpu, device, capsys):
+    assert main(["check"]) == 1
+    assert re.search(r"cpu +auto +MISMATCH +worst is output", capsys.readouterr().out)
+    assert main(["bench", "--device", device]) == 1
+    printed = capsys.readouterr().out
+    assert "MISMATCH, so not timed" in printed and "torch loop" not in printed
+
+
+def test_bench_saves_its_figures_and_marks_recorded_peers(small_workload, device, tmp_path, capsys):
+    path = tmp_path / "bench.json"
+    assert main(["bench", "selective_scan", "--device", device, "--scaling", "--json", str(path)]) == 0
+    assert re.search(r"rival .*not measured in this run", capsys.readouterr().out)
+    report = json.loads(path.read_text())
+    [result] = report["results"]
+    assert (report["format_version"], result["accurate"], result["shape"]) == (1, True, [2, 40, 8, 4])
+    assert 0 < result["forward_floor_ms"] < result["ms"]["forward"] and result["peak_mib"] > 0
+    assert {peer["name"]: peer["measured_in_this_run"] for peer in result["peers"]} == {
+        "torch loop": True,
+        "rival": False,
+    }
+    assert result["scaling"]["ten times"]["shape"] == [2, 400, 8, 4]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_baseline_computes_the_same_function(gated):
+    from helpers import assert_close, to_torch
+
+    arguments = SCAN.arguments(2, 9, 5, 4, gated=gated)
+    loop, tensors = SCAN.peers[0].prepare(to_torch(arguments))
+    assert_close(loop(**tensors).detach().numpy(), SCAN.reference.forward(**arguments)[0])
+
+
+def test_bench_overwrites_nothing(tmp_path, capsys):
+    (tmp_path / "old.json").write_text("kept")
+    assert main(["bench", "--json", str(tmp_path / "old.json")]) == 2
+    assert main(["bench", "--json", str(tmp_path / "absent" / "new.json")]) == 2
+    assert re.fullmatch(r".*already exists.*\n.*is not a folder.*\n", capsys.readouterr().err)
+    assert (tmp_path / "old.json").read_text() == "kept"
+
+
+def held_out(printed):
+    return float(re.search(r"Held out: ([\d.]+) bits per byte", printed)[1])
+
+
+def test_demo_beats_a_trigram_model_on_the_default_text(device, capsys):
+    assert main(["demo", "--device", device, "--generate", "20"]) == 0
+    printed = capsys.readouterr().out
+    assert held_out(printed) < 2.5 and "tokens a second" in printed
+
+
+def test_demo_learns_a_file_by_heart(tmp_path, capsys):
+    (tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
+    assert (
+        main(["demo", str(tmp_path / "verse.txt"), "--steps", "60", "--prompt", "Tyger Tyger, b", "--generate", "30"])
+        == 0
+    )
+    printed = capsys.readouterr().out
+    assert held_out(printed) < 0.5 and "Tyger Tyger, burning bright, in the" in printed
+
+
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (lambda path: None, "cannot read .*: No such file"),
+        (lambda path: path.mkdir(), "cannot read"),
+        (lambda path: path.write_bytes(b""), "is empty"),
+        (lambda path: path.write_bytes(codecs.BOM_UTF8), "is empty"),
+        (lambda path: path.write_text("brief"), "is too short, at 5 bytes; the demo needs at least 1000"),
+    ],
+)
+def test_demo_explains_a_bad_file_in_one_line(tmp_path, capsys, prepare, message):
+    prepare(tmp_path / "text")
+    assert main(["demo", str(tmp_path / "text")]) == 2
+    assert re.fullmatch(rf"numba-rnn: .*{message}.*\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_files_read_alike(tmp_path, encoding):
+    (tmp_path / "text").write_bytes(VERSE.encode(encoding))
+    assert text.read(tmp_path / "text") == VERSE.encode()
+
+
+def test_samples_cannot_control_the_terminal():
+    assert text.printable(b"a\x1b[2J\r\n\tb") == "a?[2J\n\tb"

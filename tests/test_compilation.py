@@ -1,0 +1,150 @@
+"""The kernels that each kind of call launches, compiled with no GPU."""
+
+import importlib.util
+import re
+
+import numpy as np
+import pytest
+from helpers import SCAN, assert_passes, run_python
+
+import numba_rnn as nr
+from numba_rnn._cuda import compiler, emulator
+from numba_rnn._trials.accuracy import compare
+
+CARDS = {(7, 5): (40, 64 * 1024), (8, 0): (108, 163 * 1024), (9, 0): (132, 227 * 1024)}
+needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Gives the launches of a forward and backward pass on a card, without running them."""
+
+    def record(arguments, capability=(9, 0), backward=True, **options):
+        seen = []
+
+        class Recorder(emulator.Emulator):
+            def launch(self, factory, variant, blocks, warps, *arguments):
+                assert warps * factory(variant).shared_bytes_per_warp <= self.shared_bytes
+                seen.append((factory, variant, warps, arguments))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(emulator, "Emulator", lambda: Recorder(*CARDS[capability]))
+            if backward:
+                (y, _), pullback = nr.vjp(nr.selective_scan, **arguments, backend="emulator", **options)
+                pullback(y)
+            else:
+                nr.selective_scan(**arguments, backend="emulator", **options)
+        return seen
+
+    return record
+
+
+def shaped(batch, time, channels, states, **options):
+    """Arguments of any size that take no memory."""
+    sizes = {2: batch, 3: time, 5: channels, 7: states}
+    small = SCAN.arguments(*sizes, **options)
+    arrays = {name: value for name, value in small.items() if isinstance(value, np.ndarray)}
+    return small | {name: np.broadcast_to(a.flat[0], [sizes[n] for n in a.shape]) for name, a in arrays.items()}
+
+
+def compiled(launch, capability):
+    factory, variant, _, arguments = launch
+    ptx = compiler.compile_ptx(factory(variant), arguments, capability)
+    return ptx, compiler.assemble(ptx, capability)
+
+
+@needs_compiler
+@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(dtype="bfloat16", gated=True, initial_state=True, cu_seqlens=[0, 9, 70]),
+        dict(dtype="float16", time_last=True, groups=("constant", 2), lengths=[5]),
+    ],
+    ids=["packed", "padded"],
+)
+def test_single_precision_kernels_hold_no_doubles_and_no_local_arrays(launches, capability, options):
+    token = SCAN.arguments(1, 1, 4, 16, dtype=options["dtype"], gated=True)
+    every = launches(SCAN.arguments(1, 70, 4, 16, **options), capability, algorithm="parallel")
+    every += launches(token, capability, backward=False)
+    assert len({factory for factory, *_ in every}) == 7
+    for launch in every:
+        ptx, binary = compiled(launch, capability)
+        assert ".f64" not in ptx and ".local" not in ptx, launch[0].__name__
+        assert binary.cubin.startswith(b"\x7fELF")
+
+
+@needs_compiler
+@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize(
+    ("states", "options"),
+    [(1024, dict(dtype="float64")), (3, dict(complex_A=True, gated=True))],
+    ids=["wide", "complex"],
+)
+def test_other_kernels_compile(launches, capability, states, options):
+    for launch in launches(SCAN.arguments(1, 70, 2, states, **options), capability, algorithm="parallel"):
+        assert compiled(launch, capability)[1].cubin.startswith(b"\x7fELF")
+
+
+@needs_compiler
+def test_headline_kernels_barely_spill(launches):
+    for launch in launches(SCAN.arguments(1, 70, 4, 16, dtype="bfloat16"), algorithm="sequential"):
+        spilled = re.findall(r"(\d+) bytes spill stores", compiled(launch, (9, 0))[1].report)
+        assert spilled and int(spilled[0]) <= 64, launch[0].__name__
+
+
+@needs_compiler
+def test_compiles_where_numpy_has_no_row_stack():
+    code = """
+import numpy as np
+vars(np).pop("row_stack", None)
+from numba_rnn._cuda import compiler, language
+
+cuda = language.cuda
+def triple(x):
+    x[cuda.threadIdx.x] *= 3
+
+assert ".entry triple" in compiler.compile_ptx(language.Kernel(triple), (np.ones(3),), (7, 5))
+assert not hasattr(np, "row_stack")
+"""
+    result = run_python(code)
+    assert result.returncode == 0, result.stderr
+
+
+def names(seen):
+    return [factory.__name__.removesuffix("_kernel") for factory, *_ in seen]
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((32, 2048, 1024, 16), ["forward"]),
+        ((2, 256, 256, 16), ["forward"]),
+        ((1, 65536, 256, 16), ["state_summary", "carry", "forward"]),
+        ((8, 1, 64, 16), ["token"]),
+    ],
+)
+def test_automatic_choice(launches, shape, expected):
+    assert names(launches(shaped(*shape), backward=False)) == expected
+
+
+def test_new_batch_sizes_and_lengths_need_a_handful_of_kernels(launches):
+    def kinds(value):
+        return tuple(map(kinds, value)) if isinstance(value, tuple) else getattr(value, "dtype", type(value))
+
+    seen = [launches(shaped(batch, time, 96, 16)) for batch in (1, 3, 32, 250) for time in (1, 2, 100, 1001, 5000)]
+    assert len({(factory, variant, kinds(arguments)) for each in seen for factory, variant, _, arguments in each}) <= 9
+
+
+@pytest.mark.parametrize(("channels", "warps"), [(32, 1), (64, 2), (100, 4), (130, 1)])
+def test_backward_block_widths(monkeypatch, channels, warps):
+    used = {}
+
+    class Card(emulator.Emulator):
+        def launch(self, factory, variant, blocks, warps, *arguments):
+            used[factory.__name__] = warps
+            super().launch(factory, variant, blocks, warps, *arguments)
+
+    monkeypatch.setattr(emulator, "Emulator", lambda: Card(multiprocessors=4, shared_bytes=227 * 1024))
+    assert_passes(compare(SCAN, SCAN.arguments(3, 3, channels, 9), "emulator"))
+    assert used["backward_kernel"] == warps

@@ -1,0 +1,85 @@
+"""Importing is cheap, each optional part is optional, and the public names are the intended ones."""
+
+import configparser
+import re
+from pathlib import Path
+
+import pytest
+from helpers import run_python
+
+import numba_rnn
+
+ROOT = Path(__file__).parents[1]
+OPTIONAL = ["torch", "tqdm", "cupy", "numba_cuda", "greenlet", "ml_dtypes"]
+SCAN = """
+import numpy as np, numba_rnn as nr
+ones = np.ones((1, 3, 1), np.float32)
+print(nr.selective_scan(ones, ones, 0 * ones[0, :1], ones, ones, backend={!r})[1].item())
+"""
+
+
+def test_import_loads_nothing_heavy():
+    code = f"import numba_rnn; print([name for name in {[*OPTIONAL, 'numba']} if name in sys.modules])"
+    assert run_python(code).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_works_with_numpy_and_numba_alone(backend):
+    result = run_python(SCAN.format(backend), without=OPTIONAL)
+    assert result.stdout == "3.0\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "extra"),
+    [
+        (SCAN.format("emulator"), "emulator"),
+        ("import numba_rnn.nn", "torch"),
+        ("import numba_rnn.compat.mamba", "torch"),
+        ("from numba_rnn._cli.main import main; main(['demo'])", "torch"),
+        ("from numba_rnn._cli.main import main; main(['bench'])", "torch"),
+    ],
+)
+def test_a_missing_part_says_what_to_install(code, extra):
+    assert run_python(code, without=OPTIONAL).stderr.splitlines()[-1].endswith(f'pip install ".[{extra}]"')
+
+
+def test_cpu_threads_survive_a_fork():
+    code = """
+import multiprocessing, numba_rnn as nr
+from numba_rnn._trials.table import TABLE
+arguments = TABLE["selective_scan"].arguments(4, 200, 128, 16)
+def total():
+    return nr.selective_scan(**arguments)[0].sum()
+expected = total()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply(total) == expected)
+"""
+    assert run_python(code, timeout=120).stdout == "True\n"
+
+
+def test_public_names():
+    from numba_rnn import nn
+    from numba_rnn.compat import mamba
+
+    def public(module):
+        return {name for name in vars(module) if not name.startswith("_")} - {"nn", "compat"}
+
+    for module in (numba_rnn, nn, mamba):
+        assert public(module) == set(module.__all__)
+
+
+def test_every_package_is_shipped():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "numba_rnn").rglob("__init__.py")}
+    assert set(setup["options"]["packages"].split()) == found | {"numba_rnn_reference"}
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
+)
+def test_documented_code_runs_and_links_resolve(page):
+    content, scope = page.read_text(encoding="utf-8"), {}
+    for code in re.findall(r"```python\n(.*?)```", content, re.DOTALL):
+        exec(code, scope)
+    assert [link for link in re.findall(r"\]\(([\w/.-]+\.md)", content) if not (page.parent / link).exists()] == []
