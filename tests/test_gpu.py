@@ -170,3 +170,19 @@ def test_empty_tensors(shape):
     arguments = SCAN.arguments(*shape, **FULL)
     found, expected = (training_step(to_torch(arguments, device)) for device in ("cuda", "cpu"))
     assert_close({i: tensor.cpu() for i, tensor in enumerate(found)}, dict(enumerate(expected)))
+
+
+@algorithms
+@pytest.mark.parametrize("first_call_aliased", [False, True])
+def test_repeated_shapes_follow_their_own_arrays(algorithm, first_call_aliased):
+    """The second call of a shape replays the first one's launches."""
+    for seed in range(3):
+        arguments = SCAN.arguments(2, 70 + first_call_aliased, 5, 4, **FULL, seed=seed, lengths=[70, 9 + seed])
+        tensors, arrays = to_torch(arguments, "cuda"), to_backend(arguments, "cuda")
+        if first_call_aliased == (seed == 0):
+            for each in (arguments, tensors, arrays):
+                each["z"], each["C"] = each["u"], each["B"]
+        expected, _ = SCAN.reference.forward(**arguments)
+        assert_close(nr.selective_scan(**arrays, algorithm=algorithm)[0].get(), expected)
+        assert_close(nr.selective_scan(**tensors, algorithm=algorithm)[0].numpy(force=True), expected)
+        assert_passes(compare(SCAN, arguments, "cuda", algorithm=algorithm))

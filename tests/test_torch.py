@@ -47,6 +47,16 @@ def test_half_activations_with_single_weights(device, dtype):
     assert_close({name: arguments[name].grad.cpu() for name in doubles}, {name: x.grad for name, x in doubles.items()})
 
 
+def test_lazily_conjugated_cotangent(device):
+    arguments = to_torch(SCAN.arguments(1, 5, 2, 3, complex_A=True), device)
+    _, state = nr.selective_scan(**arguments)
+    lazy = state.detach().conj()
+    gradients = [
+        torch.autograd.grad(state, arguments["A"], each, retain_graph=True)[0] for each in (lazy, lazy.resolve_conj())
+    ]
+    assert torch.equal(*gradients)
+
+
 def test_lazily_conjugated_and_negated_tensors(device):
     arguments = to_torch(SCAN.arguments(1, 5, 2, 3, complex_A=True), device)
     lazy = dict(B=arguments["B"].conj(), u=(arguments["u"] * 1j).conj().imag)

@@ -1,16 +1,18 @@
 """Launches kernels on CuPy arrays.
 
 `kernel[grid, block](...)` spends about 200 microseconds on the host. Here each variant is compiled once, and a launch
-is a dictionary look-up, a list of integers in numba's calling convention, and one call to the driver.
+is a dictionary look-up, a list of integers in numba's calling convention, and one call to the driver. A
+call whose shapes were seen before does not even build the lists: it writes its addresses into those of a `Replay`.
 """
 
 import array
+import contextlib
 import functools
 import importlib.metadata
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _cache
 from .._optional import require
@@ -21,7 +23,8 @@ driver = require("cuda.bindings.driver", 'backend="cuda"')
 
 OLDEST_CAPABILITY = (7, 5)
 _COMMON_SOURCES = (Path(__file__).parent, Path(__file__).parents[1] / "_numerics.py")
-_PARAMETER_BUFFER, _PARAMETER_SIZE, _HEADER_WORDS = 1, 2, 6  # of cuLaunchKernel's `extra` list
+_HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of that, "end"; and the size
+_ALREADY_CURRENT = contextlib.nullcontext()
 
 
 class Device:
@@ -45,6 +48,18 @@ class Device:
         self.context = _checked(driver.cuDevicePrimaryCtxRetain(handle))
         self.kernels: dict[Hashable, tuple[Any, int]] = {}
 
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """Makes this device's context current, if another's is, or none yet in this thread."""
+        return _ALREADY_CURRENT if int(driver.cuCtxGetCurrent()[1]) == int(self.context) else self._pushed()
+
+    @contextlib.contextmanager
+    def _pushed(self) -> Iterator[None]:
+        _checked(driver.cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
     def load(self, factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...]) -> tuple[Any, int]:
         """The driver's handle on a kernel, and its shared memory for each warp. This device's context is current."""
         kernel = factory(variant)
@@ -59,45 +74,86 @@ class Device:
 device = functools.cache(Device)
 
 
-class Gpu:
-    """A `Machine`: the caller's device, stream and allocator, for the length of one op."""
+class Launch(NamedTuple):
+    """A kernel with its arguments in numba's calling convention."""
 
-    def __init__(self, index: int, stream: int, scratch: Callable[[Index, str, bool], Array]) -> None:
-        self._device, self._stream, self._scratch = device(index), stream, scratch
+    function: Any
+    blocks: int
+    threads: int
+    shared_bytes: int
+    words: "array.array[int]"  # the header of cuLaunchKernel's `extra` list, then the arguments
+
+    def send(self, words: "array.array[int]", stream: int) -> None:
+        address, count = words.buffer_info()
+        words[1], words[3], words[5] = address + 8 * len(_HEADER), address + 8 * 5, 8 * (count - len(_HEADER))
+        function, blocks, threads, shared_bytes, _ = self
+        _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, address))
+
+
+class Replay(NamedTuple):
+    """The launches of one call, to be made again on other arrays of the same shapes, types and strides."""
+
+    device: Device
+    scratch: list[tuple[Index, str, bool]]
+    launches: list[tuple[Launch, list[tuple[int, int, int]]]]  # with each pointer's word, array, and offset in it
+
+    def run(self, addresses: list[int], stream: int) -> None:
+        """`addresses` are those of the call's arrays, and then of new scratch arrays."""
+        with self.device.current():
+            for launch, pointers in self.launches:
+                words = launch.words[:]
+                for word, source, offset in pointers:
+                    words[word] = addresses[source] + offset
+                launch.send(words, stream)
+
+
+class Gpu:
+    """A `Machine`: the caller's device, stream and allocator, for the length of one call."""
+
+    def __init__(self, index: int, stream: int, allocate: Callable[[Index, str, bool], Array]) -> None:
+        self._device, self._stream, self._allocate = device(index), stream, allocate
         self.multiprocessors, self.shared_bytes = self._device.multiprocessors, self._device.shared_bytes
+        self._scratch: list[tuple[tuple[Index, str, bool], Array]] = []
+        self._launches: list[tuple[Launch, dict[int, Array]]] = []
 
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
-        return self._scratch(shape, dtype, zeroed)
+        self._scratch.append(((shape, dtype, zeroed), self._allocate(shape, dtype, zeroed)))
+        return self._scratch[-1][1]
 
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
         if blocks == 0:
             return
-        context = self._device.context
-        if int(driver.cuCtxGetCurrent()[1]) != int(context):  # another device's, or none yet in this thread
-            _checked(driver.cuCtxPushCurrent(context))
-            try:
-                return self.launch(factory, variant, blocks, warps, *arguments)
-            finally:
-                driver.cuCtxPopCurrent()
+        words, kinds = list(_HEADER), [factory, variant]
+        arrays: dict[int, Array] = {}
+        flatten(arguments, words, kinds, arrays)
+        key, kernels = tuple(kinds), self._device.kernels
+        with self._device.current():
+            if key not in kernels:
+                kernels[key] = self._device.load(factory, variant, arguments)
+            function, shared_bytes = kernels[key]
+            launch = Launch(function, blocks, warps * WARP, warps * shared_bytes, array.array("q", words))
+            launch.send(launch.words, self._stream)
+        self._launches.append((launch, arrays))
 
-        words, kinds = [_PARAMETER_BUFFER, 0, _PARAMETER_SIZE, 0, 0, 0], [factory, variant]
-        flatten(arguments, words, kinds)
-        key = tuple(kinds)
-        loaded = self._device.kernels.get(key)
-        if loaded is None:
-            loaded = self._device.kernels[key] = self._device.load(factory, variant, arguments)
-        function, shared = loaded
-
-        extra = array.array("q", words)
-        address, count = extra.buffer_info()
-        extra[1], extra[3], extra[5] = address + 8 * _HEADER_WORDS, address + 8 * 5, 8 * (count - _HEADER_WORDS)
-        _checked(
-            driver.cuLaunchKernel(function, blocks, 1, 1, warps * WARP, 1, 1, warps * shared, self._stream, 0, address)
-        )
+    def replay(self, arrays: list[Array]) -> Replay | None:
+        """What was launched on views of `arrays` and of scratch; None if their memory does not tell them apart."""
+        arrays = [*arrays, *(scratch for _, scratch in self._scratch)]
+        used = [(i, source) for i, source in enumerate(arrays) if source is not None and source.size]
+        owners = {id(source.data.mem): (i, source.data.ptr) for i, source in used}
+        if len(owners) < len(used):
+            return None
+        launches = []
+        for launch, views in self._launches:
+            places = [(word, *owners[id(view.data.mem)]) for word, view in views.items() if view.size]
+            launches.append((launch, [(word, source, launch.words[word] - start) for word, source, start in places]))
+        return Replay(self._device, [request for request, _ in self._scratch], launches)
 
 
-def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any]) -> None:
-    """Appends the arguments to `words` as a numba kernel takes them, and to `kinds` what decides their types."""
+def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arrays: dict[int, Array]) -> None:
+    """Appends the arguments to `words` as a numba kernel takes them, and to `kinds` what decides their types.
+
+    `arrays` receives each array, under the position of its pointer in `words`.
+    """
     for value in arguments:
         if value is None:
             words.append(0)
@@ -106,9 +162,9 @@ def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any]) -> N
             words.append(value)
             kinds.append(int)
         elif isinstance(value, tuple):
-            flatten(value, words, kinds)
+            flatten(value, words, kinds, arrays)
         else:
-            shape = value.shape
+            shape, arrays[len(words) + 4] = value.shape, value
             words += (0, 0, value.size, value.itemsize, value.data.ptr, *shape, *value.strides)
             kinds += (value.dtype, len(shape))
 
@@ -116,7 +172,7 @@ def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any]) -> N
 def cubin(factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...], capability: tuple[int, int]) -> bytes:
     """Machine code, from the disk cache unless the kernel's package, the primitives or the compiler have changed."""
     kinds: list[Any] = []
-    flatten(arguments, [], kinds)
+    flatten(arguments, [], kinds, {})
     sources = _cache.source_digest(Path(inspect.getfile(factory)).parent, *_COMMON_SOURCES)
     key = repr((factory.__module__, factory.__name__, variant, kinds, capability, sources, _compiler_versions()))
 

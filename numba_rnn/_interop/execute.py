@@ -3,7 +3,7 @@
 import functools
 import importlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from .checks import Spec, is_time_last
@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     outputs: tuple[Spec, ...]
     saved: tuple[Spec, ...]
     gradients: tuple[Spec | None, ...]
+    replays: dict[Hashable, Any]  # of the GPU's launches, once they have been made
 
 
 def make_plan(op: Op, signatures: tuple[Any, ...], options: Any) -> Plan:
@@ -34,17 +35,19 @@ def make_plan(op: Op, signatures: tuple[Any, ...], options: Any) -> Plan:
     sequences = describe(*op.extent(inputs), cu_seqlens, lengths)
     outputs, saved = op.layout(inputs, sequences, options)
     number = working_type(spec.dtype for spec in specs if spec is not None)
-    return Plan(sequences.seqs, sequences.time, number, outputs, saved, inputs)
+    return Plan(sequences.seqs, sequences.time, number, outputs, saved, inputs, {})
 
 
-_recent_plan = functools.lru_cache(maxsize=256)(make_plan)
+_recent_plan = functools.lru_cache(maxsize=1024)(make_plan)
+
+
+def _signatures(place: Place, *arrays: Any) -> tuple[Any, ...]:
+    signature = place.signature
+    return tuple([None if array is None else signature(array) for array in arrays])
 
 
 def signatures(call: Call, place: Place) -> tuple[Any, ...]:
-    signature = place.signature
-    return tuple(
-        [None if array is None else signature(array) for array in (*call.inputs, call.cu_seqlens, call.lengths)]
-    )
+    return _signatures(place, *call.inputs, call.cu_seqlens, call.lengths)
 
 
 def plan_of(call: Call, place: Place) -> Plan:
@@ -53,58 +56,100 @@ def plan_of(call: Call, place: Place) -> Plan:
 
 def forward(call: Call, place: Place, save: bool, state: Any = None) -> tuple[list[Any], list[Any]]:
     """The outputs, and what backward needs if `save`. With `state`, the last output goes there and is not allocated."""
-    plan = plan_of(call, place)
-    module, machine = _back_end(call, place)
-    sequences = _sequences(call, place, plan, check=True)
-    padded = call.lengths is not None
+    plan, padded = plan_of(call, place), call.lengths is not None
+    _check_backend(call.backend, place)
+    boundaries = _all_boundaries(call, place, plan.time, check=True)
     outputs = [place.empty(spec, padded) for spec in (plan.outputs if state is None else plan.outputs[:-1])]
-    outputs += [] if state is None else [state]
+    if state is not None:
+        outputs.append(state)
     saved = [place.empty(spec) if save else None for spec in plan.saved]
-    inputs = call.op.inputs._make(_plain(place, call.inputs))
-    module.forward(inputs, sequences, call.options, _plain(place, outputs), _plain(place, saved), plan.number, machine)
+    _run("forward", call, place, plan, boundaries, (outputs, saved), (save, state is None))
     return outputs, saved
 
 
 def backward(call: Call, place: Place, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
     """The gradient of each input; None for one that was None."""
-    plan = plan_of(call, place)
-    module, machine = _back_end(call, place)
-    sequences = _sequences(call, place, plan, check=False)
-    gradients = [spec and place.empty(spec, call.lengths is not None) for spec in plan.gradients]
-    inputs, targets = (call.op.inputs._make(_plain(place, arrays)) for arrays in (call.inputs, gradients))
-    saved, cotangents = _plain(place, saved), _plain(place, cotangents)
-    module.backward(inputs, sequences, call.options, saved, cotangents, targets, plan.number, machine)
-    return gradients
+    plan, padded = plan_of(call, place), call.lengths is not None
+    boundaries = _all_boundaries(call, place, plan.time, check=False)
+    gradients = call.op.inputs._make([spec and place.empty(spec, padded) for spec in plan.gradients])
+    _run(
+        "backward",
+        call,
+        place,
+        plan,
+        boundaries,
+        (saved, cotangents, gradients),
+        _signatures(place, *saved, *cotangents),
+    )
+    return list(gradients)
 
 
-def _plain(place: Place, arrays: Sequence[Any]) -> list[Any]:
-    plain = place.plain
-    return [None if array is None else plain(array) for array in arrays]
+def _run(
+    direction: str,
+    call: Call,
+    place: Place,
+    plan: Plan,
+    boundaries: Sequence[Any],
+    groups: Sequence[Any],
+    detail: Hashable,
+) -> None:
+    """Calls a back end on the inputs and `groups` of arrays. `detail` is what the plan leaves open of their layout."""
+    groups = (call.inputs, boundaries, *groups)
+    if not isinstance(place, GpuPlace):
+        name, machine = _host_back_end(call.backend, place)
+        _call_module(name, direction, call, plan, _plain(place, groups), machine)
+        return
+
+    key = direction, place.device, call.reverse, detail, _signatures(place, *boundaries)
+    replay = plan.replays.get(key)
+    if replay is not None:
+        scratch = [place.empty(Spec(shape, dtype), zeroed) for shape, dtype, zeroed in replay.scratch]
+        address = place.address
+        replay.run(
+            [0 if array is None else address(array) for group in (*groups, scratch) for array in group], place.stream()
+        )
+        return
+
+    def allocate(shape: tuple[int, ...], dtype: str, zeroed: bool) -> Any:
+        return place.plain(place.empty(Spec(shape, dtype), zeroed))
+
+    gpu, views = (
+        _module("numba_rnn._cuda", "launcher").Gpu(place.device, place.stream(), allocate),
+        _plain(place, groups),
+    )
+    _call_module("cuda", direction, call, plan, views, gpu)
+    plan.replays[key] = gpu.replay([view for group in views for view in group])
 
 
-def _back_end(call: Call, place: Place) -> tuple[Any, Any]:
-    """The op's module for the back end, and the machine that it runs on."""
-    backend = call.backend
+def _plain(place: Place, groups: Sequence[Any]) -> list[Any]:
+    """NumPy or CuPy views of each group of arrays. A named tuple stays one."""
+    return [getattr(group, "_make", list)([None if a is None else place.plain(a) for a in group]) for group in groups]
+
+
+def _call_module(name: str, direction: str, call: Call, plan: Plan, views: Sequence[Any], machine: Any) -> None:
+    inputs, (cu_seqlens, lengths), *rest = views
+    sequences = Sequences(plan.seqs, plan.time, cu_seqlens, lengths, call.reverse)
+    getattr(_module(call.op.package, name), direction)(inputs, sequences, call.options, *rest, plan.number, machine)
+
+
+def _check_backend(backend: str | None, place: Place) -> None:
     if isinstance(place, GpuPlace):
         if backend not in (None, "cuda"):
             raise ValueError(f"backend is {backend!r}, but the arrays are on a GPU; expected 'cuda' or None")
-
-        def scratch(shape: tuple[int, ...], dtype: str, zeroed: bool) -> Any:
-            return place.plain(place.empty(Spec(shape, dtype), zeroed))
-
-        return _module(call.op.package, "cuda"), _module("numba_rnn._cuda", "launcher").Gpu(
-            place.device, place.stream(), scratch
-        )
-    if backend == "cuda":
+    elif backend == "cuda":
         raise ValueError(
             "backend is 'cuda', but the arrays are on the CPU; expected CuPy arrays or CUDA tensors, which need "
             "numba_rnn's cu12 or cu13 extra. With no GPU, backend='emulator' runs the same kernels."
         )
+
+
+def _host_back_end(backend: str | None, place: Place) -> tuple[str, Any]:
+    """The name of the op's module for the back end, and the machine that it runs on."""
     if backend == "emulator":
-        return _module(call.op.package, "cuda"), _module("numba_rnn._cuda", "emulator").Emulator()
+        return "cuda", _module("numba_rnn._cuda", "emulator").Emulator()
     if backend == "reference":
-        return _module(call.op.package, "reference"), None
-    return _module(call.op.package, "cpu"), _module("numba_rnn._cpu", "threads").Threads(place.threads())
+        return "reference", None
+    return "cpu", _module("numba_rnn._cpu", "threads").Threads(place.threads())
 
 
 @functools.cache
@@ -112,12 +157,11 @@ def _module(package: str, name: str) -> Any:
     return importlib.import_module(f"{package}.{name}")
 
 
-def _sequences(call: Call, place: Place, plan: Plan, check: bool) -> Sequences:
-    cu_seqlens = (
-        None if call.cu_seqlens is None else _boundaries("cu_seqlens", call.cu_seqlens, place, plan.time, check)
+def _all_boundaries(call: Call, place: Place, time: int, check: bool) -> tuple[Any, Any]:
+    return (
+        None if call.cu_seqlens is None else _boundaries("cu_seqlens", call.cu_seqlens, place, time, check),
+        None if call.lengths is None else _boundaries("lengths", call.lengths, place, time, check),
     )
-    lengths = None if call.lengths is None else _boundaries("lengths", call.lengths, place, plan.time, check)
-    return Sequences(plan.seqs, plan.time, cu_seqlens, lengths, call.reverse)
 
 
 # Device arrays whose values have passed, by id: a reference whose callback removes the entry, and what was checked.
@@ -125,20 +169,19 @@ _passed: dict[int, tuple[Any, tuple[str, int, int]]] = {}
 
 
 def _boundaries(name: str, array: Any, place: Place, time: int, check: bool) -> Any:
-    """`cu_seqlens` or `lengths` as a plain array on the place's device."""
+    """`cu_seqlens` or `lengths`, on the place's device."""
     if place.on_host(array):
-        values = place.to_host(array)
         if check:
-            check_values(name, values, time)
+            check_values(name, place.to_host(array), time)
         if not isinstance(place, GpuPlace):
-            return values
+            return array
         if place.capturing():
             raise ValueError(f"{name} is on the host during CUDA graph capture; expected it on the arrays' device")
-        return place.plain(place.upload(array))
+        return place.upload(array)
 
-    if check and isinstance(place, GpuPlace) and not place.capturing():
+    if check and isinstance(place, GpuPlace):
         key, stamp = id(array), (name, time, place.version(array))
-        if key not in _passed or _passed[key][1] != stamp:
+        if (key not in _passed or _passed[key][1] != stamp) and not place.capturing():
             check_values(name, place.to_host(array), time)
             _passed[key] = weakref.ref(array, functools.partial(_passed.pop, key)), stamp
-    return place.plain(array)
+    return array

@@ -21,7 +21,8 @@ class Op:
         backward(inputs, sequences, options, saved, cotangents, gradients, number, machine)
 
     `number` is the working type. `saved` holds None where no gradient is wanted, and a cotangent of None is zeros.
-    With `lengths`, outputs and gradients arrive zeroed, so padding needs no writing.
+    With `lengths`, outputs and gradients arrive zeroed, so padding needs no writing. What `cuda` launches must follow
+    from the arrays' shapes, types and strides alone, since later calls replay it.
     """
 
     name: str

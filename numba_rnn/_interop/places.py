@@ -40,6 +40,10 @@ class Place(ABC):
 
 class GpuPlace(Place):
     @abstractmethod
+    def address(self, array: Any) -> int:
+        """Of the array's first element."""
+
+    @abstractmethod
     def stream(self) -> int:
         """The caller's current stream."""
 
@@ -79,6 +83,9 @@ class CuPyPlace(GpuPlace):
 
     def to_host(self, array: Any) -> np.ndarray:
         return self._cupy.asnumpy(array)
+
+    def address(self, array: Any) -> int:
+        return array.data.ptr
 
     def stream(self) -> int:
         return self._cupy.cuda.get_current_stream(self.device).ptr

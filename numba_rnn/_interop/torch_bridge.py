@@ -34,7 +34,7 @@ def call_in_place(request: Call) -> list[torch.Tensor]:
     """As `call`, but the final state replaces the initial one, the last input. Returns the other outputs."""
     request, ordinary, wants_gradient = _checked(request)
     state = request.inputs[-1]
-    if ordinary and not wants_gradient and state.is_contiguous() and not (state.is_conj() or state.is_neg()):
+    if ordinary and not wants_gradient and state.is_contiguous():
         outputs, _ = execute.forward(request, place_of(state.device), save=False, state=state)
         torch.autograd.graph.increment_version(state)
         return outputs[:-1]
@@ -61,7 +61,7 @@ def _checked(request: Call) -> tuple[Call, bool, bool]:
         if tensor.layout != torch.strided:
             raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
         wants_gradient = wants_gradient or tensor.requires_grad
-        ordinary = ordinary and type(tensor) in _ORDINARY
+        ordinary = ordinary and _is_ordinary(tensor)
 
     if request.cu_seqlens is not None or request.lengths is not None:
         cu_seqlens, lengths = (
@@ -70,6 +70,11 @@ def _checked(request: Call) -> tuple[Call, bool, bool]:
         )
         request = Call(request.op, inputs, cu_seqlens, lengths, request.reverse, request.options, request.backend)
     return request, ordinary, wants_gradient and torch.is_grad_enabled()
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values. The dispatcher unwraps subclasses, and resolves lazy signs."""
+    return type(tensor) in _ORDINARY and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _watched() -> bool:
@@ -131,6 +136,7 @@ class _Differentiable(torch.autograd.Function):
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
         # Under create_graph the registered op runs, so that a second derivative meets its error.
         ordinary = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or _watched())
+        ordinary = ordinary and all(_is_ordinary(tensor) for tensor in cotangents if tensor is not None)
         return None, *_gradients(context, cotangents, ordinary)
 
 

@@ -38,7 +38,7 @@ class TorchPlace(Place):
 
     def to_host(self, array: torch.Tensor) -> np.ndarray:
         if array.dtype is torch.bfloat16:
-            return array.resolve_neg().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
+            return array.view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
         return array.numpy(force=True)
 
 
@@ -49,9 +49,10 @@ class TorchGpuPlace(TorchPlace, GpuPlace):
         require("ml_dtypes", "Running on a GPU")
 
     def plain(self, array: torch.Tensor) -> Any:
-        if array.is_conj() or array.is_neg():  # lazy flags that DLPack cannot carry
-            array = array.resolve_conj().resolve_neg()
         return self._from_dlpack(to_dlpack(array))  # a capsule, since the __dlpack__ protocol costs seven times more
+
+    def address(self, array: torch.Tensor) -> int:
+        return array.data_ptr()
 
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.device)

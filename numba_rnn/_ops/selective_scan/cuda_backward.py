@@ -6,17 +6,27 @@ After a full ring every sum has visited 16 lanes, for one shuffle each; the bloc
 """
 
 from ..._cuda.activations import sigmoid
-from ..._cuda.language import WARP, Array, Kernel, SharedMemory, cuda, device_function
-from ..._cuda.primitives import conjugate, exp2, load, prefetch, read_vector, shuffle, store, store_run, write_vector
+from ..._cuda.language import WARP, Array, Kernel, Number, SharedMemory, cuda, device_function
+from ..._cuda.primitives import (
+    conjugate,
+    exp2,
+    load,
+    load_run,
+    prefetch,
+    read_vector,
+    shuffle,
+    store,
+    store_run,
+    unpack,
+)
 from ..._cuda.tiles import SWAP_SHAPE, TILE, Strip, fetch_tile, prefetch_tile, unpack_tile, write_tile
 from ..._numerics import LN_2, LOG2_E
 from .contract import CHECKPOINT_STEPS, Inputs
 from .cuda_parts import (
-    PITCH,
     RING_SHAPE,
     Grid,
     Variant,
-    advanced,
+    advance_ring,
     fetch_ring,
     find_work,
     first_checkpoint,
@@ -31,7 +41,7 @@ from .cuda_parts import (
 )
 
 MAX_WARPS = 4
-_QUAD = 4  # steps that a thread adds up across the block at a time
+_QUAD = 4  # states that a thread adds up across the block at a time
 
 
 def summed_kinds(variant: Variant) -> int:
@@ -48,6 +58,7 @@ def backward_kernel(variant: Variant) -> Kernel:
     (real, number), twice, sums = variant.scalars, variant.twice, summed_kinds(variant)
     constant_B, constant_C = variant.constant
     u_time_last, delta_time_last, z_time_last, d_y_time_last = variant.time_last
+    quads = ring // _QUAD
     copies = WARP // ring  # adjacent lanes that are at the same state
 
     shared = SharedMemory()
@@ -55,32 +66,34 @@ def backward_kernel(variant: Variant) -> Kernel:
     shared_B, shared_C = shared.array(RING_SHAPE, number), shared.array(RING_SHAPE, number)
     shared_swap = shared.array(SWAP_SHAPE, real)
     shared_parked = shared.array((3, TILE, WARP), real)  # values that wait out the rings, to spare registers
-    shared_sums = shared.array((2, WARP, PITCH), number)
+    shared_sums = shared.array((2, TILE, WARP), number)
 
     @device_function
     def add_up_block(partials: Array, block: int, strip: Strip, step: int, first: int, d_b: Array, d_c: Array) -> None:
         """Sums a finished ring over the block, into `partials[B or C, block, row, time, state]`."""
         lane, chunk = cuda.threadIdx.x & (WARP - 1), strip.chunk
-        row = (lane % copies) * ring + state_at(ring - 1, lane // copies, ring)
+        mine, column = (
+            shared_sums(cuda.threadIdx.x >> 5),
+            lane % copies * ring + state_at(ring - 1, lane // copies, ring),
+        )
         cuda.syncthreads()
-        write_vector(shared_sums(cuda.threadIdx.x >> 5), (0, row, 0), TILE, d_b)
-        write_vector(shared_sums(cuda.threadIdx.x >> 5), (1, row, 0), TILE, d_c)
+        for i in range(TILE):
+            mine[0, i, column], mine[1, i, column] = d_b[i], d_c[i]
         cuda.syncthreads()
 
         total, part = cuda.local.array(_QUAD, number), cuda.local.array(_QUAD, number)
-        for item in range(cuda.threadIdx.x, 2 * ring * _QUAD, cuda.blockDim.x):
-            column, offset, which = item % ring, item // ring % _QUAD * _QUAD, item // (ring * _QUAD)
-            for i in range(_QUAD):
-                total[i] = 0
+        for item in range(cuda.threadIdx.x, 2 * TILE * quads, cuda.blockDim.x):
+            offset, i, which = item % quads * _QUAD, item // quads % TILE, item // (quads * TILE)
+            for k in range(_QUAD):
+                total[k] = 0
             for warp in range(MAX_WARPS):
                 if warp * WARP < cuda.blockDim.x:
                     for copy in range(copies):
-                        read_vector(part, shared_sums(warp), (which, copy * ring + column, offset), _QUAD)
-                        for i in range(_QUAD):
-                            total[i] += part[i]
-            index = (which, block, chunk.row, chunk.origin + chunk.direction * (step + offset), first + column)
-            count = chunk.steps - step - offset if first + column < states else 0
-            store_run(partials, index, 3, chunk.direction, count, _QUAD, total)
+                        read_vector(part, shared_sums(warp), (which, i, copy * ring + offset), _QUAD)
+                        for k in range(_QUAD):
+                            total[k] += part[k]
+            index = (which, block, chunk.row, chunk.origin + chunk.direction * (step + i), first + offset)
+            store_run(partials, index, 4, 1, states - first - offset if step + i < chunk.steps else 0, _QUAD, total)
 
     @device_function
     def recover_states(
@@ -92,36 +105,37 @@ def backward_kernel(variant: Variant) -> Kernel:
         strip: Strip,
         step: int,
         group: int,
+        bias: Number,
     ) -> None:
         """Sets `hs` to the states before `step`: a checkpoint, advanced by a tile if `step` is not on one."""
         lane, warp, active = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x >> 5, strip.channel < strip.channel_end
-        skew = lane // copies
-        for first in range(0, states, ring):
-            for turn in range(ring):
-                state = first + turn
-                saved = load(checkpoints, (checkpoint, state, strip.channel), active & (state < states))
-                hs[state_at(state, -skew, ring), lane] = saved
-        if step % CHECKPOINT_STEPS == 0:
-            return
+        skew, between = lane // copies, step % CHECKPOINT_STEPS > 0
+        dt, drive, saved = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(ring, number)
+        next_saved = load_run(checkpoints, (checkpoint, 0, strip.channel), 1, 1, states if active else 0, ring)
+        if between:
+            fetched_u = fetch_tile(inputs.u, strip, step - TILE, u_time_last)
+            fetched_delta = fetch_tile(inputs.delta, strip, step - TILE, delta_time_last)
+            next_B = fetch_ring(inputs.B, group, strip, step - TILE, 0, constant_B)
+            unpack_tile(drive, fetched_u, u_time_last, shared_swap(warp))
+            unpack_tile(dt, fetched_delta, delta_time_last, shared_swap(warp))
+            make_step_sizes(dt, bias, through_softplus, strip, step - TILE)
+            for i in range(TILE):
+                drive[i] *= dt[i]
 
-        dt, drive, b = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, number)
-        fetched_u = fetch_tile(inputs.u, strip, step - TILE, u_time_last)
-        fetched_delta = fetch_tile(inputs.delta, strip, step - TILE, delta_time_last)
-        next_B = fetch_ring(inputs.B, group, strip, step - TILE, 0, constant_B)
-        bias = real(load(inputs.delta_bias, (strip.channel,), active))
-        unpack_tile(drive, fetched_u, u_time_last, shared_swap(warp))
-        unpack_tile(dt, fetched_delta, delta_time_last, shared_swap(warp))
-        make_step_sizes(dt, bias, through_softplus, strip, step - TILE)
-        for i in range(TILE):
-            drive[i] *= dt[i]
         for first in range(0, states, ring):
-            share_ring(shared_B(warp), next_B)
-            if states > ring:
-                next_B = fetch_ring(inputs.B, group, strip, step - TILE, first + ring, constant_B)
+            unpack(saved, next_saved)
             for turn in range(ring):
-                row = first + turn
-                read_state(b, shared_B(warp), inputs.B, strip, state_at(row, skew, ring), ring, constant_B)
-                hs[row, lane] = advanced(hs[row, lane], rates[row, lane], dt, drive, b)
+                hs[first + state_at(turn, -skew, ring), lane] = saved[turn]
+            if states > ring:
+                count = states - first - ring if active else 0
+                next_saved = load_run(checkpoints, (checkpoint, first + ring, strip.channel), 1, 1, count, ring)
+            if between:
+                share_ring(shared_B(warp), next_B)
+                if states > ring:
+                    next_B = fetch_ring(inputs.B, group, strip, step - TILE, first + ring, constant_B)
+                advance_ring(
+                    hs, rates, dt, drive, shared_B(warp), inputs.B, strip, first, skew, ring, constant_B, False
+                )
 
     def selective_scan_backward(
         grid: Grid,
@@ -164,7 +178,7 @@ def backward_kernel(variant: Variant) -> Kernel:
 
         for step in range((strip.chunk.steps - 1) & -TILE, -1, -TILE):
             checkpoint = checkpoint_base + step // CHECKPOINT_STEPS
-            recover_states(hs, rates, inputs, checkpoints, checkpoint, strip, step, group_B)
+            recover_states(hs, rates, inputs, checkpoints, checkpoint, strip, step, group_B, bias)
 
             fetched_u, fetched_delta = (
                 fetch_tile(u, strip, step, u_time_last),
@@ -202,17 +216,19 @@ def backward_kernel(variant: Variant) -> Kernel:
                 d_skip += d_out[i] * drive[i]
                 out[i], d_dt[i], d_drive[i] = skip * drive[i], 0, 0
                 drive[i] *= dt[i]
-            share_ring(shared_B(warp), fetched_B)
-            share_ring(shared_C(warp), fetched_C)
 
             for first in range(0, states, ring):
+                share_ring(shared_B(warp), fetched_B)
+                share_ring(shared_C(warp), fetched_C)
                 for i in range(TILE):
                     d_b[i], d_c[i] = 0, 0
+                next_rate = rates[first, lane]  # read a turn ahead, so that the exponentials start at once
                 for turn in range(ring):
                     row = first + turn
-                    rate, h, d_h, d_rate = rates[row, lane], hs[row, lane], adjoints[row, lane], table[3, row, lane]
-                    read_state(b, shared_B(warp), B, strip, state_at(row, skew, ring), ring, constant_B)
-                    read_state(c, shared_C(warp), C, strip, state_at(row, skew, ring), ring, constant_C)
+                    rate, next_rate = next_rate, rates[first + (turn + 1) % ring, lane]
+                    h, d_h, d_rate = hs[row, lane], adjoints[row, lane], table[3, row, lane]
+                    read_state(b, shared_B(warp), B, strip, first, state_at(turn, skew, ring), constant_B)
+                    read_state(c, shared_C(warp), C, strip, first, state_at(turn, skew, ring), constant_C)
                     for i in range(TILE):
                         decay[i], before[i] = exp2(dt[i] * rate), h
                         h = decay[i] * h + drive[i] * b[i]
@@ -234,14 +250,10 @@ def backward_kernel(variant: Variant) -> Kernel:
                         d_rate += d_exponent * dt[i]
                     adjoints[row, lane], table[3, row, lane] = d_h, d_rate
 
-                if first + ring < states:
-                    later_B = fetch_ring(B, group_B, strip, step, first + ring, constant_B)
-                    later_C = fetch_ring(C, group_C, strip, step, first + ring, constant_C)
-                    add_up_block(step_partials, block, strip, step, first, d_b, d_c)
-                    share_ring(shared_B(warp), later_B)
-                    share_ring(shared_C(warp), later_C)
-                else:
-                    add_up_block(step_partials, block, strip, step, first, d_b, d_c)
+                if states > ring:
+                    fetched_B = fetch_ring(B, group_B, strip, step, first + ring, constant_B)
+                    fetched_C = fetch_ring(C, group_C, strip, step, first + ring, constant_C)
+                add_up_block(step_partials, block, strip, step, first, d_b, d_c)
 
             for i in range(TILE):
                 d_dt[i] = d_dt[i] * real(LN_2) + d_drive[i] * parked[0, i, lane]

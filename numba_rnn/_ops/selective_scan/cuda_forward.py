@@ -7,6 +7,7 @@ from ..._cuda.tiles import SWAP_SHAPE, TILE, fetch_tile, unpack_tile, write_tile
 from ..._numerics import LOG2_E
 from .contract import CHECKPOINT_STEPS, Inputs
 from .cuda_parts import (
+    ABREAST,
     RING_SHAPE,
     Grid,
     Variant,
@@ -27,7 +28,7 @@ TABLE_KINDS = 2
 
 def forward_kernel(variant: Variant) -> Kernel:
     states, ring, through_softplus, gated = variant.states, variant.ring, variant.softplus, variant.gated
-    (real, number), twice = variant.scalars, variant.twice
+    (real, number), twice, padded_states = variant.scalars, variant.twice, variant.padded_states
     constant_B, constant_C = variant.constant
     u_time_last, delta_time_last, z_time_last, _ = variant.time_last
 
@@ -52,7 +53,7 @@ def forward_kernel(variant: Variant) -> Kernel:
         rates, hs = table[0], table[1]
         dt, drive = cuda.local.array(TILE, real), cuda.local.array(TILE, real)
         out, gate = cuda.local.array(TILE, real), cuda.local.array(TILE, real)
-        b, c = cuda.local.array(TILE, number), cuda.local.array(TILE, number)
+        b, c, h = cuda.local.array(TILE, number), cuda.local.array(TILE, number), cuda.local.array(ABREAST, number)
 
         # Everything is fetched one round ahead, so that memory and arithmetic overlap.
         next_u, next_delta = fetch_tile(u, strip, 0, u_time_last), fetch_tile(delta, strip, 0, delta_time_last)
@@ -74,28 +75,27 @@ def forward_kernel(variant: Variant) -> Kernel:
                     store(checkpoints, (checkpoint, state, channel), hs[state, lane], active)
                 checkpoint += 1
 
-            share_ring(ring_B, next_B)
-            share_ring(ring_C, next_C)
-            next_u = fetch_tile(u, strip, step + TILE, u_time_last)
-            next_delta = fetch_tile(delta, strip, step + TILE, delta_time_last)
-            fetched_z = fetch_tile(z, strip, step, z_time_last)
-
-            for first in range(0, states, ring):
-                if first > 0:
-                    share_ring(ring_B, next_B)
-                    share_ring(ring_C, next_C)
+            for first in range(0, padded_states, ring):
+                share_ring(ring_B, next_B)
+                share_ring(ring_C, next_C)
+                if first + ring >= states:
+                    next_u = fetch_tile(u, strip, step + TILE, u_time_last)
+                    next_delta = fetch_tile(delta, strip, step + TILE, delta_time_last)
+                    fetched_z = fetch_tile(z, strip, step, z_time_last)
                 next_step, next_first = (step, first + ring) if first + ring < states else (step + TILE, 0)
                 next_B = fetch_ring(B, group_B, strip, next_step, next_first, constant_B)
                 next_C = fetch_ring(C, group_C, strip, next_step, next_first, constant_C)
-                for turn in range(ring):
+                for turn in range(0, ring, ABREAST):
                     state = first + turn
-                    rate, h = rates[state, lane], hs[state, lane]
-                    read_state(b, ring_B, B, strip, state, ring, constant_B)
-                    read_state(c, ring_C, C, strip, state, ring, constant_C)
-                    for i in range(TILE):
-                        h = exp2(dt[i] * rate) * h + drive[i] * b[i]
-                        out[i] += twice * (c[i] * h).real
-                    hs[state, lane] = h
+                    for k in range(ABREAST):
+                        h[k], rate = hs[state + k, lane], rates[state + k, lane]
+                        read_state(b, ring_B, B, strip, first, turn + k, constant_B)
+                        read_state(c, ring_C, C, strip, first, turn + k, constant_C)
+                        for i in range(TILE):
+                            h[k] = exp2(dt[i] * rate) * h[k] + drive[i] * b[i]
+                            out[i] += twice * (c[i] * h[k]).real
+                    for k in range(ABREAST):
+                        hs[state + k, lane] = h[k]
 
             if gated:
                 unpack_tile(gate, fetched_z, z_time_last, swap)
@@ -105,4 +105,4 @@ def forward_kernel(variant: Variant) -> Kernel:
 
         write_states(leaving, slot, strip, hs, 0, ring, states)
 
-    return Kernel(selective_scan_forward, shared.bytes_per_warp, max_warps=1, min_blocks=12)
+    return Kernel(selective_scan_forward, shared.bytes_per_warp, max_warps=1, min_blocks=8)

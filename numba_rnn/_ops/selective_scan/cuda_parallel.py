@@ -16,12 +16,11 @@ from .cuda_parts import (
     RING_SHAPE,
     Grid,
     Variant,
-    advanced,
+    advance_ring,
     fetch_ring,
     find_work,
     group_of,
     make_step_sizes,
-    read_state,
     share_ring,
     start_table,
     warp_in_grid,
@@ -65,7 +64,6 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
         swap, total = shared_swap(0), real(0)
         rates, values = table[0], table[1]
         dt, drive, gate = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
-        weights = cuda.local.array(TILE, number)
 
         tiles = (strip.chunk.steps + TILE - 1) // TILE
         step = max(tiles - 1, 0) * TILE if adjoint else 0
@@ -89,33 +87,22 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
                 tile_total += dt[i]
             total += tile_total
 
-            share_ring(shared_ring(0), next_ring)
             following = max(step + stride, 0)
-            next_source = fetch_tile(source, strip, following, source_time_last)
-            next_delta = fetch_tile(inputs.delta, strip, following, delta_time_last)
-            next_z = fetch_tile(inputs.z, strip, following, z_time_last)
-
             for first in range(0, states, ring):
-                if first > 0:
-                    share_ring(shared_ring(0), next_ring)
+                share_ring(shared_ring(0), next_ring)
+                if first + ring >= states:
+                    next_source = fetch_tile(source, strip, following, source_time_last)
+                    next_delta = fetch_tile(inputs.delta, strip, following, delta_time_last)
+                    next_z = fetch_tile(inputs.z, strip, following, z_time_last)
                 next_step, next_first = (step, first + ring) if first + ring < states else (following, 0)
                 next_ring = fetch_ring(matrix, group, strip, next_step, next_first, constant)
-                for turn in range(ring):
-                    state = first + turn
-                    rate, value = rates[state, lane], values[state, lane]
-                    read_state(weights, shared_ring(0), matrix, strip, state, ring, constant)
-                    if adjoint:
-                        for i in range(TILE - 1, -1, -1):
-                            value = conjugate(exp2(dt[i] * rate)) * (value + drive[i] * conjugate(weights[i]))
-                    else:
-                        value = advanced(value, rate, dt, drive, weights)
-                    values[state, lane] = value
+                advance_ring(values, rates, dt, drive, shared_ring(0), matrix, strip, first, 0, ring, constant, adjoint)
             step = following
 
         write_states(summaries, slot, strip, values, 0, ring, states)
         store(elapsed, (slot, strip.channel), total, active)
 
-    return Kernel(selective_scan_summary, shared.bytes_per_warp, max_warps=1, min_blocks=16)
+    return Kernel(selective_scan_summary, shared.bytes_per_warp, max_warps=1, min_blocks=8)
 
 
 def carry_kernel(variant: Variant) -> Kernel:

@@ -14,12 +14,13 @@ from numpy import float32
 from ..._cuda.activations import softplus
 from ..._cuda.chunks import chunk_in_slot, first_slot, quotient
 from ..._cuda.language import WARP, Array, Number, cuda, device_function
-from ..._cuda.primitives import Run, exp2, load, load_run, read_vector, store, unpack, write_vector
+from ..._cuda.primitives import Run, conjugate, exp2, load, load_run, read_vector, store, unpack, write_vector
 from ..._cuda.tiles import TILE, Strip
 from ..._interop.dtypes import real_type
 from ..._interop.sequences import Sequences
 from .contract import CHECKPOINT_STEPS
 
+ABREAST = 4  # states in one round of a loop, so that one's latencies hide behind the others' work
 HALF_TILE = TILE // 2
 PITCH = TILE + 4  # rows this far apart can be read 16 bytes at a time without bank conflicts
 RING_SHAPE = (TILE, PITCH)
@@ -42,6 +43,11 @@ class Variant(NamedTuple):
         return min((16, 8, 4), key=lambda ring: -(-self.states // ring) * (ring + 3))
 
     @property
+    def padded_states(self) -> int:
+        """Whole rings, and at least one."""
+        return max(-(-self.states // self.ring), 1) * self.ring
+
+    @property
     def scalars(self) -> tuple[Any, Any]:
         """The real type, and that of the states."""
         return np.dtype(real_type(self.number)).type, np.dtype(self.number).type
@@ -53,7 +59,7 @@ class Variant(NamedTuple):
         return real(1 if real is number else 2)
 
     def table_shape(self, kinds: int) -> tuple[int, int, int]:
-        return kinds, -(-self.states // self.ring) * self.ring, WARP
+        return kinds, self.padded_states, WARP
 
     def resident_shape(self, kinds: int) -> tuple[int, int, int]:
         return self.table_shape(kinds) if self.resident else (0, 0, 0)
@@ -155,21 +161,36 @@ def share_ring(shared: Array, fetched: Run) -> None:
 
 @device_function
 def read_state(
-    values: Array, shared: Array, matrix: Array, strip: Strip, state: int, ring: int, constant: bool
+    values: Array, shared: Array, matrix: Array, strip: Strip, first: int, column: int, constant: bool
 ) -> None:
-    """One state's B or C, for each step of the tile."""
+    """B or C of state `first + column`, for each step of the tile."""
     if constant:
-        valid = (strip.channel < strip.channel_end) & (state < matrix.shape[3])
-        value = load(matrix, (0, 0, strip.channel, state), valid)
+        valid = (strip.channel < strip.channel_end) & (first + column < matrix.shape[3])
+        value = load(matrix, (0, 0, strip.channel, first + column), valid)
         for i in range(TILE):
             values[i] = value
     else:
-        read_vector(values, shared, (state & (ring - 1), 0), TILE)
+        read_vector(values, shared, (column, 0), TILE)
 
 
 @device_function
-def advanced(h: Number, rate: Number, dt: Array, drive: Array, b: Array) -> Number:
-    """One state after a tile's steps."""
-    for i in range(TILE):
-        h = exp2(dt[i] * rate) * h + drive[i] * b[i]
-    return h
+def advance_ring(
+    values: Array, rates: Array, dt: Array, drive: Array, shared: Array, matrix: Array, strip: Strip,
+    first: int, skew: int, ring: int, constant: bool, adjoint: bool,
+) -> None:  # fmt: skip
+    """Takes a ring of states through a tile, with no output; or, if `adjoint`, their adjoints back through it."""
+    lane = cuda.threadIdx.x & (WARP - 1)
+    weights, h = cuda.local.array(TILE, values.dtype), cuda.local.array(ABREAST, values.dtype)
+    for turn in range(0, ring, ABREAST):
+        row = first + turn
+        for k in range(ABREAST):
+            h[k], rate = values[row + k, lane], rates[row + k, lane]
+            read_state(weights, shared, matrix, strip, first, state_at(turn + k, skew, ring), constant)
+            if adjoint:
+                for i in range(TILE - 1, -1, -1):
+                    h[k] = conjugate(exp2(dt[i] * rate)) * (h[k] + drive[i] * conjugate(weights[i]))
+            else:
+                for i in range(TILE):
+                    h[k] = exp2(dt[i] * rate) * h[k] + drive[i] * weights[i]
+        for k in range(ABREAST):
+            values[row + k, lane] = h[k]
