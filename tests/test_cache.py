@@ -87,7 +87,7 @@ print(hashlib.sha256(cubin).hexdigest(), "numba.cuda" in sys.modules)
     first, compiled = in_a_copy(code)
     assert compiled == "True"
     assert in_a_copy(code) == [first, "False"]
-    changed, compiled = in_a_copy(code, "_cuda/lowering.py", "ex2.approx.ftz.f32", "lg2.approx.ftz.f32")
+    changed, compiled = in_a_copy(code, "_cuda/emitter.py", "ex2.approx.ftz.f32", "lg2.approx.ftz.f32")
     assert changed != first and compiled == "True"
 
 

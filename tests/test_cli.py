@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import SCAN, run_python
+from helpers import SCAN, assert_close, run_python, to_torch
 
 from numba_rnn._cli import measure, text
 from numba_rnn._cli.main import main
@@ -52,7 +52,7 @@ def test_a_mismatch_fails_check_and_bench(small_workload, faulty_cpu, device, ca
     assert re.search(r"cpu +auto +MISMATCH +worst is output", capsys.readouterr().out)
     assert main(["bench", "--device", device]) == 1
     printed = capsys.readouterr().out
-    assert "MISMATCH, so not timed" in printed and "torch loop" not in printed
+    assert "MISMATCH, so not timed" in printed and "torch, lean" not in printed
 
 
 def test_bench_saves_its_figures_and_marks_recorded_peers(small_workload, device, tmp_path, capsys):
@@ -63,19 +63,16 @@ def test_bench_saves_its_figures_and_marks_recorded_peers(small_workload, device
     [result] = report["results"]
     assert (report["format_version"], result["accurate"], result["shape"]) == (1, True, [2, 40, 8, 4])
     assert 0 < result["forward_floor_ms"] < result["ms"]["forward"] and result["peak_mib"] > 0
-    assert {peer["name"]: peer["measured_in_this_run"] for peer in result["peers"]} == {
-        "torch loop": True,
-        "rival": False,
-    }
+    measured = {peer["name"]: peer["measured_in_this_run"] for peer in result["peers"]}
+    assert measured["torch, lean"] and not measured["rival"]
     assert result["scaling"]["ten times"]["shape"] == [2, 400, 8, 4]
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_the_baseline_computes_the_same_function(gated):
-    from helpers import assert_close, to_torch
-
+@pytest.mark.parametrize("peer", [peer for peer in SCAN.peers if peer.module == "torch"], ids=lambda peer: peer.name)
+def test_baselines_compute_the_same_function(peer, gated):
     arguments = SCAN.arguments(2, 9, 5, 4, gated=gated)
-    loop, tensors = SCAN.peers[0].prepare(to_torch(arguments))
+    loop, tensors = peer.prepare(to_torch(arguments))
     assert_close(loop(**tensors).detach().numpy(), SCAN.reference.forward(**arguments)[0])
 
 

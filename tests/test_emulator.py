@@ -54,7 +54,7 @@ def test_threads_at_different_barriers():
         cuda.syncthreads()
 
     def split():
-        if cuda.threadIdx.x % 2:  # noqa: RUF034
+        if cuda.threadIdx.x % 2:
             wait()
         else:
             wait()

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from helpers import SCAN
 

@@ -91,7 +91,8 @@ def test_first_call_of_a_process_can_be_compiled():
     code = """
 import numba_rnn as nr, torch
 ones = torch.ones(1, 3, 1)
-print(torch.compile(nr.selective_scan, fullgraph=True, backend="aot_eager")(ones, ones, 0 * ones[0, :1], ones, ones)[1].item())
+scan = torch.compile(nr.selective_scan, fullgraph=True, backend="aot_eager")
+print(scan(ones, ones, 0 * ones[0, :1], ones, ones)[1].item())
 """
     result = run_python(code)
     assert result.stdout == "3.0\n", result.stderr

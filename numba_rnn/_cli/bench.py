@@ -39,7 +39,9 @@ def run(options: argparse.Namespace) -> int:
         workloads = [workload for workload in entry.workloads if workload.device == device]
         for workload in workloads:
             print(f"\n{entry.name} {workload}", flush=True)
-            record = dict(op=entry.name, shape=workload.shape, dtype=workload.dtype, options=dict(workload.options))
+            record: Record = dict(
+                op=entry.name, shape=workload.shape, dtype=workload.dtype, options=dict(workload.options)
+            )
             try:
                 _measure(record, entry, workload, bandwidth, exponentials)
                 if options.scaling and "ms" in record:
@@ -81,9 +83,8 @@ def _measure(record: Record, entry: Entry, workload: Workload, bandwidth: float,
     times, peak = trial.times(), trial.peak_mebibytes()
     floor = max(trial.forward_bytes() / bandwidth, entry.exponentials(workload) / exponentials) * 1000
     record.update(ms=times._asdict(), peak_mib=peak, forward_floor_ms=floor, peers=[])
-    print(
-        f"  numba_rnn   {_pair(times)}   {peak:,.0f} MiB   {floor / times.forward:.0%} of the forward floor, {floor:.3g}"
-    )
+    share = f"forward floor {floor:.3g}, {floor / times.forward:.0%} reached"
+    print(f"  numba_rnn   {_pair(times)}   {peak:,.0f} MiB   {share}")
 
     def report(name: str, theirs: Times, note: str = "", **details: Any) -> None:
         record["peers"].append(dict(name=name, ms=theirs._asdict(), **details))

@@ -93,9 +93,7 @@ def run(options: argparse.Namespace) -> int:
     torch.manual_seed(options.seed % 2**64)
     model, tokens, cut = LanguageModel().to(device), as_tokens(content), len(content) - len(content) // 10
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(
-        f"Text: {options.text_file or 'the help topics of Python'}, {len(content):,} bytes; the last tenth is held out"
-    )
+    print(f"Text: {options.text_file or 'Python help topics'}, {len(content):,} bytes; the last tenth is held out")
     print(f"Model: {LAYERS} Mamba layers, {sum(p.numel() for p in model.parameters()):,} parameters, on {hardware}")
 
     speed = train(model, tokens[:cut], options.steps)
@@ -104,7 +102,5 @@ def run(options: argparse.Namespace) -> int:
     if options.generate:
         prompt = os.fsencode(options.prompt) if options.prompt else content[cut : cut + 64]
         sample = generate(model, as_tokens(prompt), options.generate)
-        print(
-            f"\nThe prompt, then {options.generate} bytes generated token by token:\n\n{text.printable(prompt + sample)}"
-        )
+        print(f"\nThe prompt, then {options.generate} bytes sampled one by one:\n\n{text.printable(prompt + sample)}")
     return 0

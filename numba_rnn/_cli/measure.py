@@ -115,8 +115,9 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool) -> float:
     first = run(1)
     if first > BUDGET_SECONDS:  # only a loop in Python is this slow once compiled, and warming up would not show in it
         return first * 1000
-    calls, deadline, seconds = math.ceil(RUN_SECONDS / run(1)), time.perf_counter() + BUDGET_SECONDS, []
-    while not seconds or (len(seconds) < RUNS and time.perf_counter() < deadline):
+    calls, deadline = math.ceil(RUN_SECONDS / run(1)), time.perf_counter() + BUDGET_SECONDS
+    seconds = [run(calls)]
+    while len(seconds) < RUNS and time.perf_counter() < deadline:
         seconds.append(run(calls))
     return statistics.median(seconds) * 1000
 

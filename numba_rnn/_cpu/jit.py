@@ -1,5 +1,6 @@
 """Compiles CPU kernels: one signature for arrays of any strides, cached on disk."""
 
+import contextlib
 import hashlib
 import inspect
 from collections.abc import Callable, Hashable
@@ -16,7 +17,9 @@ from .._cache import source_digest
 OPTIONS: dict[str, Any] = dict(error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
 _COMMON_SOURCES = (Path(__file__).parent, Path(__file__).parents[1] / "_numerics.py")
 
-helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+allocating_helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+# With no reference counts: a view of an array that the threads share would otherwise cost two contended atomics.
+helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, **OPTIONS)
 
 
 def array(dtype: Any, ndim: int, writable: bool = False) -> Any:
@@ -30,10 +33,8 @@ def compile_kernel(function: Callable[..., None], variant: Hashable, *parameters
     sources = source_digest(Path(inspect.getfile(function)).parent, *_COMMON_SOURCES)
     function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr((variant, sources)).encode()).hexdigest()[:16]}"
     kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, **OPTIONS)(function)
-    try:
+    with contextlib.suppress(RuntimeError):  # nowhere to write
         kernel.enable_caching()
-    except RuntimeError:  # nowhere to write
-        pass
     kernel.compile(types.void(types.int64, types.int64, *parameters))
     kernel.disable_compile()
     return kernel

@@ -5,15 +5,17 @@ import math
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, overload
 from numba.np.arrayobj import populate_array
 
 from .._numerics import EXP2_SERIES, LN_2, LOG1P_SERIES, LOG2_E
 from .jit import OPTIONS, helper
 
-_EXP2, _LOG1P = tuple(map(np.float32, EXP2_SERIES)), tuple(map(np.float32, LOG1P_SERIES))
+_LOG1P = tuple(map(np.float32, LOG1P_SERIES))
 _INLINE = dict(jit_options=OPTIONS | dict(forceinline=True), strict=False)
 _ONE, _ZERO = np.float32(1), np.float32(0)
 
@@ -41,6 +43,24 @@ def _stack_array(typing: Any, rows: Any, columns: Any, dtype: Any) -> Any:
 stack_array: Any = _stack_array
 
 
+@intrinsic
+def _as_contiguous(typing: Any, array: Any) -> Any:
+    result = array.copy(layout="C")
+    return result(array), lambda context, builder, _, arguments: impl_ret_borrowed(context, builder, result, *arguments)
+
+
+@helper
+def copy_row(target: Any, source: Any) -> None:
+    """`target[:len(source)] = source` for one-dimensional arrays, with vector moves where both are contiguous."""
+    if source.strides[0] == source.itemsize and target.strides[0] == target.itemsize:
+        dense_target, dense_source = _as_contiguous(target), _as_contiguous(source)
+        for i in range(len(source)):
+            dense_target[i] = dense_source[i]
+    else:
+        for i in range(len(source)):
+            target[i] = source[i]
+
+
 def exp2(x: Any) -> Any:
     """2 ** x, real or complex. In float32 it is good to 2 ulp, and flushes subnormals."""
     return np.exp2(x)
@@ -51,22 +71,37 @@ def log1p_unit(x: Any) -> Any:
     return np.log1p(x)
 
 
+@intrinsic
+def _exp2_single(typing: Any, x: Any) -> Any:
+    """In LLVM's own terms, since the kernels' licence to reorder sums must not reach these."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        [x], single, word, exact = arguments, ir.FloatType(), ir.IntType(32), ("contract",)
+
+        def multiply_add(a: Any, b: Any, c: Any) -> Any:
+            return builder.fadd(builder.fmul(a, b, flags=exact), c, flags=exact)
+
+        for comparison, limit in (("<", single(-127)), (">", single(128))):
+            x = builder.select(builder.fcmp_ordered(comparison, x, limit), limit, x)
+        # Adding 2 ** 23 rounds x, and leaves the biased exponent of 2 ** x in the low bits.
+        shifted = builder.fadd(x, single(2**23 + 127), flags=exact)
+        f = builder.fsub(x, builder.fsub(shifted, single(2**23 + 127), flags=exact), flags=exact)
+        scale = builder.bitcast(builder.shl(builder.bitcast(shifted, word), word(23)), single)
+        # Odd and even terms apart: the loops that use this are bound by the length of the chain.
+        c, square = [single(value) for value in EXP2_SERIES], builder.fmul(f, f, flags=exact)
+        high = multiply_add(multiply_add(f, c[6], c[5]), square, multiply_add(f, c[4], c[3]))
+        series = multiply_add(high, square, multiply_add(f, c[2], c[1]))
+        return builder.fmul(multiply_add(series, f, c[0]), scale, flags=exact)
+
+    return types.float32(types.float32), codegen
+
+
 @overload(exp2, **_INLINE)
 def _exp2(x: Any) -> Any:
-    def single(x: Any) -> Any:
-        x = np.float32(-127) if x < np.float32(-127) else x
-        x = np.float32(128) if x > np.float32(128) else x
-        whole = np.rint(x)
-        f, c = x - whole, _EXP2
-        series = c[0] + f * (c[1] + f * (c[2] + f * (c[3] + f * (c[4] + f * (c[5] + f * c[6])))))
-        # Adding 2 ** 23 leaves the biased exponent in the low bits, with no conversion that NaN would upset.
-        biased = np.float32(whole + np.float32(2**23 + 127)).view(np.int32)
-        return series * np.int32(biased << 23).view(np.float32)
-
     if isinstance(x, types.Complex):
         number = x
         return lambda x: number(cmath.exp(x * LN_2))
-    return single if x == types.float32 else lambda x: np.exp2(x)
+    return (lambda x: _exp2_single(x)) if x == types.float32 else lambda x: np.exp2(x)
 
 
 @overload(log1p_unit, **_INLINE)

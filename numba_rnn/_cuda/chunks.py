@@ -33,8 +33,8 @@ def quotient(amount: int, size: int) -> Any:
 
 
 @device_function
-def _clamped(boundaries: Array, index: int, time: int) -> int:
-    return min(max(int64(load(boundaries, (index,), True)), 0), time)  # type: ignore[call-overload]
+def _clamped(boundaries: Array, index: int, time: int) -> Any:
+    return min(max(int64(load(boundaries, (index,), True)), 0), time)
 
 
 @device_function
@@ -64,7 +64,7 @@ def chunk_in_slot(sequences: Sequences, slot: int, steps: int) -> Chunk:
         end = _clamped(sequences.cu_seqlens, sequence + 1, time)
 
     first_step = max(slot - first_slot(sequences, sequence, steps), 0) * steps
-    count = int32(min(max(end - start - first_step, 0), steps))
+    count: Any = int32(min(max(end - start - first_step, 0), steps))
     if sequences.reverse:
         return Chunk(sequence, first_step, count, row, end - 1 - first_step, -1)
     return Chunk(sequence, first_step, count, row, start + first_step, 1)

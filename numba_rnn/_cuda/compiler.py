@@ -21,7 +21,7 @@ class Binary(NamedTuple):
 def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capability) -> str:
     """The kernel's PTX for arguments of the same types as `arguments`."""
     with numba_cuda.targeting(capability):
-        from .lowering import Emitter
+        from .emitter import Emitter
 
         Emitter.capability = capability
         ptx, _ = numba_cuda.load().compile_ptx(

@@ -77,7 +77,7 @@ class CheckedArray:
             or size * self.dtype.itemsize % 16
         ):
             raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to 16 bytes")
-        return self.values[(*row, slice(first, first + size))]
+        return self.values[tuple(row)][first : first + size]
 
 
 def _guarded(value: Any) -> Any:

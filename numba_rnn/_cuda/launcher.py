@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _cache
+from .._interop.checks import Spec
 from .._optional import require
 from . import compiler
 from .language import WARP, Array, Index, KernelFactory
@@ -94,7 +95,7 @@ class Replay(NamedTuple):
     """The launches of one call, to be made again on other arrays of the same shapes, types and strides."""
 
     device: Device
-    scratch: list[tuple[Index, str, bool]]
+    scratch: list[tuple[Spec, bool]]
     launches: list[tuple[Launch, list[tuple[int, int, int]]]]  # with each pointer's word, array, and offset in it
 
     def run(self, addresses: list[int], stream: int) -> None:
@@ -110,14 +111,15 @@ class Replay(NamedTuple):
 class Gpu:
     """A `Machine`: the caller's device, stream and allocator, for the length of one call."""
 
-    def __init__(self, index: int, stream: int, allocate: Callable[[Index, str, bool], Array]) -> None:
+    def __init__(self, index: int, stream: int, allocate: Callable[[Spec, bool], Array]) -> None:
         self._device, self._stream, self._allocate = device(index), stream, allocate
         self.multiprocessors, self.shared_bytes = self._device.multiprocessors, self._device.shared_bytes
-        self._scratch: list[tuple[tuple[Index, str, bool], Array]] = []
+        self._scratch: list[tuple[tuple[Spec, bool], Array]] = []
         self._launches: list[tuple[Launch, dict[int, Array]]] = []
 
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
-        self._scratch.append(((shape, dtype, zeroed), self._allocate(shape, dtype, zeroed)))
+        request = Spec(shape, dtype), zeroed
+        self._scratch.append((request, self._allocate(*request)))
         return self._scratch[-1][1]
 
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:

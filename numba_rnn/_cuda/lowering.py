@@ -1,4 +1,4 @@
-"""The instructions behind `primitives`, as numba intrinsics. Each function types a call and returns its emitter."""
+"""The instructions behind `primitives`, as numba intrinsics. Each function types a call and says how to emit it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,176 +8,10 @@ from llvmlite import ir
 from numba.cuda import cgutils, types
 
 from .._numerics import LOG1P_SERIES, LOG2_E
+from .emitter import BIT, BYTE, F32, F64, I32, I64, VOID, Emitter, Type, Value, fetched_type, widened_type
 from .language import SharedArray
 
-Type: TypeAlias = Any  # a numba type
-Value: TypeAlias = Any  # an LLVM value
 Lowered: TypeAlias = tuple[Any, Callable[..., Value]] | None
-
-VOID, BIT, BYTE, I16, I32, I64 = ir.VoidType(), *(ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
-# A half is fetched into a whole register: the assembler packs 16-bit ones in pairs, and waits for memory to do so.
-_HALF_BITS = {half: types.Integer(f"{half}_bits", 32, False) for half in (types.float16, types.bfloat16)}
-_CONSTRAINTS = {I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
-_SUFFIXES = {I16: "b16", I32: "b32", I64: "b64", F32: "f32", F64: "f64"}
-
-
-class Emitter:
-    """Builds the code of one call. `arguments` are the call's values and `types` their numba types."""
-
-    capability = (7, 5)  # of the card being compiled for; the compiler sets it while it holds its lock
-
-    def __init__(self, context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[Value]) -> None:
-        self.context, self.builder, self.types, self.arguments = context, builder, signature.args, arguments
-
-    def ptx(self, text: str, result: ir.Type, *operands: Value, ordered: bool = False, preset: bool = False) -> Value:
-        """One instruction. With `preset`, the result register starts as the last operand."""
-        constraints = [_CONSTRAINTS[operand.type] for operand in operands]
-        if preset:
-            constraints[-1] = "0"
-        if result != VOID:
-            constraints.insert(0, "=" + _CONSTRAINTS[result])
-        kind = ir.FunctionType(result, [operand.type for operand in operands])
-        return self.builder.call(ir.InlineAsm(kind, text, ",".join(constraints), side_effect=ordered), operands)
-
-    def guarded(self, text: str, valid: Value | None, result: ir.Type, *operands: Value) -> Value:
-        """One memory instruction, skipped (and giving 0) if `valid` is false."""
-        if valid is None:
-            return self.ptx(text, result, *operands, ordered=True)
-        flag = self.builder.zext(valid, I32)  # NVVM passes no predicates; the assembler folds this round trip
-        text = f"{{ .reg .pred p; setp.ne.b32 p, ${len(operands) + (result != VOID)}, 0; @p {text} }}"
-        if result == VOID:
-            return self.ptx(text, VOID, *operands, flag, ordered=True)
-        return self.ptx(text, result, *operands, flag, result(0), preset=True)
-
-    def libdevice(self, name: str, x: Value) -> Value:
-        symbol = f"__nv_{name}{'f' if x.type == F32 else ''}"
-        function = cgutils.get_or_insert_function(self.builder.module, ir.FunctionType(x.type, [x.type]), symbol)
-        return self.builder.call(function, [x])
-
-    def argument(self, position: int, wanted: Type) -> Value:
-        return self.context.cast(self.builder, self.arguments[position], self.types[position], wanted)
-
-    def array(self, position: int) -> Any:
-        return self.context.make_array(self.types[position])(self.context, self.builder, self.arguments[position])
-
-    def element(self, position: int, i: int) -> Value:
-        """A pointer to element `i` of a one-dimensional local array."""
-        return self.builder.gep(self.array(position).data, [I32(i)])
-
-    def pointer(self, position: int) -> Value:
-        """A pointer to the element of an array argument that the next argument indexes."""
-        index = self.argument(position + 1, types.UniTuple(types.int64, self.types[position].ndim))
-        array, indices = self.array(position), cgutils.unpack_tuple(self.builder, index)
-        return cgutils.get_item_pointer(self.context, self.builder, self.types[position], array, indices)
-
-    def address(self) -> Value:
-        """The address of `array[index]`, for a call that opens with those two."""
-        return self.builder.ptrtoint(self.pointer(0), I64)
-
-    def run(self, access: Callable[[int, Value, Value | None], Value]) -> list[Value]:
-        """Calls `access(i, address, valid)` for each value, for a call that opens as `load_run` does.
-
-        A whole run takes a shorter way: no conditions, and one instruction for each address.
-        """
-        builder, size = self.builder, self.types[5].literal_value
-        stride = builder.extract_value(self.array(0).strides, self.types[2].literal_value)
-        direction, count, first = self.argument(3, types.int32), self.argument(4, types.int32), self.address()
-        short_stride = builder.trunc(stride, I32)
-        fits = builder.icmp_signed("==", builder.sext(short_stride, I64), stride)
-        is_whole = builder.and_(builder.icmp_signed(">=", count, I32(size)), fits)
-        # The addresses are made in PTX, or LLVM would keep every multiple of the stride in registers across loops.
-        with builder.if_else(is_whole, likely=True) as (whole, part):
-            with whole:
-                quick, address = [], first
-                for i in range(size):
-                    quick.append(access(i, address, None))
-                    address = self.ptx("mad.wide.s32 $0, $1, $2, $3;", I64, short_stride, direction, address)
-                after_whole = builder.block
-            with part:
-                careful, address, distance = [], first, builder.mul(stride, builder.sext(direction, I64))
-                for i in range(size):
-                    careful.append(access(i, address, builder.icmp_signed(">", count, I32(i))))
-                    address = self.ptx("add.s64 $0, $1, $2;", I64, address, distance)
-                after_part = builder.block
-        merged = []
-        for one, other in zip(quick, careful, strict=True):
-            if one is not None:
-                merged.append(builder.phi(one.type))
-                merged[-1].add_incoming(one, after_whole)
-                merged[-1].add_incoming(other, after_part)
-        return merged
-
-    def parts(self, value: Value) -> list[Value]:
-        """The real and imaginary part of a complex value, or a real value alone."""
-        if isinstance(value.type, ir.LiteralStructType):
-            return [self.builder.extract_value(value, i) for i in range(2)]
-        return [value]
-
-    def joined(self, parts: Sequence[Value]) -> Value:
-        return parts[0] if len(parts) == 1 else cgutils.make_anonymous_struct(self.builder, parts)
-
-    def read(self, dtype: Type, address: Value, valid: Value | None) -> Value:
-        """An element, of type `_fetched_type(dtype)`."""
-        is_complex = isinstance(dtype, types.Complex)
-        kind = self.context.get_value_type(dtype.underlying_float if is_complex else _fetched_type(dtype))
-        suffix = "u16" if dtype in _HALF_BITS else _SUFFIXES[kind]
-        texts = [f"ld.global.nc.{suffix} $0, [$1+{i * dtype.bitwidth // 16}];" for i in range(1 + is_complex)]
-        return self.joined([self.guarded(text, valid, kind, address) for text in texts])
-
-    def write(self, dtype: Type, address: Value, valid: Value | None, value: Value, source: Type) -> None:
-        for i, part in enumerate(self.parts(self.narrowed(value, source, dtype))):
-            text = f"st.global.{_SUFFIXES[part.type]} [$0+{i * dtype.bitwidth // 16}], $1;"
-            self.guarded(text, valid, VOID, address, part)
-
-    def widened(self, value: Value, fetched: Type, wanted: Type) -> Value:
-        if fetched == _HALF_BITS[types.float16]:
-            value, fetched = self.ptx("cvt.f32.f16 $0, $1;", F32, self.builder.trunc(value, I16)), types.float32
-        elif fetched == _HALF_BITS[types.bfloat16]:
-            value, fetched = self.ptx("shl.b32 $0, $1, 16;", F32, value), types.float32
-        return self.context.cast(self.builder, value, fetched, wanted)
-
-    def narrowed(self, value: Value, source: Type, wanted: Type) -> Value:
-        builder = self.builder
-        if isinstance(source, types.Complex) and not isinstance(wanted, types.Complex):
-            value, source = self.parts(value)[0], source.underlying_float
-        value = self.context.cast(builder, value, source, _widened_type(wanted))
-        if wanted == types.float16:
-            return self.ptx("cvt.rn.f16.f32 $0, $1;", I16, value)
-        if wanted != types.bfloat16:
-            return value
-        if self.capability >= (8, 0):
-            return self.ptx("cvt.rn.bf16.f32 $0, $1;", I16, value)
-        bits = builder.bitcast(value, I32)  # older cards lack the instruction: round to nearest even by hand
-        rounded = builder.add(builder.add(bits, I32(0x7FFF)), builder.and_(builder.lshr(bits, I32(16)), I32(1)))
-        half = builder.trunc(builder.lshr(rounded, I32(16)), I16)
-        return builder.select(builder.fcmp_unordered("uno", value, value), I16(0x7FFF), half)
-
-    def vectors(self, shared: int, local: int, size: int) -> list[tuple[Value, list[Value]]]:
-        """For each 16 bytes of a copy: a pointer to the vector in shared memory, and to its scalars in local memory."""
-        builder, dtype = self.builder, self.types[shared].dtype
-        real = getattr(dtype, "underlying_float", dtype)
-        scalar, width = self.context.get_value_type(real), 128 // real.bitwidth
-        first_vector = builder.bitcast(self.pointer(shared), ir.VectorType(scalar, width).as_pointer())
-        first_scalar = builder.bitcast(self.element(local, 0), scalar.as_pointer())
-        return [
-            (
-                builder.gep(first_vector, [I32(i)]),
-                [builder.gep(first_scalar, [I32(i * width + j)]) for j in range(width)],
-            )
-            for i in range(size * dtype.bitwidth // 128)
-        ]
-
-    def exp2(self, x: Value) -> Value:
-        return self.ptx("ex2.approx.ftz.f32 $0, $1;", F32, x) if x.type == F32 else self.libdevice("exp2", x)
-
-
-def _widened_type(dtype: Type) -> Type:
-    return types.float32 if dtype in _HALF_BITS else dtype
-
-
-def _fetched_type(dtype: Type) -> Type:
-    return _HALF_BITS.get(dtype, dtype)
 
 
 def _constants(*arguments: Type) -> bool:
@@ -199,11 +33,11 @@ def _writing(array: Type, signature: Any, emit: Callable[[Emitter], Value]) -> L
 def load(typing: Any, array: Type, index: Type, valid: Type) -> Lowered:
     if array == types.none:
         return _lowered(types.float32(array, index, valid), lambda code: F32(0))
-    result = _widened_type(array.dtype)
+    result = widened_type(array.dtype)
 
     def emit(code: Emitter) -> Value:
         return code.widened(
-            code.read(array.dtype, code.address(), code.arguments[2]), _fetched_type(array.dtype), result
+            code.read(array.dtype, code.address(), code.arguments[2]), fetched_type(array.dtype), result
         )
 
     return _lowered(result(array, index, types.boolean), emit)
@@ -219,7 +53,7 @@ def store(typing: Any, array: Type, index: Type, value: Type, valid: Type) -> Lo
 def load_run(typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type) -> Lowered:
     if not _constants(axis, size):
         return None
-    result = types.UniTuple(types.float32 if array == types.none else _fetched_type(array.dtype), size.literal_value)
+    result = types.UniTuple(types.float32 if array == types.none else fetched_type(array.dtype), size.literal_value)
 
     def emit(code: Emitter) -> Value:
         absent = array == types.none
@@ -244,7 +78,10 @@ def store_run(
         return None
 
     def emit(code: Emitter) -> None:
-        code.run(lambda i, *place: code.write(array.dtype, *place, code.builder.load(code.element(6, i)), values.dtype))
+        def write(i: int, address: Value, valid: Value) -> None:
+            code.write(array.dtype, address, valid, code.builder.load(code.element(6, i)), values.dtype)
+
+        code.run(write)
 
     return _writing(array, types.none(array, index, axis, direction, count, size, values), emit)
 

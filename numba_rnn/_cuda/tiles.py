@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from .chunks import Chunk
 from .language import WARP, Array, cuda, device_function
-from .primitives import Run, load_run, prefetch, store_run, unpack
+from .primitives import Run, load_run, prefetch, store_run, unpack, write_vector
 
 TILE = 16
-SWAP_SHAPE = (WARP, TILE + 1)  # the odd pitch keeps rows and columns alike free of bank conflicts
+PITCH = TILE + 4  # rows this far apart in shared memory can be moved 16 bytes at a time without bank conflicts
+SWAP_SHAPE = (2, TILE * PITCH + TILE)  # for each half warp; the padding puts the two in different banks
 
 
 class Strip(NamedTuple):
@@ -39,13 +40,12 @@ def _along_channels(strip: Strip, step: int) -> tuple[tuple[int, int, int], int]
 
 @device_function
 def _transpose(values: Array, swap: Array) -> None:
-    lane, column = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x & (TILE - 1)
+    half, column = (cuda.threadIdx.x & (WARP - 1)) // TILE, cuda.threadIdx.x & (TILE - 1)
+    cuda.syncwarp()
+    write_vector(swap, (half, column * PITCH), TILE, values)
     cuda.syncwarp()
     for i in range(TILE):
-        swap[lane, i] = values[i]
-    cuda.syncwarp()
-    for i in range(TILE):
-        values[i] = swap[(lane & TILE) + i, column]
+        values[i] = swap[half, i * PITCH + column]
 
 
 @device_function

@@ -103,15 +103,15 @@ def _run(
     key = direction, place.device, call.reverse, detail, _signatures(place, *boundaries)
     replay = plan.replays.get(key)
     if replay is not None:
-        scratch = [place.empty(Spec(shape, dtype), zeroed) for shape, dtype, zeroed in replay.scratch]
+        scratch = [place.empty(spec, zeroed) for spec, zeroed in replay.scratch]
         address = place.address
         replay.run(
             [0 if array is None else address(array) for group in (*groups, scratch) for array in group], place.stream()
         )
         return
 
-    def allocate(shape: tuple[int, ...], dtype: str, zeroed: bool) -> Any:
-        return place.plain(place.empty(Spec(shape, dtype), zeroed))
+    def allocate(spec: Spec, zeroed: bool) -> Any:
+        return place.plain(place.empty(spec, zeroed))
 
     gpu, views = (
         _module("numba_rnn._cuda", "launcher").Gpu(place.device, place.stream(), allocate),

@@ -12,6 +12,16 @@ from .checks import Spec
 from .dtypes import numpy_dtype
 from .places import GpuPlace, Place
 
+# What torch.compile's own code allocates with. It skips argument parsing and dispatch, most of `torch.empty`'s time.
+_empty_on_current_device: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _strided(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    model = TorchPlace(torch.device("meta")).empty(spec)
+    return spec.shape, model.stride(), model.dtype
+
 
 class TorchPlace(Place):
     def __init__(self, device: torch.device) -> None:
@@ -47,6 +57,11 @@ class TorchGpuPlace(TorchPlace, GpuPlace):
         super().__init__(device)
         self.device, self._from_dlpack = device.index, require("cupy", "Running on a GPU").from_dlpack
         require("ml_dtypes", "Running on a GPU")
+
+    def empty(self, spec: Spec, zeroed: bool = False) -> torch.Tensor:
+        if zeroed or _current_device() != self.device:
+            return super().empty(spec, zeroed)
+        return _empty_on_current_device(*_strided(spec))
 
     def plain(self, array: torch.Tensor) -> Any:
         return self._from_dlpack(to_dlpack(array))  # a capsule, since the __dlpack__ protocol costs seven times more

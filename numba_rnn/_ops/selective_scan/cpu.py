@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._cpu.memory import deliver, source, target
 from ..._cpu.threads import Threads
 from ..._interop.dtypes import real_type
 from ..._interop.sequences import Sequences
@@ -17,12 +18,12 @@ def forward(
 ) -> None:
     (y, final_state), (checkpoints,) = outputs, saved
     kernel = forward_kernel(number, inputs.B.ndim == 2, inputs.C.ndim == 2)
-    initial_state = _source(inputs.initial_state, final_state.shape, number)
-    targets = _target(y, y.shape, real_type(number)), _target(final_state, final_state.shape, number)
-    settings, kept = _settings(inputs, sequences, options), _target(checkpoints, (0, 0, 0), number)
+    initial_state = source(inputs.initial_state, final_state.shape, number)
+    targets = target(y, y.shape, real_type(number)), target(final_state, final_state.shape, number)
+    settings, kept = _settings(inputs, sequences, options), target(checkpoints, (0, 0, 0), number)
     _run(machine, kernel, settings, inputs, sequences, number, initial_state, *targets, kept)
     for output, value in zip(outputs, targets, strict=True):
-        _deliver(output, value)
+        deliver(output, value)
 
 
 def backward(
@@ -40,9 +41,9 @@ def backward(
     constant, state_shape = (inputs.B.ndim == 2, inputs.C.ndim == 2), (sequences.seqs, channels, states)
     settings = _settings(inputs, sequences, options)
 
-    sources = _source(d_final_state, state_shape, number), checkpoints, _source(d_y, inputs.u.shape, real)
-    d_u, d_delta = _target(gradients.u, (), real), _target(gradients.delta, (), real)
-    d_z, d_initial = _target(gradients.z, (0, 0, 0), real), _target(gradients.initial_state, state_shape, number)
+    sources = source(d_final_state, state_shape, number), checkpoints, source(d_y, inputs.u.shape, real)
+    d_u, d_delta = target(gradients.u, (), real), target(gradients.delta, (), real)
+    d_z, d_initial = target(gradients.z, (0, 0, 0), real), target(gradients.initial_state, state_shape, number)
     step_partials = np.zeros((2, settings.blocks, batch, time, states), number)
     channel_partials = np.empty((sequences.seqs, channels, 2 + states * (3 if any(constant) else 1)), number)
     targets = d_u, d_delta, d_z, d_initial, step_partials, channel_partials
@@ -56,7 +57,7 @@ def backward(
     )
     values = Inputs(d_u, d_delta, d_A, d_B, d_C, sums[:, 0], d_z, sums[:, 1], d_initial)
     for gradient, value in zip(gradients, values, strict=True):
-        _deliver(gradient, value)
+        deliver(gradient, value)
 
 
 def _settings(inputs: Inputs, sequences: Sequences, options: Options) -> Settings:
@@ -70,31 +71,11 @@ def _run(
     machine: Threads, kernel: Any, settings: Settings, inputs: Inputs, sequences: Sequences, number: str, *rest: Any
 ) -> None:
     (u, delta, A, B, C, D, z, delta_bias, _), real = with_groups(inputs), real_type(number)
-    u, delta, z = (_source(array, u.shape, real) for array in (u, delta, z))
-    D, delta_bias = (_source(array, u.shape[2:], real)[:, None] for array in (D, delta_bias))
-    A, B, C = (_source(array, (), number) for array in (A, B, C))
+    u, delta, z = (source(array, u.shape, real) for array in (u, delta, z))
+    D, delta_bias = (source(array, u.shape[2:], real)[:, None] for array in (D, delta_bias))
+    A, B, C = (source(array, (), number) for array in (A, B, C))
     arguments = settings, sequences.spans(CHECKPOINT_STEPS), u, delta, A, B, C, D, z, delta_bias, *rest
     machine.run(kernel, sequences.seqs * settings.blocks, u.size * A.shape[1], *arguments)
-
-
-def _source(array: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """`array` in the type `dtype`; for None, zeros of `shape` that take no memory."""
-    if array is None:
-        return np.ndarray(shape, dtype, bytes(16), strides=(0,) * len(shape))
-    return np.asarray(array) if array.dtype == dtype and array.flags.aligned else np.array(array, dtype)
-
-
-def _target(array: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Where a kernel writes what belongs in `array`: itself if it has the type `dtype`. For None, one of `shape`."""
-    if array is None:
-        return np.empty(shape, dtype)
-    return array if array.dtype == dtype else np.zeros_like(array, dtype)
-
-
-def _deliver(array: Any, value: np.ndarray) -> None:
-    if array is not None and array is not value:
-        with np.errstate(over="ignore"):
-            array[...] = value if array.dtype.kind == "c" else value.real
 
 
 def _sum_by_group(partials: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

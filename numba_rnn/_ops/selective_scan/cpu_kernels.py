@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from ..._cpu.jit import array, compile_kernel, helper
-from ..._cpu.primitives import exp2, sigmoid, softplus, stack_array
+from ..._cpu.jit import allocating_helper, array, compile_kernel, helper
+from ..._cpu.primitives import copy_row, exp2, sigmoid, softplus, stack_array
 from ..._interop.dtypes import real_type
 from ..._numerics import LN_2, LOG2_E
 from .contract import CHECKPOINT_STEPS
@@ -52,23 +52,21 @@ def _channels_of(block: int, settings: Settings) -> tuple[int, int]:
 
 @helper
 def _gather(values: Array, source: Array, tile: Tile) -> None:
+    channels = source[tile.row, :, tile.channel : tile.channel + tile.width]
     for t in range(tile.steps):
-        position = np.uintp(tile.origin + tile.direction * t)
-        for w in range(tile.width):
-            values[t, w] = source[np.uintp(tile.row), position, np.uintp(tile.channel + w)]
+        copy_row(values[t], channels[tile.origin + tile.direction * t])
         for w in range(tile.width, WIDTH):
             values[t, np.uintp(w)] = 0
 
 
 @helper
 def _scatter(target: Array, values: Array, tile: Tile) -> None:
+    channels = target[tile.row, :, tile.channel : tile.channel + tile.width]
     for t in range(tile.steps):
-        position = np.uintp(tile.origin + tile.direction * t)
-        for w in range(tile.width):
-            target[np.uintp(tile.row), position, np.uintp(tile.channel + w)] = values[t, w]
+        copy_row(channels[tile.origin + tile.direction * t], values[t, : tile.width])
 
 
-@helper
+@allocating_helper
 def _columns(source: Array, channel: int, width: int, dtype: Any) -> Array:
     """`source[channel : channel + width].T`, padded to WIDTH columns."""
     values = np.empty((source.shape[1], WIDTH), dtype)
@@ -254,9 +252,8 @@ def backward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Cal
                             else:
                                 d_c += twice * d_out[t, w] * h[w].conjugate()
                         step_partials[1, block, row, position, n] = d_c
-                    for back in range(steps):
-                        t = np.uintp(steps - 1 - back)
-                        position, d_b = tile.origin + direction * (steps - 1 - back), number(0)
+                    for t in range(steps - 1, -1, -1):
+                        position, d_b = tile.origin + direction * t, number(0)
                         b = number(0) if constant_B else B[row, position, group_B, n]
                         c = number(0) if constant_C else C[row, position, group_C, n]
                         for w in range(WIDTH):

@@ -12,9 +12,11 @@ from . import cuda_backward, cuda_forward, cuda_parallel, cuda_token, cuda_total
 from .contract import CHECKPOINT_STEPS, Inputs, Options, with_groups
 from .cuda_parts import Grid, Variant
 
+LARGEST_AXIS = 2**30  # kernels count steps and channels in 32 bits; addresses have 64
 SCHEDULERS = 4  # in a multiprocessor; each runs its own warps
 WARPS_TO_FILL = 16  # a multiprocessor, when time is split
-SPLIT_COST = 2.0  # the work of the parallel algorithm over that of the sequential one
+FORWARD_SPLIT_COST, BACKWARD_SPLIT_COST = 1.8, 1.2  # the parallel algorithm's work over the sequential one's
+CHUNK_OVERHEAD = 16  # starting and ending a chunk costs about this many steps
 SPLIT_THRESHOLD = 16384  # steps times states below which the extra launches cost more than they save
 
 
@@ -30,7 +32,7 @@ def forward(
         machine.launch(cuda_token.token_kernel, variant, blocks, cuda_token.WARPS, inputs, y, final_state)
         return
 
-    grid = _grid(inputs, variant, sequences, options.algorithm, machine)
+    grid = _grid(inputs, variant, sequences, options.algorithm, machine, FORWARD_SPLIT_COST)
     entering, leaving = inputs.initial_state, final_state
     if grid.chunk_steps <= time:
         entering, leaving = _carry(machine, variant, grid, inputs, inputs.u, entering, leaving, adjoint=False), None
@@ -52,7 +54,7 @@ def backward(
     variant, inputs, gradients = _variant(inputs, options, number, d_y), with_groups(inputs), with_groups(gradients)
     batch, time, channels = inputs.u.shape
 
-    grid = _grid(inputs, variant, sequences, options.algorithm, machine)
+    grid = _grid(inputs, variant, sequences, options.algorithm, machine, BACKWARD_SPLIT_COST)
     entering, leaving = d_final_state, gradients.initial_state
     if grid.chunk_steps <= time:
         entering, leaving = _carry(machine, variant, grid, inputs, d_y, entering, leaving, adjoint=True), None
@@ -83,28 +85,44 @@ def _variant(inputs: Inputs, options: Options, number: str, d_y: Array = None) -
     return Variant(inputs.A.shape[1], number, options.delta_softplus, inputs.z is not None, constant, time_last)
 
 
-def _grid(inputs: Inputs, variant: Variant, sequences: Sequences, algorithm: str, machine: Machine) -> Grid:
+def _grid(
+    inputs: Inputs, variant: Variant, sequences: Sequences, algorithm: str, machine: Machine, split_cost: float
+) -> Grid:
     """The grid for blocks of one warp. It depends on shapes alone, so results do not change under graph capture."""
     batch, time, channels = inputs.u.shape
+    if max(time, channels) > LARGEST_AXIS:
+        raise ValueError(f"u has shape {inputs.u.shape}; expected at most {LARGEST_AXIS} steps and channels on a GPU")
     groups_B, groups_C = (
         1 if variant.constant[0] else inputs.B.shape[2],
         1 if variant.constant[1] else inputs.C.shape[2],
     )
     spans = math.lcm(groups_B, groups_C)
     blocks_per_span = _ceil(channels // spans, WARP) or 1
-    warp_steps = batch * time * spans * blocks_per_span
+    channel_blocks, whole = spans * blocks_per_span, _whole_checkpoints(time + 1)
+    if algorithm == "sequential" or not sequences.seqs * time:
+        return Grid(sequences, whole, channels // spans, blocks_per_span, channel_blocks)
 
+    def turns(steps: int) -> int:
+        """How many warps the busiest scheduler runs."""
+        return _ceil(sequences.slots(steps) * channel_blocks, SCHEDULERS * machine.multiprocessors)
+
+    def duration(steps: int) -> int:
+        return turns(steps) * (steps + CHUNK_OVERHEAD)
+
+    # The scan over chunks is serial, so they must stay few. Of the counts near the best, some leave less idle.
+    most = max(min(WARPS_TO_FILL * machine.multiprocessors // (batch * channel_blocks), math.isqrt(time)), 2)
+    steps = min([_whole_checkpoints(_ceil(time, max(most * share // 8, 2))) for share in range(8, 3, -1)], key=duration)
     if algorithm == "auto":
         # Packed sequences may be even or be mostly one; take the geometric mean of the two for the longest.
-        longest = time if sequences.cu_seqlens is None else time / math.sqrt(max(sequences.seqs, 1))
-        idle = longest > SPLIT_COST * warp_steps / (SCHEDULERS * machine.multiprocessors)
-        algorithm = "parallel" if idle and longest * variant.states > SPLIT_THRESHOLD else "sequential"
-    steps = time + 1
-    if algorithm == "parallel" and warp_steps:
-        chunks = max(WARPS_TO_FILL * machine.multiprocessors * time // warp_steps, 2)
-        steps = max(_ceil(time, chunks), math.isqrt(time))  # the scan over chunks is serial, so they must stay few
-    chunk_steps = _ceil(steps, CHECKPOINT_STEPS) * CHECKPOINT_STEPS
-    return Grid(sequences, chunk_steps, channels // spans, blocks_per_span, spans * blocks_per_span)
+        longest = time if sequences.cu_seqlens is None else time / math.sqrt(sequences.seqs)
+        undivided = max(longest, turns(whole) * batch * time / sequences.seqs)
+        if longest * variant.states <= SPLIT_THRESHOLD or undivided <= split_cost * duration(steps):
+            steps = whole
+    return Grid(sequences, steps, channels // spans, blocks_per_span, channel_blocks)
+
+
+def _whole_checkpoints(steps: int) -> int:
+    return _ceil(steps, CHECKPOINT_STEPS) * CHECKPOINT_STEPS
 
 
 def _with_warps(grid: Grid, warps: int) -> Grid:

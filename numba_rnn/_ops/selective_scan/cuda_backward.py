@@ -27,6 +27,7 @@ from .cuda_parts import (
     Grid,
     Variant,
     advance_ring,
+    clear_past_end,
     fetch_ring,
     find_work,
     first_checkpoint,
@@ -177,9 +178,6 @@ def backward_kernel(variant: Variant) -> Kernel:
                 table[3 + kind, row, lane] = 0
 
         for step in range((strip.chunk.steps - 1) & -TILE, -1, -TILE):
-            checkpoint = checkpoint_base + step // CHECKPOINT_STEPS
-            recover_states(hs, rates, inputs, checkpoints, checkpoint, strip, step, group_B, bias)
-
             fetched_u, fetched_delta = (
                 fetch_tile(u, strip, step, u_time_last),
                 fetch_tile(delta, strip, step, delta_time_last),
@@ -190,6 +188,8 @@ def backward_kernel(variant: Variant) -> Kernel:
             )
             fetched_B = fetch_ring(B, group_B, strip, step, 0, constant_B)
             fetched_C = fetch_ring(C, group_C, strip, step, 0, constant_C)
+            checkpoint = checkpoint_base + step // CHECKPOINT_STEPS
+            recover_states(hs, rates, inputs, checkpoints, checkpoint, strip, step, group_B, bias)
             prefetch_tile(u, strip, step - 2 * TILE, u_time_last)
             prefetch_tile(delta, strip, step - 2 * TILE, delta_time_last)
             prefetch_tile(d_y, strip, step - TILE, d_y_time_last)
@@ -259,8 +259,11 @@ def backward_kernel(variant: Variant) -> Kernel:
                 d_dt[i] = d_dt[i] * real(LN_2) + d_drive[i] * parked[0, i, lane]
                 if through_softplus:
                     d_dt[i] *= parked[1, i, lane]
-                d_bias += d_dt[i] if step + i < strip.chunk.steps else real(0)
                 d_drive[i] = d_drive[i] * dt[i] + d_out[i] * skip
+            if delta_bias is not None:
+                clear_past_end(d_dt, strip, step)
+                for i in range(TILE):
+                    d_bias += d_dt[i]
             write_tile(d_u, strip, step, d_drive, u_time_last, swap)
             write_tile(d_delta, strip, step, d_dt, delta_time_last, swap)
             if gated:

@@ -7,7 +7,6 @@ from ..._cuda.tiles import SWAP_SHAPE, TILE, fetch_tile, unpack_tile, write_tile
 from ..._numerics import LOG2_E
 from .contract import CHECKPOINT_STEPS, Inputs
 from .cuda_parts import (
-    ABREAST,
     RING_SHAPE,
     Grid,
     Variant,
@@ -24,11 +23,13 @@ from .cuda_parts import (
 )
 
 TABLE_KINDS = 2
+ABREAST = 8  # states in one round of the loop, so that one's latencies hide behind the others' work
 
 
 def forward_kernel(variant: Variant) -> Kernel:
     states, ring, through_softplus, gated = variant.states, variant.ring, variant.softplus, variant.gated
     (real, number), twice, padded_states = variant.scalars, variant.twice, variant.padded_states
+    abreast = min(ring, ABREAST)
     constant_B, constant_C = variant.constant
     u_time_last, delta_time_last, z_time_last, _ = variant.time_last
 
@@ -40,7 +41,7 @@ def forward_kernel(variant: Variant) -> Kernel:
     def selective_scan_forward(
         grid: Grid, spilled: Array, inputs: Inputs, entering: Array, leaving: Array, y: Array, checkpoints: Array
     ) -> None:
-        """A block is one warp. It takes its chunk from the state `entering[slot]` to `leaving[slot]`, and writes `y`."""
+        """A block is one warp. It takes a chunk from state `entering[slot]` to `leaving[slot]`, and writes `y`."""
         u, delta, A, B, C, D, z, delta_bias, _ = inputs
         slot, _block, strip = find_work(grid)
         lane, channel, active = cuda.threadIdx.x & (WARP - 1), strip.channel, strip.channel < strip.channel_end
@@ -53,7 +54,7 @@ def forward_kernel(variant: Variant) -> Kernel:
         rates, hs = table[0], table[1]
         dt, drive = cuda.local.array(TILE, real), cuda.local.array(TILE, real)
         out, gate = cuda.local.array(TILE, real), cuda.local.array(TILE, real)
-        b, c, h = cuda.local.array(TILE, number), cuda.local.array(TILE, number), cuda.local.array(ABREAST, number)
+        b, c, h = cuda.local.array(TILE, number), cuda.local.array(TILE, number), cuda.local.array(abreast, number)
 
         # Everything is fetched one round ahead, so that memory and arithmetic overlap.
         next_u, next_delta = fetch_tile(u, strip, 0, u_time_last), fetch_tile(delta, strip, 0, delta_time_last)
@@ -85,16 +86,16 @@ def forward_kernel(variant: Variant) -> Kernel:
                 next_step, next_first = (step, first + ring) if first + ring < states else (step + TILE, 0)
                 next_B = fetch_ring(B, group_B, strip, next_step, next_first, constant_B)
                 next_C = fetch_ring(C, group_C, strip, next_step, next_first, constant_C)
-                for turn in range(0, ring, ABREAST):
+                for turn in range(0, ring, abreast):
                     state = first + turn
-                    for k in range(ABREAST):
+                    for k in range(abreast):
                         h[k], rate = hs[state + k, lane], rates[state + k, lane]
                         read_state(b, ring_B, B, strip, first, turn + k, constant_B)
                         read_state(c, ring_C, C, strip, first, turn + k, constant_C)
                         for i in range(TILE):
                             h[k] = exp2(dt[i] * rate) * h[k] + drive[i] * b[i]
                             out[i] += twice * (c[i] * h[k]).real
-                    for k in range(ABREAST):
+                    for k in range(abreast):
                         hs[state + k, lane] = h[k]
 
             if gated:

@@ -7,7 +7,7 @@ enters each chunk, the sequential kernels run on all chunks at once.
 
 from ..._cuda.activations import sigmoid
 from ..._cuda.chunks import first_slot
-from ..._cuda.language import WARP, Array, Kernel, SharedMemory, cuda
+from ..._cuda.language import Array, Kernel, SharedMemory, cuda
 from ..._cuda.primitives import conjugate, exp2, load, store
 from ..._cuda.tiles import SWAP_SHAPE, TILE, fetch_tile, unpack_tile
 from ..._numerics import LOG2_E
@@ -55,7 +55,7 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
     ) -> None:
         """A block is one warp. `source` and `matrix` are u and B, or for the adjoint the cotangent of y and C."""
         slot, _block, strip = find_work(grid)
-        lane, active = cuda.threadIdx.x & (WARP - 1), strip.channel < strip.channel_end
+        active = strip.channel < strip.channel_end
         group, bias = (
             group_of(matrix, strip, inputs.u.shape[2]),
             real(load(inputs.delta_bias, (strip.channel,), active)),

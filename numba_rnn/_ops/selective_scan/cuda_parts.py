@@ -15,14 +15,13 @@ from ..._cuda.activations import softplus
 from ..._cuda.chunks import chunk_in_slot, first_slot, quotient
 from ..._cuda.language import WARP, Array, Number, cuda, device_function
 from ..._cuda.primitives import Run, conjugate, exp2, load, load_run, read_vector, store, unpack, write_vector
-from ..._cuda.tiles import TILE, Strip
+from ..._cuda.tiles import PITCH, TILE, Strip
 from ..._interop.dtypes import real_type
 from ..._interop.sequences import Sequences
 from .contract import CHECKPOINT_STEPS
 
 ABREAST = 4  # states in one round of a loop, so that one's latencies hide behind the others' work
 HALF_TILE = TILE // 2
-PITCH = TILE + 4  # rows this far apart can be read 16 bytes at a time without bank conflicts
 RING_SHAPE = (TILE, PITCH)
 
 
@@ -133,10 +132,18 @@ def write_states(target: Array, slot: int, strip: Strip, values: Array, skew: in
 @device_function
 def make_step_sizes(dt: Array, bias: Number, through_softplus: bool, strip: Strip, step: int) -> None:
     """Turns a tile of delta into dt. Past the chunk's end dt is 0, which leaves the state as it is."""
-    count = np.int32(strip.chunk.steps - step)
     for i in range(TILE):
-        size = softplus(dt[i] + bias) if through_softplus else dt[i] + bias
-        dt[i] = size if i < count else float32(0)
+        dt[i] = softplus(dt[i] + bias) if through_softplus else dt[i] + bias
+    clear_past_end(dt, strip, step)
+
+
+@device_function
+def clear_past_end(values: Array, strip: Strip, step: int) -> None:
+    count = np.int32(strip.chunk.steps - step)
+    if count < TILE:
+        cuda.syncwarp()  # keeps this a branch, which whole tiles skip, rather than a selection for each value
+        for i in range(TILE):
+            values[i] = values[i] if i < count else float32(0)
 
 
 @device_function

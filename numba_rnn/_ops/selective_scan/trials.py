@@ -67,20 +67,48 @@ def arguments(
     return made | division | dict(delta_softplus=gated)
 
 
-def _torch_loop(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
+def _torch_lean(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
+    """A loop over time whose tensors all stay as small as one state."""
     import torch
-    from torch.nn import functional
 
     def loop(u: Any, delta: Any, A: Any, B: Any, C: Any, D: Any, delta_softplus: bool, **gate: Any) -> Any:
-        dt = functional.softplus(delta + gate["delta_bias"]) if delta_softplus else delta.float()
+        dt = _step_sizes(delta, delta_softplus, gate)
         h, outputs = A.new_zeros(len(u), *A.shape), []
         for dt_t, drive_t, B_t, C_t in zip(*(x.float().unbind(1) for x in (dt, dt * u, B, C)), strict=True):
             h = torch.exp(dt_t[:, :, None] * A) * h + drive_t[:, :, None] * B_t[:, None]
             outputs.append((h * C_t[:, None]).sum(2))
-        y = torch.stack(outputs, 1) + D * u
-        return (y * functional.silu(gate["z"]) if gate else y).to(u.dtype)
+        return _finished(torch.stack(outputs, 1), u, D, gate)
 
     return loop, given
+
+
+def _torch_textbook(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
+    """The usual way to write it, which first expands the decays and inputs of all steps, and is far slower for that."""
+    import torch
+
+    def loop(u: Any, delta: Any, A: Any, B: Any, C: Any, D: Any, delta_softplus: bool, **gate: Any) -> Any:
+        dt = _step_sizes(delta, delta_softplus, gate)
+        decays, drives = torch.exp(dt[..., None] * A), (dt * u)[..., None] * B[:, :, None]
+        h, outputs = A.new_zeros(len(u), *A.shape), []
+        for decay, drive, C_t in zip(decays.unbind(1), drives.unbind(1), C.unbind(1), strict=True):
+            h = decay * h + drive
+            outputs.append((h * C_t[:, None]).sum(2))
+        return _finished(torch.stack(outputs, 1), u, D, gate)
+
+    return loop, given
+
+
+def _step_sizes(delta: Any, softplus: bool, gate: Arguments) -> Any:
+    from torch.nn import functional
+
+    return functional.softplus(delta + gate["delta_bias"]) if softplus else delta.float()
+
+
+def _finished(sums: Any, u: Any, D: Any, gate: Arguments) -> Any:
+    from torch.nn import functional
+
+    y = sums + D * u
+    return (y * functional.silu(gate["z"]) if gate else y).to(u.dtype)
 
 
 def _mamba_ssm(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
@@ -115,7 +143,8 @@ ENTRY = Entry(
         Workload("cpu", (4, 512, 512, 16), "float32"),
     ),
     peers=(
-        Peer("torch loop", "torch", ("cpu", "cuda"), _torch_loop),
+        Peer("torch loop", "torch", ("cpu",), _torch_textbook),
+        Peer("torch, lean", "torch", ("cpu", "cuda"), _torch_lean),
         Peer("mamba-ssm", "mamba_ssm", ("cuda",), _mamba_ssm),
     ),
     # Softplus and silu each count as two: an exponential, and a logarithm or a division.
