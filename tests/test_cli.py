@@ -31,7 +31,7 @@ def test_check_needs_neither_torch_nor_a_gpu():
 
 @pytest.fixture
 def small_workload(monkeypatch, device):
-    workload = Workload(device, (2, 40, 8, 4), "bfloat16", dict(gated=True), Recorded("rival", Times(1, 2), 3))
+    workload = Workload(device, (2, 40, 8, 4), "bfloat16", dict(gated=True), Recorded("rival", Times(1, 2), 3), True)
     monkeypatch.setitem(
         TABLE, SCAN.name, dataclasses.replace(SCAN, workloads=(workload,), checks=(((1, 3, 2, 4), {}),))
     )
@@ -60,7 +60,8 @@ def test_bench_saves_its_figures_and_marks_recorded_peers(small_workload, device
     assert main(["bench", "selective_scan", "--device", device, "--scaling", "--json", str(path)]) == 0
     assert re.search(r"rival .*not measured in this run", capsys.readouterr().out)
     report = json.loads(path.read_text())
-    [result] = report["results"]
+    result, time_last = report["results"]
+    assert time_last["time_last"] and time_last["accurate"] and not result["time_last"]
     assert (report["format_version"], result["accurate"], result["shape"]) == (1, True, [2, 40, 8, 4])
     assert 0 < result["forward_floor_ms"] < result["ms"]["forward"] and result["peak_mib"] > 0
     measured = {peer["name"]: peer["measured_in_this_run"] for peer in result["peers"]}

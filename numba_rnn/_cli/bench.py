@@ -1,7 +1,6 @@
 """`numba-rnn bench`: checks and times each workload for the device present, beside its peers."""
 
 import argparse
-import dataclasses
 import importlib.util
 import json
 import math
@@ -15,7 +14,7 @@ from .._trials.entry import RECORDED_ON, Entry, Times, Workload
 from .._trials.table import TABLE
 from . import system
 from .main import UsageError
-from .measure import Trial, ceilings, tensors_for
+from .measure import Trial, ceilings, resized, tensors_for, with_time_last
 from .startup import startup_seconds
 
 FORMAT_VERSION = 1
@@ -26,11 +25,9 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         _check_destination(options.json)
     device = system.torch_device(options.device)
-    hardware = (
-        torch.cuda.get_device_name() if device == "cuda" else f"{system.processor()}, {torch.get_num_threads()} threads"
-    )
-    bandwidth, exponentials = ceilings(device)
-    print(f"{hardware}; a copy moves {bandwidth / 1e9:,.0f} GB/s. Times are ms, forward / forward + backward.")
+    processor = f"{system.processor()}, {torch.get_num_threads()} threads"
+    hardware, limits = torch.cuda.get_device_name() if device == "cuda" else processor, ceilings(device)
+    print(f"{hardware}; a copy moves {limits[0] / 1e9:,.0f} GB/s. Times are ms, forward / forward + backward.")
 
     torch.manual_seed(0)
     results: list[Record] = []
@@ -38,23 +35,14 @@ def run(options: argparse.Namespace) -> int:
     for entry in [TABLE[options.op]] if options.op else TABLE.values():
         workloads = [workload for workload in entry.workloads if workload.device == device]
         for workload in workloads:
-            print(f"\n{entry.name} {workload}", flush=True)
-            record: Record = dict(
-                op=entry.name, shape=workload.shape, dtype=workload.dtype, options=dict(workload.options)
-            )
             try:
-                _measure(record, entry, workload, bandwidth, exponentials)
-                if options.scaling and "ms" in record:
-                    record["scaling"] = _scaling(entry, workload, record)
+                _run_workload(results, entry, workload, limits, options.scaling)
             except torch.OutOfMemoryError:
-                record["out_of_memory"] = True
+                results[-1]["out_of_memory"] = True
                 print("  out of memory")
-            results.append(record)
         if options.startup:
             seconds = startups[entry.name] = startup_seconds(entry, workloads[0])
-            print(
-                "\nStart-up:", ", ".join(f"{name.replace('_', ' ')} {value:.2f} s" for name, value in seconds.items())
-            )
+            print("\nStart-up:", ", ".join(f"{name.replace('_', ' ')} {t:.2f} s" for name, t in seconds.items()))
 
     if options.json:
         report = dict(format_version=FORMAT_VERSION, device=device, hardware=hardware, versions=system.versions())
@@ -71,30 +59,51 @@ def _check_destination(path: Path) -> None:
         raise UsageError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
 
 
-def _measure(record: Record, entry: Entry, workload: Workload, bandwidth: float, exponentials: float) -> None:
-    trial = Trial(entry.function, tensors_for(entry, workload))
-    found = trial.accuracy()
+def _run_workload(
+    results: list[Record], entry: Entry, workload: Workload, limits: tuple[float, float], scaling: bool
+) -> None:
+    def new_record(time_last: bool) -> Record:
+        print(f"\n{entry.name} {workload}{', time last' * time_last}", flush=True)
+        description = dict(shape=workload.shape, dtype=workload.dtype, options=dict(workload.options))
+        results.append(dict(op=entry.name, **description, time_last=time_last))
+        return results[-1]
+
+    record, trial = new_record(time_last=False), Trial(entry.function, tensors_for(entry, workload))
+    bandwidth, exponentials = limits
+    floor = max(trial.forward_bytes() / bandwidth, entry.exponentials(workload) / exponentials) * 1000
+    expected = trial.oracle()
+    if _measure(record, trial, expected, floor):
+        _time_peers(record, entry, workload, trial)
+        if scaling:
+            _time_other_sizes(record, entry, workload, trial)
+    if workload.also_time_last:
+        _measure(new_record(time_last=True), with_time_last(entry, trial), expected, floor)
+
+
+def _measure(record: Record, trial: Trial, expected: list[torch.Tensor], floor: float) -> bool:
+    """Times the trial if it is accurate, and says whether it was."""
+    found = trial.accuracy(expected)
     error = found.error if math.isfinite(found.error) else None
     record.update(accurate=found.passes, worst_error=dict(tensor=found.tensor, error=error, limit=found.limit))
     print(f"  accuracy    {'ok' if found.passes else 'MISMATCH, so not timed'}; worst is {found}")
-    if not found.passes:
-        return
+    if found.passes:
+        times, peak = trial.times(), trial.peak_mebibytes()
+        record.update(ms=times._asdict(), peak_mib=peak, forward_floor_ms=floor, peers=[])
+        share = f"forward floor {floor:.3g}, {floor / times.forward:.0%} reached"
+        print(f"  numba_rnn   {_pair(times)}   {peak:,.0f} MiB   {share}", flush=True)
+    return found.passes
 
-    times, peak = trial.times(), trial.peak_mebibytes()
-    floor = max(trial.forward_bytes() / bandwidth, entry.exponentials(workload) / exponentials) * 1000
-    record.update(ms=times._asdict(), peak_mib=peak, forward_floor_ms=floor, peers=[])
-    share = f"forward floor {floor:.3g}, {floor / times.forward:.0%} reached"
-    print(f"  numba_rnn   {_pair(times)}   {peak:,.0f} MiB   {share}")
 
+def _time_peers(record: Record, entry: Entry, workload: Workload, trial: Trial) -> None:
     def report(name: str, theirs: Times, note: str = "", **details: Any) -> None:
         record["peers"].append(dict(name=name, ms=theirs._asdict(), **details))
-        print(f"  {name:11} {_pair(theirs)}   {_pair(_ratio(theirs, times))} times ours{note}", flush=True)
+        print(f"  {name:11} {_pair(theirs)}   {_pair(_ratio(theirs, record))} times ours{note}", flush=True)
 
-    # Peers take their own layout, so a time-last workload would only repeat them.
-    for peer in () if workload.options.get("time_last") else entry.peers:
+    for peer in entry.peers:
         if workload.device in peer.devices and importlib.util.find_spec(peer.module):
             try:
-                report(peer.name, Trial(*peer.prepare(trial.arguments)).times(), measured_in_this_run=True)
+                times = Trial(*peer.prepare(trial.arguments)).times(compiles=peer.module != "torch")
+                report(peer.name, times, measured_in_this_run=True)
             except (ImportError, torch.OutOfMemoryError) as error:
                 print(f"  {peer.name:11} did not run: {str(error).splitlines()[0]}")
     recorded = workload.recorded
@@ -104,20 +113,22 @@ def _measure(record: Record, entry: Entry, workload: Workload, bandwidth: float,
         report(recorded.name, recorded.times, note, **details)
 
 
-def _scaling(entry: Entry, workload: Workload, record: Record) -> Record:
-    """Time and memory at other sizes, as multiples of the workload's own."""
+def _time_other_sizes(record: Record, entry: Entry, workload: Workload, trial: Trial) -> None:
     batch, time, channels, *rest = workload.shape
     sizes = {"just off": (batch, time + 1, channels + 8, *rest), "ten times": (batch, 10 * time, channels, *rest)}
-    ratios = {}
     for name, shape in sizes.items():
-        trial = Trial(entry.function, tensors_for(entry, dataclasses.replace(workload, shape=shape)))
-        times, memory = _ratio(trial.times(), Times(**record["ms"])), trial.peak_mebibytes() / record["peak_mib"]
-        ratios[name] = dict(shape=shape, time=times._asdict(), memory=memory)
+        try:
+            other = resized(entry, workload, trial, shape)
+            times, memory = _ratio(other.times(), record), other.peak_mebibytes() / record["peak_mib"]
+        except torch.OutOfMemoryError:
+            print(f"  {name:11} does not fit in memory")
+            continue
+        record.setdefault("scaling", {})[name] = dict(shape=shape, time=times._asdict(), memory=memory)
         print(f"  {name:11} {_pair(times)} times the time and {memory:.3g} times the memory, at {shape}", flush=True)
-    return ratios
 
 
-def _ratio(times: Times, base: Times) -> Times:
+def _ratio(times: Times, record: Record) -> Times:
+    base = Times(**record["ms"])
     return Times(times.forward / base.forward, times.with_backward / base.with_backward)
 
 

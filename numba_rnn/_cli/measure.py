@@ -16,7 +16,7 @@ from .._trials.entry import Arguments, Entry, Times, Workload
 
 RUNS = 15
 RUN_SECONDS = 0.02  # a run is as many calls as fill this
-BUDGET_SECONDS = 3.0  # a slow baseline stops here, with fewer runs
+BUDGET_SECONDS = 2.0  # a slow baseline stops here, with fewer runs
 
 
 def tensors_for(entry: Entry, workload: Workload) -> Arguments:
@@ -47,10 +47,10 @@ class Trial:
         output = self.forward()
         return output, *torch.autograd.grad(output, self._leaves, self.cotangent)
 
-    def times(self) -> Times:
+    def times(self, compiles: bool = True) -> Times:
         with torch.no_grad():
-            forward = milliseconds(self.forward, self.on_gpu)
-        return Times(forward, milliseconds(self.with_backward, self.on_gpu))
+            forward = milliseconds(self.forward, self.on_gpu, compiles)
+        return Times(forward, milliseconds(self.with_backward, self.on_gpu, compiles))
 
     def peak_mebibytes(self) -> float:
         """Of forward and backward, beyond the inputs and the cotangent."""
@@ -77,25 +77,53 @@ class Trial:
     def forward_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self._leaves, self.cotangent))
 
-    def accuracy(self) -> Deviation:
-        """The worst of the output, with and without gradients, and the gradients, against float64.
+    def oracle(self) -> list[torch.Tensor]:
+        """The output and the gradients in float64.
 
-        The oracle is the reference, or at a GPU's sizes the CPU back end, which `check` ties to the reference.
+        They come from the reference, or at a GPU's sizes from the CPU back end, which `check` ties to the reference.
         """
         doubles = {name: tensor.detach().double().cpu().requires_grad_() for name, tensor in self.inputs.items()}
-        backend = dict(backend="cpu" if self.on_gpu else "reference")
-        expected = Trial(
-            self.function, self.arguments | doubles | backend, self.cotangent.double().cpu()
-        ).with_backward()
-        with torch.no_grad():
-            inferred = self.forward()
-        names = "output under no_grad", "output", *(f"d_{name}" for name in self.inputs)
-        triples = zip(names, (inferred, *self.with_backward()), (expected[0], *expected), strict=True)
-        number = number_of(self.arguments)
-        return worst([deviation(name, a.detach(), e.detach().to(a.device), number) for name, a, e in triples])
+        arguments = self.arguments | doubles | dict(backend="cpu" if self.on_gpu else "reference")
+        return [t.detach() for t in Trial(self.function, arguments, self.cotangent.double().cpu()).with_backward()]
+
+    def accuracy(self, expected: list[torch.Tensor]) -> Deviation:
+        """The worst of the output, with and without gradients, and the gradients."""
+        for _ in range(2):  # the second call takes the same way as the timed ones
+            with torch.no_grad():
+                inferred = self.forward()
+            found = inferred, *self.with_backward()
+        names, number = ("output under no_grad", "output", *(f"d_{n}" for n in self.inputs)), number_of(self.arguments)
+        triples = zip(names, found, (expected[0], *expected), strict=True)
+        return worst([deviation(name, ours.detach(), theirs.to(ours.device), number) for name, ours, theirs in triples])
+
+    def changed(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> "Trial":
+        """A trial on `change(name, tensor)` of each input. The cotangent changes as the first input does."""
+        inputs = {name: change(name, tensor.detach()).requires_grad_() for name, tensor in self.inputs.items()}
+        return Trial(self.function, self.arguments | inputs, change(next(iter(inputs)), self.cotangent))
 
 
-def milliseconds(function: Callable[[], Any], on_gpu: bool) -> float:
+def with_time_last(entry: Entry, trial: Trial) -> Trial:
+    """The same values, with time contiguous in memory."""
+    return trial.changed(
+        lambda name, t: t.movedim(1, -1).contiguous().movedim(-1, 1) if name in entry.activations else t
+    )
+
+
+def resized(entry: Entry, workload: Workload, trial: Trial, shape: tuple[int, ...]) -> Trial:
+    """The same values, repeated to fill another shape. Drawing billions of new ones would take minutes."""
+    sizes = dict(enumerate(shape, start=2))  # a tiny call shows which axes of an argument follow which size
+    probe = entry.arguments(*sizes, **workload.options)
+
+    def repeated(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        for axis, key in enumerate(probe[name].shape):
+            if sizes[key] != tensor.shape[axis]:
+                tensor = tensor.index_select(axis, torch.arange(sizes[key], device=tensor.device) % tensor.shape[axis])
+        return tensor
+
+    return trial.changed(repeated)
+
+
+def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = False) -> float:
     """The median time of a warm call, host work included."""
 
     def run(calls: int) -> float:
@@ -113,7 +141,7 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool) -> float:
         return start.elapsed_time(end) / 1000 / calls
 
     first = run(1)
-    if first > BUDGET_SECONDS:  # only a loop in Python is this slow once compiled, and warming up would not show in it
+    if first > BUDGET_SECONDS and not compiles:  # warming up would not show in a baseline this slow
         return first * 1000
     calls, deadline = math.ceil(RUN_SECONDS / run(1)), time.perf_counter() + BUDGET_SECONDS
     seconds = [run(calls)]

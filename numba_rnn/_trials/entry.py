@@ -32,6 +32,7 @@ class Workload:
     dtype: str
     options: Mapping[str, Any] = field(default_factory=dict)
     recorded: Recorded | None = None
+    also_time_last: bool = False
 
     def __str__(self) -> str:
         return " ".join([str(self.shape), *(name for name, value in self.options.items() if value), self.dtype])

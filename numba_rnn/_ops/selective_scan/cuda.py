@@ -92,10 +92,8 @@ def _grid(
     batch, time, channels = inputs.u.shape
     if max(time, channels) > LARGEST_AXIS:
         raise ValueError(f"u has shape {inputs.u.shape}; expected at most {LARGEST_AXIS} steps and channels on a GPU")
-    groups_B, groups_C = (
-        1 if variant.constant[0] else inputs.B.shape[2],
-        1 if variant.constant[1] else inputs.C.shape[2],
-    )
+    groups_B = 1 if variant.constant[0] else inputs.B.shape[2]
+    groups_C = 1 if variant.constant[1] else inputs.C.shape[2]
     spans = math.lcm(groups_B, groups_C)
     blocks_per_span = _ceil(channels // spans, WARP) or 1
     channel_blocks, whole = spans * blocks_per_span, _whole_checkpoints(time + 1)

@@ -42,6 +42,8 @@ from .cuda_parts import (
 )
 
 MAX_WARPS = 4
+RATE, STATE, ADJOINT, D_A, D_B, D_C = range(6)  # what the table holds of each state
+U, SOFTPLUS_SLOPE, GATE_SLOPE = range(3)  # what is parked of each step
 _QUAD = 4  # states that a thread adds up across the block at a time
 
 
@@ -51,7 +53,7 @@ def summed_kinds(variant: Variant) -> int:
 
 
 def table_kinds(variant: Variant) -> int:
-    return 3 + summed_kinds(variant)
+    return D_A + summed_kinds(variant)
 
 
 def backward_kernel(variant: Variant) -> Kernel:
@@ -73,10 +75,8 @@ def backward_kernel(variant: Variant) -> Kernel:
     def add_up_block(partials: Array, block: int, strip: Strip, step: int, first: int, d_b: Array, d_c: Array) -> None:
         """Sums a finished ring over the block, into `partials[B or C, block, row, time, state]`."""
         lane, chunk = cuda.threadIdx.x & (WARP - 1), strip.chunk
-        mine, column = (
-            shared_sums(cuda.threadIdx.x >> 5),
-            lane % copies * ring + state_at(ring - 1, lane // copies, ring),
-        )
+        mine = shared_sums(cuda.threadIdx.x >> 5)
+        column = lane % copies * ring + state_at(ring - 1, lane // copies, ring)
         cuda.syncthreads()
         for i in range(TILE):
             mine[0, i, column], mine[1, i, column] = d_b[i], d_c[i]
@@ -165,7 +165,7 @@ def backward_kernel(variant: Variant) -> Kernel:
 
         table = shared_table(warp) if spilled is None else spilled[warp_in_grid()]
         swap, parked = shared_swap(warp), shared_parked(warp)
-        rates, hs, adjoints = table[0], table[1], table[2]
+        rates, hs, adjoints = table[RATE], table[STATE], table[ADJOINT]
         dt, drive, d_out = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
         d_dt, d_drive, out = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
         b, c = cuda.local.array(TILE, number), cuda.local.array(TILE, number)
@@ -175,17 +175,13 @@ def backward_kernel(variant: Variant) -> Kernel:
         start_table(rates, adjoints, A, entering, slot, strip, skew, ring, real(LOG2_E))
         for kind in range(sums):
             for row in range(table.shape[1]):
-                table[3 + kind, row, lane] = 0
+                table[D_A + kind, row, lane] = 0
 
         for step in range((strip.chunk.steps - 1) & -TILE, -1, -TILE):
-            fetched_u, fetched_delta = (
-                fetch_tile(u, strip, step, u_time_last),
-                fetch_tile(delta, strip, step, delta_time_last),
-            )
-            fetched_d_y, fetched_z = (
-                fetch_tile(d_y, strip, step, d_y_time_last),
-                fetch_tile(z, strip, step, z_time_last),
-            )
+            fetched_u = fetch_tile(u, strip, step, u_time_last)
+            fetched_delta = fetch_tile(delta, strip, step, delta_time_last)
+            fetched_d_y = fetch_tile(d_y, strip, step, d_y_time_last)
+            fetched_z = fetch_tile(z, strip, step, z_time_last)
             fetched_B = fetch_ring(B, group_B, strip, step, 0, constant_B)
             fetched_C = fetch_ring(C, group_C, strip, step, 0, constant_C)
             checkpoint = checkpoint_base + step // CHECKPOINT_STEPS
@@ -205,14 +201,14 @@ def backward_kernel(variant: Variant) -> Kernel:
                 unpack_tile(out, fetched_z, z_time_last, swap)
                 for i in range(TILE):
                     opening = sigmoid(out[i])
-                    parked[2, i, lane] = d_out[i] * opening * (real(1) + out[i] * (real(1) - opening))
+                    parked[GATE_SLOPE, i, lane] = d_out[i] * opening * (real(1) + out[i] * (real(1) - opening))
                     d_out[i] *= out[i] * opening
             if through_softplus:
                 for i in range(TILE):
-                    parked[1, i, lane] = sigmoid(dt[i] + bias)
+                    parked[SOFTPLUS_SLOPE, i, lane] = sigmoid(dt[i] + bias)
             make_step_sizes(dt, bias, through_softplus, strip, step)
             for i in range(TILE):
-                parked[0, i, lane] = drive[i]
+                parked[U, i, lane] = drive[i]
                 d_skip += d_out[i] * drive[i]
                 out[i], d_dt[i], d_drive[i] = skip * drive[i], 0, 0
                 drive[i] *= dt[i]
@@ -226,7 +222,7 @@ def backward_kernel(variant: Variant) -> Kernel:
                 for turn in range(ring):
                     row = first + turn
                     rate, next_rate = next_rate, rates[first + (turn + 1) % ring, lane]
-                    h, d_h, d_rate = hs[row, lane], adjoints[row, lane], table[3, row, lane]
+                    h, d_h, d_rate = hs[row, lane], adjoints[row, lane], table[D_A, row, lane]
                     read_state(b, shared_B(warp), B, strip, first, state_at(turn, skew, ring), constant_B)
                     read_state(c, shared_C(warp), C, strip, first, state_at(turn, skew, ring), constant_C)
                     for i in range(TILE):
@@ -234,13 +230,13 @@ def backward_kernel(variant: Variant) -> Kernel:
                         h = decay[i] * h + drive[i] * b[i]
                         out[i] += twice * (c[i] * h).real
                         if constant_C:
-                            table[5, row, lane] += twice * d_out[i] * conjugate(h)
+                            table[D_C, row, lane] += twice * d_out[i] * conjugate(h)
                         else:
                             d_c[i] = shuffle(d_c[i], lane + copies) + twice * d_out[i] * conjugate(h)
                     for i in range(TILE - 1, -1, -1):
                         d_h += twice * d_out[i] * conjugate(c[i])
                         if constant_B:
-                            table[4, row, lane] += d_h * drive[i]
+                            table[D_B, row, lane] += d_h * drive[i]
                         else:
                             d_b[i] = shuffle(d_b[i], lane + copies) + d_h * drive[i]
                         d_drive[i] += (d_h * conjugate(b[i])).real
@@ -248,7 +244,7 @@ def backward_kernel(variant: Variant) -> Kernel:
                         d_exponent = d_h * conjugate(before[i])
                         d_dt[i] += (d_exponent * conjugate(rate)).real
                         d_rate += d_exponent * dt[i]
-                    adjoints[row, lane], table[3, row, lane] = d_h, d_rate
+                    adjoints[row, lane], table[D_A, row, lane] = d_h, d_rate
 
                 if states > ring:
                     fetched_B = fetch_ring(B, group_B, strip, step, first + ring, constant_B)
@@ -256,9 +252,9 @@ def backward_kernel(variant: Variant) -> Kernel:
                 add_up_block(step_partials, block, strip, step, first, d_b, d_c)
 
             for i in range(TILE):
-                d_dt[i] = d_dt[i] * real(LN_2) + d_drive[i] * parked[0, i, lane]
+                d_dt[i] = d_dt[i] * real(LN_2) + d_drive[i] * parked[U, i, lane]
                 if through_softplus:
-                    d_dt[i] *= parked[1, i, lane]
+                    d_dt[i] *= parked[SOFTPLUS_SLOPE, i, lane]
                 d_drive[i] = d_drive[i] * dt[i] + d_out[i] * skip
             if delta_bias is not None:
                 clear_past_end(d_dt, strip, step)
@@ -268,12 +264,12 @@ def backward_kernel(variant: Variant) -> Kernel:
             write_tile(d_delta, strip, step, d_dt, delta_time_last, swap)
             if gated:
                 for i in range(TILE):
-                    out[i] *= parked[2, i, lane]
+                    out[i] *= parked[GATE_SLOPE, i, lane]
                 write_tile(d_z, strip, step, out, z_time_last, swap)
 
         write_states(leaving, slot, strip, adjoints, skew, ring, states)
         for kind in range(sums):
-            write_states(channel_partials[kind], slot, strip, table[3 + kind], skew, ring, states)
+            write_states(channel_partials[kind], slot, strip, table[D_A + kind], skew, ring, states)
         store(channel_partials, (0, slot, channel, states), d_skip, active)
         store(channel_partials, (0, slot, channel, states + 1), d_bias, active)
 

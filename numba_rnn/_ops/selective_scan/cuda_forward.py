@@ -58,10 +58,8 @@ def forward_kernel(variant: Variant) -> Kernel:
 
         # Everything is fetched one round ahead, so that memory and arithmetic overlap.
         next_u, next_delta = fetch_tile(u, strip, 0, u_time_last), fetch_tile(delta, strip, 0, delta_time_last)
-        next_B, next_C = (
-            fetch_ring(B, group_B, strip, 0, 0, constant_B),
-            fetch_ring(C, group_C, strip, 0, 0, constant_C),
-        )
+        next_B = fetch_ring(B, group_B, strip, 0, 0, constant_B)
+        next_C = fetch_ring(C, group_C, strip, 0, 0, constant_C)
         start_table(rates, hs, A, entering, slot, strip, 0, ring, real(LOG2_E))
 
         for step in range(0, strip.chunk.steps, TILE):

@@ -56,10 +56,8 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
         """A block is one warp. `source` and `matrix` are u and B, or for the adjoint the cotangent of y and C."""
         slot, _block, strip = find_work(grid)
         active = strip.channel < strip.channel_end
-        group, bias = (
-            group_of(matrix, strip, inputs.u.shape[2]),
-            real(load(inputs.delta_bias, (strip.channel,), active)),
-        )
+        group = group_of(matrix, strip, inputs.u.shape[2])
+        bias = real(load(inputs.delta_bias, (strip.channel,), active))
         table = shared_table(0) if spilled is None else spilled[warp_in_grid()]
         swap, total = shared_swap(0), real(0)
         rates, values = table[0], table[1]

@@ -31,7 +31,10 @@ def totals_kernel(variant: Variant) -> Kernel:
     columns, pitch = states + 2, max(states, 1)
 
     def selective_scan_totals(gradients: Inputs, step_partials: Array, channel_partials: Array) -> None:
-        """The first threads each own a column of a channel's sums; the rest, a state of a step's."""
+        """The first threads each own a column of a channel's sums; the rest, a state of a step's.
+
+        `channel_partials` is (A, B or C; slots; channels; states + 2). A's two last columns are D's and delta_bias's.
+        """
         item, zero = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x, number(0)
         channels, (_, _, batch, time, _) = channel_partials.shape[2], step_partials.shape
         if item < channels * columns:
@@ -41,19 +44,11 @@ def totals_kernel(variant: Variant) -> Kernel:
             store(gradients.D, (channel,), total, state == states)
             store(gradients.delta_bias, (channel,), total, state == states + 1)
             if constant_B and state < states:
-                store(
-                    gradients.B,
-                    (0, 0, channel, state),
-                    _sum_over_slots(channel_partials[1], channel, state, zero),
-                    True,
-                )
+                total = _sum_over_slots(channel_partials[1], channel, state, zero)
+                store(gradients.B, (0, 0, channel, state), total, True)
             if constant_C and state < states:
-                store(
-                    gradients.C,
-                    (0, 0, channel, state),
-                    _sum_over_slots(channel_partials[2], channel, state, zero),
-                    True,
-                )
+                total = _sum_over_slots(channel_partials[2], channel, state, zero)
+                store(gradients.C, (0, 0, channel, state), total, True)
             return
 
         item -= channels * columns

@@ -118,9 +118,10 @@ def _mamba_ssm(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
     return selective_scan_fn, given | time_last
 
 
-def _gpu_workloads(shape: tuple[int, ...], dtype: str, gated: bool, peer: Times, mebibytes: int) -> list[Workload]:
-    recorded = Recorded("mamba-ssm", peer, mebibytes)
-    return [Workload("cuda", shape, dtype, dict(gated=gated, time_last=order), recorded) for order in (False, True)]
+def _on_gpu(shape: tuple[int, ...], dtype: str, gated: bool, peer: Times, mebibytes: int) -> Workload:
+    return Workload(
+        "cuda", shape, dtype, dict(gated=gated), Recorded("mamba-ssm", peer, mebibytes), also_time_last=True
+    )
 
 
 ENTRY = Entry(
@@ -134,12 +135,12 @@ ENTRY = Entry(
         ((1, 45, 6, 3), dict(groups=(2, None), time_last=True, cu_seqlens=[0, 40, 40, 45], reverse=True)),
     ),
     workloads=(
-        *_gpu_workloads((32, 2048, 1024, 16), "bfloat16", False, Times(1.03, 5.98), 400),
-        *_gpu_workloads((8, 2048, 4096, 16), "bfloat16", True, Times(1.17, 6.14), 647),
-        *_gpu_workloads((1, 65536, 1536, 16), "bfloat16", True, Times(2.21, 10.2), 978),
-        *_gpu_workloads((64, 196, 768, 16), "bfloat16", True, Times(0.39, 1.62), 100),
-        *_gpu_workloads((8, 2048, 1536, 64), "float32", True, Times(3.06, 10.7), 494),
-        *_gpu_workloads((2, 256, 256, 16), "float32", True, Times(0.02, 0.24), 3),
+        _on_gpu((32, 2048, 1024, 16), "bfloat16", False, Times(1.03, 5.98), 400),
+        _on_gpu((8, 2048, 4096, 16), "bfloat16", True, Times(1.17, 6.14), 647),
+        _on_gpu((1, 65536, 1536, 16), "bfloat16", True, Times(2.21, 10.2), 978),
+        _on_gpu((64, 196, 768, 16), "bfloat16", True, Times(0.39, 1.62), 100),
+        _on_gpu((8, 2048, 1536, 64), "float32", True, Times(3.06, 10.7), 494),
+        _on_gpu((2, 256, 256, 16), "float32", True, Times(0.02, 0.24), 3),
         Workload("cpu", (4, 512, 512, 16), "float32"),
     ),
     peers=(
