@@ -33,6 +33,7 @@ from .cuda_parts import (
     first_checkpoint,
     group_of,
     make_step_sizes,
+    prefetch_matrix,
     read_state,
     share_ring,
     start_table,
@@ -193,6 +194,11 @@ def backward_kernel(variant: Variant) -> Kernel:
             for first in range(0, states, WARP):
                 wanted = (step >= CHECKPOINT_STEPS) & (first + lane < states) & (channel - lane < strip.channel_end)
                 prefetch(checkpoints, (checkpoint - 1, first + lane, channel - lane), wanted)
+                # Each ring waits for its own read of B and C, and with many states no other warp fills the gap.
+                if states > ring and not constant_B:
+                    prefetch_matrix(B, group_B, strip, step - 2 * TILE, first)
+                if states > ring and not constant_C:
+                    prefetch_matrix(C, group_C, strip, step - TILE, first)
 
             unpack_tile(drive, fetched_u, u_time_last, swap)
             unpack_tile(dt, fetched_delta, delta_time_last, swap)

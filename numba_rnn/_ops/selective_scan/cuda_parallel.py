@@ -48,7 +48,8 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
 
     shared = SharedMemory()
     shared_table = shared.array(variant.resident_shape(TABLE_KINDS), number)
-    shared_ring, shared_swap = shared.array(RING_SHAPE, number), shared.array(SWAP_SHAPE, real)
+    shared_ring = shared.array(RING_SHAPE, number)
+    shared_swap = shared.array(SWAP_SHAPE if any(variant.time_last) else (0, 0), real)  # room here limits the warps
 
     def selective_scan_summary(
         grid: Grid, spilled: Array, inputs: Inputs, source: Array, matrix: Array, summaries: Array, elapsed: Array
@@ -100,7 +101,7 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
         write_states(summaries, slot, strip, values, 0, ring, states)
         store(elapsed, (slot, strip.channel), total, active)
 
-    return Kernel(selective_scan_summary, shared.bytes_per_warp, max_warps=1, min_blocks=8)
+    return Kernel(selective_scan_summary, shared.bytes_per_warp, max_warps=1, min_blocks=12)
 
 
 def carry_kernel(variant: Variant) -> Kernel:

@@ -14,7 +14,7 @@ from numpy import float32
 from ..._cuda.activations import softplus
 from ..._cuda.chunks import chunk_in_slot, first_slot, quotient
 from ..._cuda.language import WARP, Array, Number, cuda, device_function
-from ..._cuda.primitives import Run, conjugate, exp2, load, load_run, read_vector, store, unpack, write_vector
+from ..._cuda.primitives import Run, conjugate, exp2, load, load_run, prefetch, read_vector, store, unpack, write_vector
 from ..._cuda.tiles import PITCH, TILE, Strip
 from ..._interop.dtypes import real_type
 from ..._interop.sequences import Sequences
@@ -154,6 +154,14 @@ def fetch_ring(matrix: Array, group: int, strip: Strip, step: int, first_state: 
     count = chunk.steps - step if state < matrix.shape[3] and not constant else 0
     index = (chunk.row, chunk.origin + chunk.direction * step, group, state)
     return load_run(matrix, index, 1, chunk.direction, count, HALF_TILE)
+
+
+@device_function
+def prefetch_matrix(matrix: Array, group: int, strip: Strip, step: int, first_state: int) -> None:
+    """Warms the L2 cache with 32 states of a tile of B or C. A diagonal touches all of it, in either memory order."""
+    chunk, state = strip.chunk, first_state + (cuda.threadIdx.x & (WARP - 1))
+    position = chunk.origin + chunk.direction * (step + (cuda.threadIdx.x & (TILE - 1)))
+    prefetch(matrix, (chunk.row, position, group, state), (step >= 0) & (state < matrix.shape[3]))
 
 
 @device_function
