@@ -14,3 +14,8 @@ def walks(
     else:
         spans = [(row, range(time if lengths is None else lengths[row])) for row in range(batch)]
     return [(row, positions[::-1] if reverse else positions) for row, positions in spans]
+
+
+def walks_along(length: int, cu_seqlens: np.ndarray | None, reverse: bool) -> list[range]:
+    """The positions of each sequence on an axis that all other axes share."""
+    return [positions for _, positions in walks(1, length, cu_seqlens, None, reverse)]

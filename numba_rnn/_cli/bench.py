@@ -74,10 +74,13 @@ def _run_workload(
     expected = trial.oracle()
     if _measure(record, trial, expected, floor):
         _time_peers(record, entry, workload, trial)
+        _recall_peer(record, workload)
         if scaling:
             _time_other_sizes(record, entry, workload, trial)
     if workload.also_time_last:
-        _measure(new_record(time_last=True), with_time_last(entry, trial), expected, floor)
+        record = new_record(time_last=True)
+        if _measure(record, with_time_last(entry, trial), expected, floor):
+            _recall_peer(record, workload)
 
 
 def _measure(record: Record, trial: Trial, expected: list[torch.Tensor], floor: float) -> bool:
@@ -91,31 +94,39 @@ def _measure(record: Record, trial: Trial, expected: list[torch.Tensor], floor: 
         record.update(ms=times._asdict(), peak_mib=peak, forward_floor_ms=floor, peers=[])
         share = f"forward floor {floor:.3g}, {floor / times.forward:.0%} reached"
         print(f"  numba_rnn   {_pair(times)}   {peak:,.0f} MiB   {share}", flush=True)
+        if trial.on_gpu:
+            alone = record["with_backward_in_one_thread_ms"] = trial.time_in_one_thread()
+            print(f"  one thread  {alone:#.3g} with backward, where torch hands nothing to its autograd thread")
     return found.passes
 
 
-def _time_peers(record: Record, entry: Entry, workload: Workload, trial: Trial) -> None:
-    def report(name: str, theirs: Times, note: str = "", **details: Any) -> None:
-        record["peers"].append(dict(name=name, ms=theirs._asdict(), **details))
-        print(f"  {name:11} {_pair(theirs)}   {_pair(_ratio(theirs, record))} times ours{note}", flush=True)
+def _report_peer(record: Record, name: str, theirs: Times, note: str = "", **details: Any) -> None:
+    record["peers"].append(dict(name=name, ms=theirs._asdict(), **details))
+    print(f"  {name:11} {_pair(theirs)}   {_pair(_ratio(theirs, record))} times ours{note}", flush=True)
 
+
+def _time_peers(record: Record, entry: Entry, workload: Workload, trial: Trial) -> None:
     for peer in entry.peers:
         if workload.device in peer.devices and importlib.util.find_spec(peer.module):
             try:
-                times = Trial(*peer.prepare(trial.arguments)).times(compiles=peer.module != "torch")
-                report(peer.name, times, measured_in_this_run=True)
+                times = Trial(*peer.prepare(trial.arguments)).times(peer.module != "torch", peer.differentiable)
+                _report_peer(record, peer.name, times, measured_in_this_run=True)
             except (ImportError, torch.OutOfMemoryError) as error:
                 print(f"  {peer.name:11} did not run: {str(error).splitlines()[0]}")
-    recorded = workload.recorded
-    if recorded and recorded.name not in [peer["name"] for peer in record["peers"]]:
-        note = f"   {recorded.mebibytes} MiB   (not measured in this run: recorded on an {RECORDED_ON})"
+
+
+def _recall_peer(record: Record, workload: Workload) -> None:
+    recorded, measured = workload.recorded, [peer["name"] for peer in record["peers"]]
+    if recorded and recorded.time_last == record["time_last"] and recorded.name not in measured:
+        memory = f"   {recorded.mebibytes} MiB" if recorded.mebibytes else ""
+        note = f"{memory}   (not measured in this run: recorded on an {RECORDED_ON})"
         details = dict(measured_in_this_run=False, hardware=RECORDED_ON, peak_mib=recorded.mebibytes)
-        report(recorded.name, recorded.times, note, **details)
+        _report_peer(record, recorded.name, recorded.times, note, **details)
 
 
 def _time_other_sizes(record: Record, entry: Entry, workload: Workload, trial: Trial) -> None:
-    batch, time, channels, *rest = workload.shape
-    sizes = {"just off": (batch, time + 1, channels + 8, *rest), "ten times": (batch, 10 * time, channels, *rest)}
+    outer, (time, channels, *rest) = workload.shape[: entry.time_axis], workload.shape[entry.time_axis :]
+    sizes = {"just off": (*outer, time + 1, channels + 8, *rest), "ten times": (*outer, 10 * time, channels, *rest)}
     for name, shape in sizes.items():
         try:
             other = resized(entry, workload, trial, shape)
@@ -129,8 +140,8 @@ def _time_other_sizes(record: Record, entry: Entry, workload: Workload, trial: T
 
 def _ratio(times: Times, record: Record) -> Times:
     base = Times(**record["ms"])
-    return Times(times.forward / base.forward, times.with_backward / base.with_backward)
+    return Times(times.forward / base.forward, times.with_backward and times.with_backward / base.with_backward)
 
 
 def _pair(times: Times) -> str:
-    return " / ".join(f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" for value in times)
+    return " / ".join(f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" for value in times if value is not None)

@@ -29,9 +29,10 @@ def run(options: argparse.Namespace) -> int:
     print("\nOutputs and gradients against the float64 reference (the first run compiles the kernels):", flush=True)
     for entry in TABLE.values():
         for backend in (name for name in ("cpu", "emulator", "cuda") if not obstacles[name]):
-            for algorithm in ("auto",) if backend == "cpu" else entry.algorithms:
+            for algorithm in entry.algorithms if backend != "cpu" and entry.algorithms else ("auto",):
+                forced = {} if algorithm == "auto" else dict(algorithm=algorithm)
                 cases = (entry.arguments(*shape, **settings) for shape, settings in entry.checks)
-                found = worst([each for case in cases for each in compare(entry, case, backend, algorithm=algorithm)])
+                found = worst([each for case in cases for each in compare(entry, case, backend, **forced)])
                 failures += not found.passes
                 verdict = "ok" if found.passes else "MISMATCH"
                 print(f"  {entry.name:16} {backend:9} {algorithm:11} {verdict:9} worst is {found}", flush=True)

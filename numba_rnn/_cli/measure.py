@@ -16,7 +16,7 @@ from .._trials.entry import Arguments, Entry, Times, Workload
 
 RUNS = 15
 RUN_SECONDS = 0.02  # a run is as many calls as fill this
-BUDGET_SECONDS = 2.0  # a slow baseline stops here, with fewer runs
+BUDGET_SECONDS = 1.0  # a slow baseline stops here, with fewer runs
 
 
 def tensors_for(entry: Entry, workload: Workload) -> Arguments:
@@ -47,10 +47,15 @@ class Trial:
         output = self.forward()
         return output, *torch.autograd.grad(output, self._leaves, self.cotangent)
 
-    def times(self, compiles: bool = True) -> Times:
+    def times(self, compiles: bool = True, backward: bool = True) -> Times:
         with torch.no_grad():
             forward = milliseconds(self.forward, self.on_gpu, compiles)
-        return Times(forward, milliseconds(self.with_backward, self.on_gpu, compiles))
+        return Times(forward, milliseconds(self.with_backward, self.on_gpu, compiles) if backward else None)
+
+    def time_in_one_thread(self) -> float:
+        """Of forward and backward, without the hand-over to torch's autograd thread, which some hosts make slow."""
+        with torch.autograd.set_multithreading_enabled(False):
+            return milliseconds(self.with_backward, self.on_gpu, compiles=True)
 
     def peak_mebibytes(self) -> float:
         """Of forward and backward, beyond the inputs and the cotangent."""
@@ -133,6 +138,8 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = Fal
                 function()
             return (time.perf_counter() - began) / calls
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        if calls > 1:
+            function()  # so that the GPU does not start the run waiting for the host
         start.record()
         for _ in range(calls):
             function()

@@ -20,19 +20,23 @@ _COMMON_SOURCES = (Path(__file__).parent, Path(__file__).parents[1] / "_numerics
 allocating_helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 # With no reference counts: a view of an array that the threads share would otherwise cost two contended atomics.
 helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, **OPTIONS)
+# One with no reference counts may not return a view, unless it is pasted into its caller.
+viewing_helper = numba.njit(inline="always", **OPTIONS)
 
 
 def array(dtype: Any, ndim: int, writable: bool = False) -> Any:
     return types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "A", readonly=not writable)
 
 
-def compile_kernel(function: Callable[..., None], variant: Hashable, *parameters: Any) -> Callable[..., None]:
+def compile_kernel(
+    function: Callable[..., None], variant: Hashable, *parameters: Any, allocates: bool = False
+) -> Callable[..., None]:
     """A kernel for `Threads.run`, whose parameters after the range of tasks have the given types."""
     # numba names its cache files after the function, and watches only the function's own file. A name of their own
     # keeps processes that compile different variants apart, and makes a changed helper count.
     sources = source_digest(Path(inspect.getfile(function)).parent, *_COMMON_SOURCES)
     function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr((variant, sources)).encode()).hexdigest()[:16]}"
-    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, _nrt=allocates, **OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # nowhere to write
         kernel.enable_caching()
     kernel.compile(types.void(types.int64, types.int64, *parameters))

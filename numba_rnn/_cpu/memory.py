@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 _HUGE_PAGE = 2 * 2**20
-_ALWAYS_FRESH = 32 * 2**20  # the C library maps blocks this large anew each time, so every page faults
+_OFTEN_FRESH = 4 * 2**20  # the C library often hands blocks this large back, so that every page faults again
 
 
 def source(array: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -22,7 +22,7 @@ def target(array: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Where a kernel writes what belongs in `array`: itself if it has the type `dtype`. For None, one of `shape`."""
     if array is None:
         return np.empty(shape, dtype)
-    if array.nbytes >= _ALWAYS_FRESH:
+    if array.nbytes >= _OFTEN_FRESH:
         _ask_for_huge_pages(array)
     return array if array.dtype == dtype else np.zeros_like(array, dtype)
 

@@ -49,11 +49,15 @@ def _as_contiguous(typing: Any, array: Any) -> Any:
     return result(array), lambda context, builder, _, arguments: impl_ret_borrowed(context, builder, result, *arguments)
 
 
+# `as_contiguous(array)` promises the compiler that it is.
+as_contiguous: Any = _as_contiguous
+
+
 @helper
 def copy_row(target: Any, source: Any) -> None:
     """`target[:len(source)] = source` for one-dimensional arrays, with vector moves where both are contiguous."""
     if source.strides[0] == source.itemsize and target.strides[0] == target.itemsize:
-        dense_target, dense_source = _as_contiguous(target), _as_contiguous(source)
+        dense_target, dense_source = as_contiguous(target), as_contiguous(source)
         for i in range(len(source)):
             dense_target[i] = dense_source[i]
     else:
@@ -69,6 +73,25 @@ def exp2(x: Any) -> Any:
 def log1p_unit(x: Any) -> Any:
     """log(1 + x) for x in [0, 1]."""
     return np.log1p(x)
+
+
+def log1p(x: Any) -> Any:
+    """log(1 + x) for finite x from 0 up, or NaN."""
+    return np.log1p(x)
+
+
+@intrinsic
+def _maximum(typing: Any, one: Any, other: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = arguments[0].type
+        function = builder.module.declare_intrinsic("llvm.maximum", [kind], ir.FunctionType(kind, [kind, kind]))
+        return builder.call(function, arguments, fastmath=("nsz",))
+
+    return one(one, one), codegen
+
+
+# `maximum(one, other)` is NaN if either is. Unlike `max`, it lets a loop that searches for the largest vectorise.
+maximum: Any = _maximum
 
 
 @intrinsic
@@ -110,6 +133,17 @@ def _log1p_unit(x: Any) -> Any:
         c = _LOG1P
         tail = c[4] + x * (c[5] + x * (c[6] + x * (c[7] + x * c[8])))
         return x * (c[0] + x * (c[1] + x * (c[2] + x * (c[3] + x * tail))))
+
+    return single if x == types.float32 else lambda x: np.log1p(x)
+
+
+@overload(log1p, **_INLINE)
+def _log1p(x: Any) -> Any:
+    def single(x: Any) -> Any:
+        bits = np.float32(_ONE + x).view(np.int32)
+        fraction = np.int32(bits & 0x7FFFFF | 0x3F800000).view(np.float32) - _ONE
+        octaves = np.float32(np.int32((bits >> 23) - 127))
+        return log1p_unit(fraction if x >= _ONE else x) + (octaves if x >= _ONE else _ZERO) * np.float32(LN_2)
 
     return single if x == types.float32 else lambda x: np.log1p(x)
 

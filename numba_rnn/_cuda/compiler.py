@@ -71,7 +71,7 @@ def _numba_type(value: Any) -> Any:
         return types.int64
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_numba_type(item) for item in value], type(value))
-    return types.Array(_scalar_type(value.dtype), value.ndim, "A")
+    return types.Array(_scalar_type(value.dtype), len(value.shape), "A")
 
 
 def _rebound(function: Any, capability: Capability) -> Any:

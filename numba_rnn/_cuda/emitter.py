@@ -13,6 +13,7 @@ VOID, BIT, BYTE, I16, I32, I64 = ir.VoidType(), *(ir.IntType(bits) for bits in (
 F32, F64 = ir.FloatType(), ir.DoubleType()
 # A half is fetched into a whole register: the assembler packs 16-bit ones in pairs, and waits for memory to do so.
 _HALF_BITS = {half: types.Integer(f"{half}_bits", 32, False) for half in (types.float16, types.bfloat16)}
+_HALF_PAIRS = {half: types.Integer(f"{half}_pair", 32, False) for half in _HALF_BITS}
 _CONSTRAINTS = {I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
 _SUFFIXES = {I16: "b16", I32: "b32", I64: "b64", F32: "f32", F64: "f64"}
 
@@ -45,10 +46,10 @@ class Emitter:
             return self.ptx(text, VOID, *operands, flag, ordered=True)
         return self.ptx(text, result, *operands, flag, result(0), preset=True)
 
-    def libdevice(self, name: str, x: Value) -> Value:
+    def libdevice(self, name: str, x: Value, *others: Value) -> Value:
         symbol = f"__nv_{name}{'f' if x.type == F32 else ''}"
-        function = cgutils.get_or_insert_function(self.builder.module, ir.FunctionType(x.type, [x.type]), symbol)
-        return self.builder.call(function, [x])
+        kind = ir.FunctionType(x.type, [value.type for value in (x, *others)])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, symbol), [x, *others])
 
     def argument(self, position: int, wanted: Type) -> Value:
         return self.context.cast(self.builder, self.arguments[position], self.types[position], wanted)
@@ -104,9 +105,9 @@ class Emitter:
         return merged
 
     def parts(self, value: Value) -> list[Value]:
-        """The real and imaginary part of a complex value, or a real value alone."""
+        """The real and imaginary part of a complex value, the registers of a vector, or a real value alone."""
         if isinstance(value.type, ir.LiteralStructType):
-            return [self.builder.extract_value(value, i) for i in range(2)]
+            return [self.builder.extract_value(value, i) for i in range(len(value.type))]
         return [value]
 
     def joined(self, parts: Sequence[Value]) -> Value:
@@ -124,6 +125,38 @@ class Emitter:
         for i, part in enumerate(self.parts(self.narrowed(value, source, dtype))):
             text = f"st.global.{_SUFFIXES[part.type]} [$0+{i * dtype.bitwidth // 16}], $1;"
             self.guarded(text, valid, VOID, address, part)
+
+    def read_vector(self, dtype: Type, width: int, address: Value, valid: Value | None) -> Value:
+        """A structure of the registers, of type `vector_part(dtype)`, that hold `width` adjacent elements."""
+        kind = self.context.get_value_type(vector_part(dtype))
+        count = width // (2 if dtype in _HALF_PAIRS else 1)
+        text = f"ld.global.nc{_vector_text(kind, count)} {_registers(0, count)}, [${count}];"
+        operands = [address]
+        if valid is not None:
+            zeros = "".join(f"mov.b{64 if kind == F64 else 32} ${i}, 0; " for i in range(count))
+            text = f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; {zeros}@p {text} }}"
+            operands.append(self.builder.zext(valid, I32))
+        constraints = ["=&" + _CONSTRAINTS[kind]] * count + [_CONSTRAINTS[operand.type] for operand in operands]
+        function = ir.FunctionType(
+            ir.LiteralStructType([kind] * count) if count > 1 else kind, [o.type for o in operands]
+        )
+        return self.builder.call(ir.InlineAsm(function, text, ",".join(constraints), side_effect=True), operands)
+
+    def write_vector(self, dtype: Type, address: Value, valid: Value | None, values: list[Value], source: Type) -> None:
+        parts = [self.narrowed(value, source, dtype) for value in values]
+        if dtype in _HALF_PAIRS:
+            parts = [self.ptx("mov.b32 $0, {$1, $2};", I32, *parts[i : i + 2]) for i in range(0, len(parts), 2)]
+        text = f"st.global{_vector_text(parts[0].type, len(parts))} [$0], {_registers(1, len(parts))};"
+        self.guarded(text, valid, VOID, address, *parts)
+
+    def unpacked(self, value: Value, fetched: Type, wanted: Type) -> list[Value]:
+        """The one or two elements in a fetched register."""
+        for half, pair in _HALF_PAIRS.items():
+            if fetched == pair:
+                return [
+                    self.widened(bits, _HALF_BITS[half], wanted) for bits in (value, self.builder.lshr(value, I32(16)))
+                ]
+        return [self.widened(value, fetched, wanted)]
 
     def widened(self, value: Value, fetched: Type, wanted: Type) -> Value:
         if fetched == _HALF_BITS[types.float16]:
@@ -173,3 +206,16 @@ def widened_type(dtype: Type) -> Type:
 
 def fetched_type(dtype: Type) -> Type:
     return _HALF_BITS.get(dtype, dtype)
+
+
+def vector_part(dtype: Type) -> Type:
+    return _HALF_PAIRS.get(dtype, dtype)
+
+
+def _vector_text(kind: ir.Type, count: int) -> str:
+    return f"{f'.v{count}' if count > 1 else ''}.{_SUFFIXES[kind]}"
+
+
+def _registers(first: int, count: int) -> str:
+    listed = ", ".join(f"${first + i}" for i in range(count))
+    return f"{{{listed}}}" if count > 1 else listed

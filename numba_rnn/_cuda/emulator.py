@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._interop.columns import host_view
 from .._interop.dtypes import numpy_dtype
 from .._optional import require
 from .language import WARP, Array, Index, KernelFactory, SharedArray, emulation, poisoned
@@ -36,6 +37,12 @@ class Emulator:
 
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
         return (np.zeros if zeroed else poisoned)(shape, numpy_dtype(dtype))
+
+    def view(self, array: Array, shape: Index, strides: Index) -> Array:
+        return host_view(array, shape, strides)
+
+    def address(self, array: Array) -> int:
+        return array.ctypes.data
 
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
         kernel = factory(variant)
@@ -78,6 +85,14 @@ class CheckedArray:
         ):
             raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to 16 bytes")
         return self.values[tuple(row)][first : first + size]
+
+    def adjacent(self, index: Index, width: int) -> list[Index]:
+        """The indices of the `width` values in memory from `index` on, which must be aligned to their joint size."""
+        itemsize, start = self.dtype.itemsize, self.values.ctypes.data + np.dot(index, self.strides)
+        axes = [axis for axis in range(self.ndim) if self.strides[axis] == itemsize and self.shape[axis] >= width]
+        if not axes or start % (width * itemsize):
+            raise IndexError(f"{width} values at index {index} of shape {self.shape} are not adjacent and aligned")
+        return [tuple(i + w * (axis == axes[0]) for axis, i in enumerate(index)) for w in range(width)]
 
 
 def _guarded(value: Any) -> Any:

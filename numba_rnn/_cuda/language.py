@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 WARP = 32
+VECTOR_BYTES = 16  # the widest access of one thread, which must be aligned to its size
 
 Array: TypeAlias = Any  # in global, shared or local memory; an optional argument may be None
 Number: TypeAlias = Any  # a real or complex scalar of the kernel's working type
@@ -117,3 +118,9 @@ class Machine(Protocol):
 
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
         """Memory that stays valid for the kernels launched until the op returns."""
+
+    def view(self, array: Array, shape: Index, strides: Index) -> Array:
+        """The same memory under other axes, good for `launch`, `view` and `address`."""
+
+    def address(self, array: Array) -> int:
+        """Of the first element. Only its alignment may decide what is launched."""

@@ -10,7 +10,9 @@ import contextlib
 import functools
 import importlib.metadata
 import inspect
+import math
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -108,6 +110,18 @@ class Replay(NamedTuple):
                 launch.send(words, stream)
 
 
+@dataclass(frozen=True)
+class View:
+    """As much of a CuPy array as a launch needs. CuPy's own `reshape` may copy without saying so."""
+
+    data: Any
+    dtype: Any
+    itemsize: int
+    size: int
+    shape: Index
+    strides: Index
+
+
 class Gpu:
     """A `Machine`: the caller's device, stream and allocator, for the length of one call."""
 
@@ -121,6 +135,12 @@ class Gpu:
         request = Spec(shape, dtype), zeroed
         self._scratch.append((request, self._allocate(*request)))
         return self._scratch[-1][1]
+
+    def view(self, array: Array, shape: Index, strides: Index) -> Array:
+        return View(array.data, array.dtype, array.itemsize, math.prod(shape), shape, strides)
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
 
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
         if blocks == 0:

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
-from .._numerics import LOG1P_SERIES, LOG2_E
-from .emitter import BIT, BYTE, F32, F64, I32, I64, VOID, Emitter, Type, Value, fetched_type, widened_type
+from .._numerics import LN_2, LOG1P_SERIES, LOG2_E
+from .emitter import BIT, BYTE, F32, F64, I32, I64, VOID, Emitter, Type, Value, fetched_type, vector_part, widened_type
 from .language import SharedArray
 
 Lowered: TypeAlias = tuple[Any, Callable[..., Value]] | None
@@ -50,23 +50,63 @@ def store(typing: Any, array: Type, index: Type, value: Type, valid: Type) -> Lo
     return _writing(array, types.none(array, index, value, types.boolean), emit)
 
 
-def load_run(typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type) -> Lowered:
-    if not _constants(axis, size):
-        return None
-    result = types.UniTuple(types.float32 if array == types.none else fetched_type(array.dtype), size.literal_value)
+def _loading(arguments: tuple[Type, ...], width: int) -> Lowered:
+    """For a call that opens as `load_run` does."""
+    array, size = arguments[0], arguments[5].literal_value
+    if array == types.none:
+        result = types.UniTuple(types.float32, size * width)
+    elif width == 1:
+        result = types.UniTuple(fetched_type(array.dtype), size)
+    else:
+        part = vector_part(array.dtype)
+        result = types.UniTuple(part, size * width * array.dtype.bitwidth // part.bitwidth)
 
     def emit(code: Emitter) -> Value:
-        absent = array == types.none
-        values = [F32(0)] * len(result) if absent else code.run(lambda _, *place: code.read(array.dtype, *place))
+        if array == types.none:
+            values = [F32(0)] * len(result)
+        elif width == 1:
+            values = code.run(lambda _, *place: code.read(array.dtype, *place))
+        else:
+            vectors = code.run(lambda _, *place: code.read_vector(array.dtype, width, *place))
+            values = [part for vector in vectors for part in code.parts(vector)]
         return code.context.make_tuple(code.builder, result, values)
 
-    return _lowered(result(array, index, axis, direction, count, size), emit)
+    return _lowered(result(*arguments), emit)
+
+
+def _storing(arguments: tuple[Type, ...], width: int) -> Lowered:
+    """For a call that opens as `load_run` does, and ends with a local array."""
+    array, source = arguments[0], arguments[-1].dtype
+
+    def emit(code: Emitter) -> None:
+        def write(i: int, address: Value, valid: Value) -> None:
+            values = [code.builder.load(code.element(-1, i * width + w)) for w in range(width)]
+            if width == 1:
+                code.write(array.dtype, address, valid, values[0], source)
+            else:
+                code.write_vector(array.dtype, address, valid, values, source)
+
+        code.run(write)
+
+    return _writing(array, types.none(*arguments), emit)
+
+
+def load_run(typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type) -> Lowered:
+    return _loading((array, index, axis, direction, count, size), 1) if _constants(axis, size) else None
+
+
+def load_vectors(
+    typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type, width: Type
+) -> Lowered:
+    arguments = array, index, axis, direction, count, size, width
+    return _loading(arguments, width.literal_value) if _constants(axis, size, width) else None
 
 
 def unpack(typing: Any, values: Type, run: Type) -> Lowered:
     def emit(code: Emitter) -> None:
-        for i, value in enumerate(cgutils.unpack_tuple(code.builder, code.arguments[1])):
-            code.builder.store(code.widened(value, run.dtype, values.dtype), code.element(0, i))
+        registers = cgutils.unpack_tuple(code.builder, code.arguments[1])
+        for i, value in enumerate([v for each in registers for v in code.unpacked(each, run.dtype, values.dtype)]):
+            code.builder.store(value, code.element(0, i))
 
     return _lowered(types.none(values, run), emit)
 
@@ -74,16 +114,22 @@ def unpack(typing: Any, values: Type, run: Type) -> Lowered:
 def store_run(
     typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type, values: Type
 ) -> Lowered:
-    if not _constants(axis, size):
-        return None
+    return _storing((array, index, axis, direction, count, size, values), 1) if _constants(axis, size) else None
 
-    def emit(code: Emitter) -> None:
-        def write(i: int, address: Value, valid: Value) -> None:
-            code.write(array.dtype, address, valid, code.builder.load(code.element(6, i)), values.dtype)
 
-        code.run(write)
-
-    return _writing(array, types.none(array, index, axis, direction, count, size, values), emit)
+def store_vectors(
+    typing: Any,
+    array: Type,
+    index: Type,
+    axis: Type,
+    direction: Type,
+    count: Type,
+    size: Type,
+    width: Type,
+    values: Type,
+) -> Lowered:
+    arguments = array, index, axis, direction, count, size, width, values
+    return _storing(arguments, width.literal_value) if _constants(axis, size, width) else None
 
 
 def prefetch(typing: Any, array: Type, index: Type, valid: Type) -> Lowered:
@@ -160,6 +206,15 @@ def exp(typing: Any, x: Type) -> Lowered:
     return _lowered(x(x), emit)
 
 
+def log(typing: Any, x: Type) -> Lowered:
+    def emit(code: Emitter) -> Value:
+        if x == types.float64:
+            return code.libdevice("log", *code.arguments)
+        return code.builder.fmul(code.ptx("lg2.approx.ftz.f32 $0, $1;", F32, *code.arguments), F32(LN_2))
+
+    return _lowered(x(x), emit)
+
+
 def log1p_unit(typing: Any, x: Type) -> Lowered:
     def emit(code: Emitter) -> Value:
         [value] = code.arguments
@@ -184,6 +239,37 @@ def conjugate(typing: Any, x: Type) -> Lowered:
         return code.joined([real, *(code.builder.fsub(part.type(-0.0), part) for part in imaginary)])
 
     return _lowered(x(x), emit)
+
+
+def split(typing: Any, x: Type) -> Lowered:
+    real = getattr(x, "underlying_float", x)
+    word, fraction_bits, bias = (I32, 23, 127) if real == types.float32 else (I64, 52, 1023)
+    result = types.BaseTuple.from_types([x, real])
+
+    def emit(code: Emitter) -> Value:
+        builder, parts = code.builder, code.parts(code.arguments[0])
+        field = word(1)  # the largest biased exponent, kept where its reciprocal is a normal number too
+        for part in parts:
+            own = builder.and_(builder.lshr(builder.bitcast(part, word), word(fraction_bits)), word(2 * bias + 1))
+            field = builder.select(builder.icmp_signed(">", own, field), own, field)
+        field = builder.select(builder.icmp_signed("<", field, word(2 * bias)), field, word(2 * bias - 1))
+        factor = builder.bitcast(builder.shl(builder.sub(word(2 * bias), field), word(fraction_bits)), parts[0].type)
+        exponent = builder.sitofp(builder.sub(field, word(bias)), parts[0].type)
+        return code.context.make_tuple(
+            builder, result, [code.joined([builder.fmul(p, factor) for p in parts]), exponent]
+        )
+
+    return _lowered(result(x), emit)
+
+
+def ldexp(typing: Any, x: Type, exponent: Type) -> Lowered:
+    def emit(code: Emitter) -> Value:
+        value, power = code.arguments
+        whole = code.ptx(f"cvt.rni.s32.f{exponent.bitwidth} $0, $1;", I32, power)  # saturates
+        whole = code.ptx("max.s32 $0, $1, -4096; min.s32 $0, $0, 4096;", I32, whole)
+        return code.joined([code.libdevice("ldexp", part, whole) for part in code.parts(value)])
+
+    return _lowered(x(x, exponent), emit)
 
 
 def shared_array(array: SharedArray, dtype: Type) -> Callable[..., Lowered]:

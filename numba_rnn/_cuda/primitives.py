@@ -35,7 +35,7 @@ def load_run(array: Array, index: Index, axis: int, direction: int, count: int, 
     """Starts reading `size` values from `index` on along `axis`; those after the first `count` are 0.
 
     Nothing waits for memory until `unpack`, so work placed between the two hides the latency.
-    `axis` and `size` are constants; `direction` is 1 or -1.
+    `axis` and `size` are constants; `direction` is the signed distance from each value to the next.
     """
     return [load(array, _moved(index, axis, direction * i), i < count) for i in range(size)]
 
@@ -51,6 +51,26 @@ def store_run(array: Array, index: Index, axis: int, direction: int, count: int,
     """Writes the first `count`, and at most `size`, of the local array `values` from `index` on along `axis`."""
     for i in range(size):
         store(array, _moved(index, axis, direction * i), values[i], i < count)
+
+
+@primitive
+def load_vectors(array: Array, index: Index, axis: int, direction: int, count: int, size: int, width: int) -> Run:
+    """As `load_run`, but each of the `size` places gives `width` (a constant) values, adjacent in memory.
+
+    Above a width of 1 they must be real, and aligned to their joint size, of at most 16 bytes.
+    """
+    places = [_vector(array, _moved(index, axis, direction * i), width, i < count) for i in range(size)]
+    return [load(array, place, i < count) for i, vector in enumerate(places) for place in vector]
+
+
+@primitive
+def store_vectors(
+    array: Array, index: Index, axis: int, direction: int, count: int, size: int, width: int, values: Array
+) -> None:
+    """The reverse of `load_vectors`."""
+    for i in range(size):
+        for w, place in enumerate(_vector(array, _moved(index, axis, direction * i), width, i < count)):
+            store(array, place, values[i * width + w], i < count)
 
 
 @primitive
@@ -90,6 +110,12 @@ def exp(x: Number) -> Number:
 
 
 @primitive
+def log(x: Number) -> Number:
+    """The natural logarithm. In float32 it is one instruction and a product, good to 3 ulp from 2 up."""
+    return np.log(x)
+
+
+@primitive
 def log1p_unit(x: Number) -> Number:
     """log(1 + x) for x in [0, 1]. In float32 it is a polynomial: the hardware's logarithm is too coarse near 1."""
     return np.log1p(x)
@@ -105,6 +131,25 @@ def reciprocal(x: Number) -> Number:
 def conjugate(x: Number) -> Number:
     """The complex conjugate; a real number is left alone."""
     return x.conjugate() if isinstance(x, np.complexfloating) else x
+
+
+@primitive
+def split(x: Number) -> tuple[Number, Number]:
+    """Returns a mantissa near 1 and a whole, real exponent, with `x == ldexp(mantissa, exponent)`."""
+    limit, size = np.finfo(x.dtype).maxexp - 2, max(abs(x.real), abs(x.imag))
+    exponent = np.clip(np.frexp(size)[1] - 1 if 0 < size < np.inf else limit if size else -limit, -limit, limit)
+    return ldexp(x, -exponent), type(size)(exponent)
+
+
+@primitive
+def ldexp(x: Number, exponent: Number) -> Number:
+    """x * 2 ** exponent for a whole, real exponent of any size. Zero stays zero, and infinity infinite."""
+    parts = np.array([x]).view(x.real.dtype)
+    return np.ldexp(parts, int(np.clip(exponent, -(2**20), 2**20))).view(x.dtype)[0]
+
+
+def _vector(array: Array, index: Index, width: int, valid: bool) -> list[Index]:
+    return array.adjacent(index, width) if array is not None and valid and width > 1 else [index] * width
 
 
 def _moved(index: Index, axis: int, distance: int) -> Index:

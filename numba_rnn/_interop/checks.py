@@ -11,7 +11,14 @@ class Spec(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: str
-    time_last: bool = False  # three axes, of which the middle one is the densest in memory
+    order: tuple[int, ...] = ()  # the axes as they lie in memory, outermost first; none for C order
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes by falling stride. One that has a single entry, or is broadcast, keeps its place."""
+    telling = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis] != 0]
+    ranked = iter(sorted(telling, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(ranked) if axis in telling else axis for axis in range(len(shape)))
 
 
 def is_time_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -44,6 +51,19 @@ def as_flag(name: str, value: Any) -> bool:
     if isinstance(value, int | np.bool_) and value in (0, 1):
         return bool(value)
     raise TypeError(f"{name} is {value!r}; expected True or False")
+
+
+def as_axis(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"axis is {value!r}; expected an integer")
+    return int(value)
+
+
+def check_axis(axis: int, name: str, spec: Spec) -> None:
+    rank = len(spec.shape)
+    if not -rank <= axis < rank:
+        expected = f"{-rank} to {rank - 1}" if rank else f"{name} to have at least one axis"
+        raise ValueError(f"axis is {axis}, but {name} has shape {spec.shape}; expected {expected}")
 
 
 def _either(words: Sequence[str]) -> str:

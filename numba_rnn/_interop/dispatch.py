@@ -13,7 +13,7 @@ from .places import CuPyPlace, NumPyPlace, Place, is_from, refuse_stranger, wher
 BACKENDS = (None, "cuda", "cpu", "reference", "emulator")
 
 # While `vjp` runs an op, a list that receives what the backward pass needs.
-tape: ContextVar[list[tuple[Call, Place, list[Any]]] | None] = ContextVar("tape", default=None)
+tape: ContextVar[list[tuple[Call, Place, list[Any], list[Any]]] | None] = ContextVar("tape", default=None)
 
 
 def call(request: Call) -> list[Any]:
@@ -34,7 +34,7 @@ def call(request: Call) -> list[Any]:
     recorded = tape.get()
     outputs, saved = execute.forward(request, place, save=recorded is not None)
     if recorded is not None:
-        recorded.append((request, place, saved))
+        recorded.append((request, place, outputs, saved))
     return outputs
 
 

@@ -31,3 +31,11 @@ def working_type(dtypes: Iterable[str]) -> str:
 
 def real_type(dtype: str) -> str:
     return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+
+
+def requested_name(dtype: object) -> str:
+    """The name of a `dtype=` argument: a torch or NumPy type, or a name already. torch.compile traces this."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    if name not in REAL:
+        raise TypeError(f"dtype is {dtype!r}; expected float16, bfloat16, float32, float64 or None")
+    return name

@@ -2,11 +2,13 @@
 
 import functools
 import importlib
+import operator
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from .checks import Spec, is_time_last
+from .._cuda.language import VECTOR_BYTES
+from .checks import Spec, memory_order
 from .dtypes import name_of, working_type
 from .op import Call, Op
 from .places import GpuPlace, Place
@@ -28,13 +30,13 @@ class Plan(NamedTuple):
 def make_plan(op: Op, signatures: tuple[Any, ...], options: Any) -> Plan:
     """Checks a call, given `Place.signature` of each input, of `cu_seqlens` and of `lengths`."""
     *specs, cu_seqlens, lengths = [
-        None if given is None else Spec(tuple(given[0]), name_of(given[1]), is_time_last(given[0], given[2]))
+        None if given is None else Spec(tuple(given[0]), name_of(given[1]), memory_order(given[0], given[2]))
         for given in signatures
     ]
     inputs = op.inputs(*specs)
-    sequences = describe(*op.extent(inputs), cu_seqlens, lengths)
+    sequences = describe(*op.extent(inputs, options), cu_seqlens, lengths)
     outputs, saved = op.layout(inputs, sequences, options)
-    number = working_type(spec.dtype for spec in specs if spec is not None)
+    number = working_type(spec.dtype for spec in (*specs, *outputs) if spec is not None)
     return Plan(sequences.seqs, sequences.time, number, outputs, saved, inputs, {})
 
 
@@ -100,14 +102,14 @@ def _run(
         _call_module(name, direction, call, plan, _plain(place, groups), machine)
         return
 
-    key = direction, place.device, call.reverse, detail, _signatures(place, *boundaries)
+    address = place.address
+    addresses = [0 if array is None else address(array) for group in groups for array in group]
+    misaligned = functools.reduce(operator.or_, addresses) % VECTOR_BYTES and tuple(a % VECTOR_BYTES for a in addresses)
+    key = direction, place.device, call.reverse, detail, misaligned, _signatures(place, *boundaries)
     replay = plan.replays.get(key)
     if replay is not None:
         scratch = [place.empty(spec, zeroed) for spec, zeroed in replay.scratch]
-        address = place.address
-        replay.run(
-            [0 if array is None else address(array) for group in (*groups, scratch) for array in group], place.stream()
-        )
+        replay.run([*addresses, *map(address, scratch)], place.stream())
         return
 
     def allocate(spec: Spec, zeroed: bool) -> Any:

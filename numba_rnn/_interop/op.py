@@ -1,6 +1,6 @@
 """How an op declares itself, once, for every array library and back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,18 +22,22 @@ class Op:
 
     `number` is the working type. `saved` holds None where no gradient is wanted, and a cotangent of None is zeros.
     With `lengths`, outputs and gradients arrive zeroed, so padding needs no writing. What `cuda` launches must follow
-    from the arrays' shapes, types and strides alone, since later calls replay it.
+    from the arrays' shapes, types, strides and alignment alone, since later calls replay it.
     """
 
     name: str
     package: str
     inputs: Any  # a named tuple's class: the differentiable arrays
     optional: tuple[str, ...]  # those that may be None
-    options: Any  # a named tuple's class, of bools, floats and strings
+    options: Any  # a named tuple's class, of bools, ints, floats and strings
     outputs: tuple[str, ...]
     saved: tuple[str, ...]  # what forward keeps for backward, beside the inputs
-    extent: Callable[[Any], tuple[int, int]]  # batch and time, from the inputs' specs
+    extent: Callable[[Any, Any], tuple[int, int]]  # batch and time, from the inputs' specs and the options
     layout: Callable[[Any, Sequences, Any], tuple[tuple[Spec, ...], tuple[Spec, ...]]]  # checks; outputs and saved
+    # Two ways for an op of one array to let go of it. Backward is given the output in its place;
+    reads_output: bool = False
+    # or the op is linear, and this gives the call, less its input, that takes the cotangent to the gradient.
+    transposed: "Callable[[Call], Call] | None" = None
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
@@ -49,6 +53,15 @@ class Call(NamedTuple):
     reverse: bool
     options: Any
     backend: str | None
+
+    def on(self, *inputs: Any) -> "Call":
+        return self._replace(inputs=self.op.inputs(*inputs))
+
+    def for_backward(self, outputs: Sequence[Any]) -> "Call":
+        """What must be kept of this call to differentiate it."""
+        if self.op.transposed:
+            return self.op.transposed(self).on(None)
+        return self.on(*outputs) if self.op.reads_output else self
 
 
 OPS: dict[str, Op] = {}

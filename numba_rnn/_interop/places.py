@@ -62,10 +62,8 @@ class GpuPlace(Place):
 
 def _allocate(library: Any, spec: Spec, zeroed: bool) -> Any:
     allocate, dtype = library.zeros if zeroed else library.empty, numpy_dtype(spec.dtype)
-    if spec.time_last:
-        batch, time, channels = spec.shape
-        return allocate((batch, channels, time), dtype).swapaxes(1, 2)
-    return allocate(spec.shape, dtype)
+    order = spec.order or range(len(spec.shape))
+    return allocate([spec.shape[axis] for axis in order], dtype).transpose(tuple(map(order.index, sorted(order))))
 
 
 class NumPyPlace(Place):

@@ -17,14 +17,14 @@ from .places import refuse_stranger, whereabouts
 from .torch_places import TorchPlace, place_of
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
-_SCHEMA_TYPES = {bool: "bool", float: "float", str: "str"}
+_SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
 
 
 def call(request: Call) -> list[torch.Tensor]:
     request, ordinary, wants_gradient = _checked(request)
     if not ordinary:
-        operator = getattr(torch.ops.numba_rnn, request.op.name)
-        return list(operator(*_flat(request), wants_gradient)[: len(request.op.outputs)])
+        results = getattr(torch.ops.numba_rnn, request.op.name)(*_flat(request), wants_gradient)
+        return results[: len(request.op.outputs)]
     if wants_gradient or forward_ad._current_level >= 0:  # the Function refuses tangents rather than dropping them
         return list(_Differentiable.apply(request, *request.inputs))
     return execute.forward(request, place_of(request.inputs[0].device), save=False)[0]
@@ -38,7 +38,7 @@ def call_in_place(request: Call) -> list[torch.Tensor]:
         outputs, _ = execute.forward(request, place_of(state.device), save=False, state=state)
         torch.autograd.graph.increment_version(state)
         return outputs[:-1]
-    *outputs, final_state = call(request._replace(inputs=request.op.inputs(*request.inputs[:-1], state.clone())))
+    *outputs, final_state = call(request.on(*request.inputs[:-1], state.clone()))
     state.copy_(final_state)
     return outputs
 
@@ -103,12 +103,12 @@ def _unflat(op: Op, arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     arrays, options = len(op.inputs._fields), len(op.options._fields)
     cu_seqlens, lengths, reverse, *rest = arguments[arrays:]
     inputs = op.inputs(*arguments[:arrays])
-    return Call(op, inputs, cu_seqlens, lengths, reverse, op.options(*rest[:options]), rest[options]), rest[
-        options + 1 :
-    ]
+    backend, *after = rest[options:]
+    return Call(op, inputs, cu_seqlens, lengths, reverse, op.options(*rest[:options]), backend), after
 
 
-def _remember(context: Any, request: Call, saved: Sequence[torch.Tensor]) -> None:
+def _remember(context: Any, request: Call, outputs: Sequence[torch.Tensor], saved: Sequence[torch.Tensor]) -> None:
+    request = request.for_backward(outputs)
     context.settings = request.op, request.reverse, request.options, request.backend
     context.save_for_backward(*request.inputs, request.cu_seqlens, request.lengths, *saved)
     context.set_materialize_grads(False)
@@ -119,6 +119,8 @@ def _gradients(context: Any, cotangents: Sequence[Any], ordinary: bool) -> list[
     arrays = len(op.inputs._fields)
     cu_seqlens, lengths, *saved = tensors[arrays:]
     request = Call(op, op.inputs._make(tensors[:arrays]), cu_seqlens, lengths, reverse, options, backend)
+    if op.transposed:
+        return [None] if cotangents[0] is None else call(request.on(*cotangents))
     if ordinary:
         return execute.backward(request, place_of(tensors[0].device), saved, cotangents)
     given = iter(getattr(torch.ops.numba_rnn, f"{op.name}_backward")(*_flat(request), *saved, *cotangents))
@@ -129,7 +131,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, request: Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs, saved = execute.forward(request, place_of(inputs[0].device), save=True)
-        _remember(context, request, saved)
+        _remember(context, request, outputs, saved)
         return tuple(outputs)
 
     @staticmethod
@@ -145,16 +147,16 @@ def _register(op: Op) -> None:
         place = TorchPlace(request.inputs[0].device)
         return place, execute.make_plan(op, execute.signatures(request, place), request.options)
 
-    def forward(*arguments: Any) -> tuple[torch.Tensor, ...]:
+    def forward(*arguments: Any) -> list[torch.Tensor]:
         request, (save,) = _unflat(op, arguments)
         outputs, saved = execute.forward(request, place_of(arguments[0].device), save)
-        return (*outputs, *(tensor if save else arguments[0].new_empty(0) for tensor in saved))
+        return [*outputs, *(tensor if save else arguments[0].new_empty(0) for tensor in saved)]
 
-    def fake_forward(*arguments: Any) -> tuple[torch.Tensor, ...]:
+    def fake_forward(*arguments: Any) -> list[torch.Tensor]:
         request, (save,) = _unflat(op, arguments)
         place, plan = fake_plan(request)
         saved = [place.empty(spec) if save else arguments[0].new_empty(0) for spec in plan.saved]
-        return (*map(place.empty, plan.outputs), *saved)
+        return [*map(place.empty, plan.outputs), *saved]
 
     def backward(*arguments: Any) -> list[torch.Tensor]:
         request, rest = _unflat(op, arguments)
@@ -171,10 +173,10 @@ def _register(op: Op) -> None:
         (request, (save,)), saved = _unflat(op, inputs), output[len(op.outputs) :]
         if not save:
             raise RuntimeError(f"numba_rnn.{op.name} was traced without gradients, and is now asked for them")
-        _remember(ctx, request, saved)
+        _remember(ctx, request, output[: len(op.outputs)], saved)
         ctx.mark_non_differentiable(*saved)
 
-    def differentiate(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+    def differentiate(context: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         gradients = _gradients(context, cotangents[: len(op.outputs)], ordinary=False)
         return (*gradients, *[None] * (len(context.needs_input_grad) - len(gradients)))
 
@@ -184,13 +186,14 @@ def _register(op: Op) -> None:
     common = [f"Tensor{'?' if name in op.optional else ''} {name}" for name in op.inputs._fields]
     common += ["Tensor? cu_seqlens", "Tensor? lengths", "bool reverse"]
     common += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in op.options.__annotations__.items()] + ["str? backend"]
-    results = ", ".join(["Tensor"] * len(op.outputs + op.saved))
     extra = [f"Tensor {name}" for name in op.saved] + [f"Tensor? d_{name}" for name in op.outputs]
 
-    schema = f"({', '.join(common)}, bool save) -> ({results})"
+    schema = f"({', '.join(common)}, bool save) -> Tensor[]"
     registered = torch.library.custom_op(f"numba_rnn::{op.name}", forward, mutates_args=(), schema=schema)
     registered.register_fake(fake_forward)
     registered.register_autograd(differentiate, setup_context=remember)
+    if op.transposed:
+        return
 
     schema = f"({', '.join(common + extra)}) -> Tensor[]"
     registered = torch.library.custom_op(f"numba_rnn::{op.name}_backward", backward, mutates_args=(), schema=schema)

@@ -28,10 +28,8 @@ class TorchPlace(Place):
         self._device = device
 
     def empty(self, spec: Spec, zeroed: bool = False) -> torch.Tensor:
-        if spec.time_last:
-            tensor = torch.empty_permuted(spec.shape, (0, 2, 1), dtype=getattr(torch, spec.dtype), device=self._device)
-        else:
-            tensor = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=self._device)
+        order = spec.order or tuple(range(len(spec.shape)))
+        tensor = torch.empty_permuted(spec.shape, order, dtype=getattr(torch, spec.dtype), device=self._device)
         return tensor.zero_() if zeroed else tensor
 
     def plain(self, array: torch.Tensor) -> Any:

@@ -9,15 +9,15 @@ from .checks import Spec, check_dtype
 from .dispatch import tape
 from .dtypes import COMPLEX, REAL, name_of
 from .op import PUBLIC
-from .places import refuse_stranger, whereabouts
+from .places import whereabouts
 
 
 def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., dict[str, Any]]]:
     """Runs `op(*args, **kwargs)` on NumPy or CuPy arrays, and returns `(result, pullback)`.
 
     `pullback(d_output, d_state=None)` takes the cotangents of the result, where None is zeros, and returns the
-    gradient of each array argument by name. It may be called many times, and reads the arguments again each time:
-    leave them unchanged until then.
+    gradient of each array argument by name. It may be called many times, and reads the arguments (for softmax,
+    the result) again each time: leave them unchanged until then.
 
     >>> import numpy as np, numba_rnn as nr
     >>> ones = np.ones((1, 3, 1), np.float32)
@@ -35,22 +35,31 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         tape.reset(token)
     if not recorded:
         raise TypeError("vjp was given torch tensors; expected NumPy or CuPy arrays (for tensors, use torch.autograd)")
-    [(call, place, saved)] = recorded
+    [(call, place, outputs, saved)] = recorded
+    specs, home, call = execute.plan_of(call, place).outputs, whereabouts(outputs[0]), call.for_backward(outputs)
 
     def pullback(d_output: Any, d_state: Any = None) -> dict[str, Any]:
-        cotangents = d_output, d_state
-        for name, cotangent, spec in zip(
-            call.op.outputs, cotangents, execute.plan_of(call, place).outputs, strict=True
-        ):
-            if cotangent is None:
-                continue
-            if whereabouts(cotangent) != whereabouts(call.inputs[0]):
-                refuse_stranger(f"d_{name}", cotangent, call.inputs._fields[0], call.inputs[0])
-            if cotangent.shape != spec.shape:
-                raise ValueError(f"d_{name} has shape {cotangent.shape}; expected that of the {name}, {spec.shape}")
-            allowed = REAL + COMPLEX if spec.dtype in COMPLEX else REAL
-            check_dtype(f"d_{name}", Spec(cotangent.shape, name_of(cotangent.dtype)), allowed)
-        gradients = zip(call.inputs._fields, execute.backward(call, place, saved, cotangents), strict=True)
+        if d_state is not None and len(specs) == 1:
+            raise TypeError(f"d_state was given, but {call.op.name} has no state; expected d_output alone")
+        cotangents = (d_output, d_state)[: len(specs)]
+        for name, cotangent, spec in zip(call.op.outputs, cotangents, specs, strict=True):
+            if cotangent is not None:
+                _check_cotangent(name, cotangent, spec, home)
+        if call.op.transposed:
+            d_output = place.empty(specs[0], zeroed=True) if d_output is None else d_output
+            found, _ = execute.forward(call.on(d_output), place, save=False)
+        else:
+            found = execute.backward(call, place, saved, cotangents)
+        gradients = zip(call.inputs._fields, found, strict=True)
         return {name: gradient for name, gradient in gradients if gradient is not None}
 
     return result, pullback
+
+
+def _check_cotangent(name: str, cotangent: Any, spec: Spec, home: str) -> None:
+    if whereabouts(cotangent) != home:
+        raise TypeError(f"d_{name} is {whereabouts(cotangent)}; expected {home}, as the {name} is")
+    if cotangent.shape != spec.shape:
+        raise ValueError(f"d_{name} has shape {cotangent.shape}; expected that of the {name}, {spec.shape}")
+    allowed = REAL + COMPLEX if spec.dtype in COMPLEX else REAL
+    check_dtype(f"d_{name}", Spec(cotangent.shape, name_of(cotangent.dtype)), allowed)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import vjp
+from .._interop.checks import memory_order
 from .._interop.dtypes import name_of, real_type, working_type
 from .._optional import require
 from .entry import Arguments, Entry
@@ -57,25 +58,22 @@ def random_like(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def to_gpu(array: np.ndarray) -> Any:
     """A CuPy copy whose axes lie in memory in the same order."""
-    order = _memory_order(array)
-    return (
-        require("cupy", "Running on a GPU")
-        .asarray(np.ascontiguousarray(array.transpose(order)))
-        .transpose(_undo(order))
-    )
+    order = memory_order(array.shape, array.strides)
+    return require("cupy", "Running on a GPU").asarray(array.transpose(order).copy(order="C")).transpose(_undo(order))
 
 
 def _to_host(array: Any) -> np.ndarray:
-    order = _memory_order(array)
+    order = memory_order(array.shape, array.strides)
     return array.transpose(order).get().transpose(_undo(order))
 
 
-def _memory_order(array: Any) -> list[int]:
-    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+def _undo(order: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(np.argsort(order).tolist())
 
 
-def _undo(order: list[int]) -> list[int]:
-    return np.argsort(order).tolist()
+def by_name(result: Any) -> Arguments:
+    """What an op returned: an array, or an output and a state."""
+    return dict(zip(("output", "state"), result, strict=True)) if isinstance(result, tuple) else dict(output=result)
 
 
 def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> tuple[Arguments, list[np.ndarray]]:
@@ -83,7 +81,7 @@ def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) ->
     there, back = (to_gpu, _to_host) if backend == "cuda" else (np.asarray, np.asarray)
     moved = {name: there(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
     outputs, pullback = vjp(entry.function, **moved, backend=backend, **options)
-    found = {name: back(output) for name, output in zip(("output", "state"), outputs, strict=True)}
+    found = {name: back(output) for name, output in by_name(outputs).items()}
     rng = np.random.default_rng(1)
     cotangents = [random_like(output, rng) for output in found.values()]
     found |= {f"d_{name}": back(gradient) for name, gradient in pullback(*map(there, cotangents)).items()}
@@ -93,6 +91,6 @@ def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) ->
 def compare(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> list[Deviation]:
     """How far each output and gradient on a back end is from the reference's."""
     found, cotangents = results(entry, arguments, backend, **options)
-    expected = dict(zip(("output", "state"), entry.reference.forward(**arguments), strict=True))
+    expected = by_name(entry.reference.forward(**arguments))
     expected |= {f"d_{name}": value for name, value in entry.reference.backward(*cotangents, **arguments).items()}
     return [deviation(name, found[name], value, number_of(arguments)) for name, value in expected.items()]

@@ -11,7 +11,7 @@ class Times(NamedTuple):
     """Milliseconds, or ratios of them."""
 
     forward: float
-    with_backward: float
+    with_backward: Any  # a float; None for a peer that has no backward pass
 
 
 class Recorded(NamedTuple):
@@ -19,7 +19,8 @@ class Recorded(NamedTuple):
 
     name: str
     times: Times
-    mebibytes: float
+    mebibytes: float | None = None
+    time_last: bool = False  # whether it belongs beside the time-last run
 
 
 RECORDED_ON = "NVIDIA H100 80GB HBM3"
@@ -35,7 +36,8 @@ class Workload:
     also_time_last: bool = False
 
     def __str__(self) -> str:
-        return " ".join([str(self.shape), *(name for name, value in self.options.items() if value), self.dtype])
+        options = [name if value is True else f"{name}={value}" for name, value in self.options.items() if value]
+        return " ".join([str(self.shape), *options, self.dtype])
 
 
 class Peer(NamedTuple):
@@ -45,19 +47,21 @@ class Peer(NamedTuple):
     module: str  # it is timed if this can be imported
     devices: tuple[str, ...]
     prepare: Callable[[Arguments], tuple[Callable[..., Any], Arguments]]
+    differentiable: bool = True
 
 
 @dataclass(frozen=True)
 class Entry:
     function: Callable[..., Any]
     reference: Any  # the module of `numba_rnn_reference`
-    algorithms: tuple[str, ...]
+    algorithms: tuple[str, ...]  # none if the op has no such argument
     arguments: Callable[..., Arguments]  # (*shape, dtype=, seed=, **options): random NumPy arguments
     activations: tuple[str, ...]  # the arguments that have a time axis
     checks: tuple[tuple[tuple[int, ...], Mapping[str, Any]], ...]  # shapes and options, small enough for the emulator
     workloads: tuple[Workload, ...]
     peers: tuple[Peer, ...]
     exponentials: Callable[[Workload], int]  # that the forward pass cannot avoid
+    time_axis: int = 1  # of a workload's shape; the channels are the next
 
     @property
     def name(self) -> str:

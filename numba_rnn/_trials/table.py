@@ -1,5 +1,7 @@
 """The table of ops."""
 
+from .._ops.scans import trials as scans
 from .._ops.selective_scan import trials as selective_scan
+from .._ops.softmax import trials as softmax
 
-TABLE = {entry.name: entry for entry in (selective_scan.ENTRY,)}
+TABLE = {entry.name: entry for entry in (selective_scan.ENTRY, *scans.ENTRIES, softmax.ENTRY)}

@@ -30,7 +30,7 @@ class Options(NamedTuple):
     algorithm: str
 
 
-def extent(inputs: Inputs) -> tuple[int, int]:
+def extent(inputs: Inputs, options: Options) -> tuple[int, int]:
     check_rank("u", inputs.u, "batch", "time", "channels")
     return inputs.u.shape[:2]
 

@@ -171,7 +171,7 @@ def forward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Call
 
     outputs = array(real, 3, writable=True), array(number, 3, writable=True), array(number, 3, writable=True)
     variant = number_name, constant_B, constant_C
-    return compile_kernel(selective_scan_forward, variant, *_common_parameters(real, number), *outputs)
+    return compile_kernel(selective_scan_forward, variant, *_common_parameters(real, number), *outputs, allocates=True)
 
 
 @functools.cache
@@ -295,4 +295,4 @@ def backward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Cal
     activation, state = array(real, 3, writable=True), array(number, 3, writable=True)
     rest = array(number, 3), array(real, 3), *[activation] * 3, state, array(number, 5, writable=True), state
     variant = number_name, constant_B, constant_C
-    return compile_kernel(selective_scan_backward, variant, *_common_parameters(real, number), *rest)
+    return compile_kernel(selective_scan_backward, variant, *_common_parameters(real, number), *rest, allocates=True)

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+from ..._cuda.columns import ceil_div
 from ..._cuda.language import WARP, Array, KernelFactory, Machine
 from ..._interop.checks import is_time_last
 from ..._interop.dtypes import real_type
@@ -28,7 +29,7 @@ def forward(
     batch, time, channels = inputs.u.shape
     dense = sequences.cu_seqlens is None and sequences.lengths is None
     if time == 1 and dense and checkpoints is None and options.algorithm == "auto":
-        blocks = _ceil(batch * channels * cuda_token.LANES, cuda_token.WARPS * WARP)
+        blocks = ceil_div(batch * channels * cuda_token.LANES, cuda_token.WARPS * WARP)
         machine.launch(cuda_token.token_kernel, variant, blocks, cuda_token.WARPS, inputs, y, final_state)
         return
 
@@ -69,13 +70,9 @@ def backward(
     arguments = (inputs, entering, leaving, d_y, checkpoints, whole, step_partials, channel_partials)
     _launch(machine, kernel, variant, cuda_backward.table_kinds(variant), grid, warps, *arguments)
 
-    blocks = _ceil(channels * (variant.states + 2) + batch * time * variant.states, cuda_totals.WARPS * WARP)
+    blocks = ceil_div(channels * (variant.states + 2) + batch * time * variant.states, cuda_totals.WARPS * WARP)
     arguments_of_totals = (gradients, step_partials, channel_partials)
     machine.launch(cuda_totals.totals_kernel, variant, blocks, cuda_totals.WARPS, *arguments_of_totals)
-
-
-def _ceil(amount: int, size: int) -> int:
-    return -(-amount // size)
 
 
 def _variant(inputs: Inputs, options: Options, number: str, d_y: Array = None) -> Variant:
@@ -95,21 +92,23 @@ def _grid(
     groups_B = 1 if variant.constant[0] else inputs.B.shape[2]
     groups_C = 1 if variant.constant[1] else inputs.C.shape[2]
     spans = math.lcm(groups_B, groups_C)
-    blocks_per_span = _ceil(channels // spans, WARP) or 1
+    blocks_per_span = ceil_div(channels // spans, WARP) or 1
     channel_blocks, whole = spans * blocks_per_span, _whole_checkpoints(time + 1)
     if algorithm == "sequential" or not sequences.seqs * time:
         return Grid(sequences, whole, channels // spans, blocks_per_span, channel_blocks)
 
     def turns(steps: int) -> int:
         """How many warps the busiest scheduler runs."""
-        return _ceil(sequences.slots(steps) * channel_blocks, SCHEDULERS * machine.multiprocessors)
+        return ceil_div(sequences.slots(steps) * channel_blocks, SCHEDULERS * machine.multiprocessors)
 
     def duration(steps: int) -> int:
         return turns(steps) * (steps + CHUNK_OVERHEAD)
 
     # The scan over chunks is serial, so they must stay few. Of the counts near the best, some leave less idle.
     most = max(min(WARPS_TO_FILL * machine.multiprocessors // (batch * channel_blocks), math.isqrt(time)), 2)
-    steps = min([_whole_checkpoints(_ceil(time, max(most * share // 8, 2))) for share in range(8, 3, -1)], key=duration)
+    steps = min(
+        [_whole_checkpoints(ceil_div(time, max(most * share // 8, 2))) for share in range(8, 3, -1)], key=duration
+    )
     if algorithm == "auto":
         # Packed sequences may be even or be mostly one; take the geometric mean of the two for the longest.
         longest = time if sequences.cu_seqlens is None else time / math.sqrt(sequences.seqs)
@@ -120,11 +119,11 @@ def _grid(
 
 
 def _whole_checkpoints(steps: int) -> int:
-    return _ceil(steps, CHECKPOINT_STEPS) * CHECKPOINT_STEPS
+    return ceil_div(steps, CHECKPOINT_STEPS) * CHECKPOINT_STEPS
 
 
 def _with_warps(grid: Grid, warps: int) -> Grid:
-    blocks_per_span, spans = _ceil(grid.blocks_per_span, warps), grid.channel_blocks // grid.blocks_per_span
+    blocks_per_span, spans = ceil_div(grid.blocks_per_span, warps), grid.channel_blocks // grid.blocks_per_span
     return Grid(grid.sequences, grid.chunk_steps, grid.span, blocks_per_span, spans * blocks_per_span)
 
 
@@ -133,8 +132,8 @@ def _backward_warps(machine: Machine, grid: Grid, slots: int, shared_bytes_per_w
     turns = {}
     for warps in (4, 2, 1):
         if warps * shared_bytes_per_warp <= machine.shared_bytes and warps < 2 * grid.blocks_per_span:
-            blocks_each = _ceil(slots * _with_warps(grid, warps).channel_blocks, machine.multiprocessors)
-            turns[warps] = _ceil(blocks_each * warps, SCHEDULERS)
+            blocks_each = ceil_div(slots * _with_warps(grid, warps).channel_blocks, machine.multiprocessors)
+            turns[warps] = ceil_div(blocks_each * warps, SCHEDULERS)
     return max(warps for warps, count in turns.items() if count <= 1.15 * min(turns.values()))
 
 
@@ -175,7 +174,7 @@ def _carry(
     matrix = inputs.C if adjoint else inputs.B
     _launch(machine, kernel, variant, cuda_parallel.TABLE_KINDS, grid, 1, inputs, source, matrix, summaries, elapsed)
 
-    blocks = _ceil(grid.sequences.seqs * channels * states, cuda_parallel.CARRY_WARPS * WARP)
+    blocks = ceil_div(grid.sequences.seqs * channels * states, cuda_parallel.CARRY_WARPS * WARP)
     arguments = (grid, adjoint, inputs.A, summaries, elapsed, start, entering, end)
     machine.launch(cuda_parallel.carry_kernel, variant, blocks, cuda_parallel.CARRY_WARPS, *arguments)
     return entering

@@ -1,5 +1,6 @@
 """The selective scan's row of the table of ops: random arguments, checks, workloads and peers."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from numba_rnn_reference import selective_scan as reference
 
 from ..._interop.dtypes import numpy_dtype, working_type
+from ..._trials import samples
 from ..._trials.entry import Arguments, Entry, Peer, Recorded, Times, Workload
 from . import selective_scan
 
@@ -39,9 +41,7 @@ def arguments(
     number = working_type([dtype, "complex64"]) if complex_A else real
     seqs = len(division["cu_seqlens"]) - 1 if "cu_seqlens" in division else batch
 
-    def normal(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-        values = rng.standard_normal(shape, np.float32)
-        return (values + 1j * rng.normal(size=shape) if "complex" in dtype else values).astype(numpy_dtype(dtype))
+    normal = functools.partial(samples.normal, rng)
 
     def matrix(form: int | str | None) -> np.ndarray:
         varying = (batch, time, form, states) if isinstance(form, int) else (batch, time, states)
@@ -62,9 +62,8 @@ def arguments(
         made["initial_state"] = normal((seqs, channels, states), number)
     if time_last:
         varying = {name: made[name] for name in ACTIVATIONS if name in made and made[name].ndim > 2}
-        made |= {name: np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1) for name, array in varying.items()}
-    division = {name: value if name == "reverse" else np.asarray(value) for name, value in division.items()}
-    return made | division | dict(delta_softplus=gated)
+        made |= {name: samples.with_axis_last(array, 1) for name, array in varying.items()}
+    return made | samples.division_of(division) | dict(delta_softplus=gated)
 
 
 def _torch_lean(given: Arguments) -> tuple[Callable[..., Any], Arguments]:

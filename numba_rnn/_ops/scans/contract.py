@@ -1,0 +1,133 @@
+"""What the scans take and give, for every back end."""
+
+from typing import Any, NamedTuple
+
+from ..._interop.checks import Spec, check_axis, check_dtype
+from ..._interop.columns import Viewer, as_columns, broadcast
+from ..._interop.dtypes import COMPLEX, REAL, name_of, working_type
+from ..._interop.op import Call, Op
+from ..._interop.sequences import Sequences
+
+# Backward recomputes the states from one in this many. The outputs would not do: they may be rounded to half.
+CHECKPOINT_STEPS = 64
+
+Specs = tuple[Spec, ...]
+
+
+class PrefixInputs(NamedTuple):
+    x: Any
+
+
+class LinearInputs(NamedTuple):
+    a: Any
+    x: Any
+    initial_state: Any
+
+
+class Options(NamedTuple):
+    recurrence: str  # the op's name
+    axis: int
+    dtype: str  # of the output; empty to follow x
+    algorithm: str
+
+
+def _prefix_extent(inputs: PrefixInputs, options: Options) -> tuple[int, int]:
+    check_dtype("x", inputs.x, REAL)
+    check_axis(options.axis, "x", inputs.x)
+    return 1, inputs.x.shape[options.axis]
+
+
+def _prefix_layout(inputs: PrefixInputs, sequences: Sequences, options: Options) -> tuple[Specs, Specs]:
+    y = inputs.x._replace(dtype=options.dtype or inputs.x.dtype)
+    if options.recurrence == "cumsum":
+        return (y,), ()
+    return (y,), (_checkpoints(y, options.axis, working_type([inputs.x.dtype, y.dtype])),) * 2
+
+
+def _linear_extent(inputs: LinearInputs, options: Options) -> tuple[int, int]:
+    if len(inputs.x.shape) < 2:
+        raise ValueError(f"x has shape {inputs.x.shape}; expected (batch, time, ...)")
+    return inputs.x.shape[:2]
+
+
+def _linear_layout(inputs: LinearInputs, sequences: Sequences, options: Options) -> tuple[Specs, Specs]:
+    a, x, initial_state = inputs
+    given = {name: spec for name, spec in zip(LinearInputs._fields, inputs, strict=True) if spec is not None}
+    for name, spec in given.items():
+        check_dtype(name, spec, REAL + COMPLEX)
+    pairs = zip(reversed(a.shape), reversed(x.shape), strict=False)
+    if len(a.shape) > len(x.shape) or not all(own == wanted or own == 1 for own, wanted in pairs):
+        raise ValueError(f"a has shape {a.shape}; expected one that broadcasts to that of x, {x.shape}")
+    number = working_type(spec.dtype for spec in given.values())
+    state = Spec((sequences.seqs, *x.shape[2:]), number)
+    if initial_state is not None and initial_state.shape != state.shape:
+        raise ValueError(f"initial_state has shape {initial_state.shape}; expected (seqs, ...) = {state.shape}")
+    h = x._replace(dtype=working_type([x.dtype, "complex64"])) if number in COMPLEX else x
+    return (h, state), (_checkpoints(x, 1, number),)
+
+
+def _checkpoints(model: Spec, axis: int, number: str) -> Spec:
+    """The state before step `k * CHECKPOINT_STEPS` of each sequence, for k from 1 up."""
+    shape = list(model.shape)
+    shape[axis] = (shape[axis] - 1) // CHECKPOINT_STEPS if shape[axis] else 0
+    return Spec(tuple(shape), number, model.order)
+
+
+def _reversed_sum(call: Call) -> Call:
+    return call._replace(reverse=not call.reverse, options=call.options._replace(dtype=name_of(call.inputs.x.dtype)))
+
+
+def with_gate(arrays: PrefixInputs | LinearInputs) -> LinearInputs:
+    """The inputs of any of the scans, or their gradients, with None for what it lacks."""
+    return arrays if isinstance(arrays, LinearInputs) else LinearInputs(None, arrays.x, None)
+
+
+def pair(arrays: Any) -> tuple[Any, Any]:
+    """Outputs, cotangents or checkpoints, filled up with None."""
+    first, second, *_ = *arrays, None, None
+    return first, second
+
+
+def shared_axes(gate: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes along which a gate is broadcast to `shape`."""
+    own = (1,) * (len(shape) - len(gate.shape)) + gate.shape
+    return tuple(axis for axis in range(len(shape)) if own[axis] != shape[axis])
+
+
+def in_columns(
+    sequences: Sequences, axis: int, least_rank: int, view: Viewer, gate: Any, along: list[Any], states: list[Any]
+) -> tuple[Sequences, list[Any]]:
+    """The gate, the arrays `along` the axis and the states as (row, *columns, axis), and the sequences in those.
+
+    Padded sequences are rows. Dense ones are just more columns of one sequence. Packed ones have their states along
+    the last axis.
+    """
+    packed, padded = sequences.cu_seqlens is not None, sequences.lengths is not None
+    gate = None if gate is None else broadcast(gate, along[0].shape, view)
+    states = [None if state is None else state[None] if packed else state[:, None] for state in states]
+    *folded, gate = as_columns([*along, *states, gate], axis % len(along[0].shape), padded, least_rank, view)
+    return sequences if packed or padded else sequences._replace(seqs=1), [gate, *folded]
+
+
+_PREFIX: dict[str, Any] = dict(
+    package=__name__.rpartition(".")[0],
+    inputs=PrefixInputs,
+    optional=(),
+    options=Options,
+    outputs=("output",),
+    extent=_prefix_extent,
+    layout=_prefix_layout,
+)
+CUMSUM = Op(name="cumsum", saved=(), transposed=_reversed_sum, **_PREFIX)
+LOGCUMSUMEXP = Op(name="logcumsumexp", saved=("rests", "peaks"), **_PREFIX)
+LINEAR_SCAN = Op(
+    name="linear_scan",
+    package=_PREFIX["package"],
+    inputs=LinearInputs,
+    optional=("initial_state",),
+    options=Options,
+    outputs=("output", "state"),
+    saved=("checkpoints",),
+    extent=_linear_extent,
+    layout=_linear_layout,
+)

@@ -1,0 +1,97 @@
+"""Softmax's CPU kernels. Vector instructions run along the axis where it is contiguous, and else across the columns.
+
+Sums are double precision. Backward divides by the sum of y, for the reason that the GPU's kernels give.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ..._cpu.columns import RANK, WIDTH, find_block, lines
+from ..._cpu.jit import array, compile_kernel, helper
+from ..._cpu.primitives import as_contiguous, copy_row, exp2, maximum, stack_array
+from ..._numerics import LOG2_E
+
+Array = np.ndarray
+
+
+@helper
+def _weight(x: Any, peak: Any) -> Any:
+    return exp2((x - peak) * type(x)(LOG2_E))
+
+
+@helper
+def _mean(weighted: float, total: float) -> float:
+    return 0.0 if total == 0 else weighted / total
+
+
+@functools.cache
+def kernel(name: str, backward: bool, contiguous: bool) -> Callable[..., None]:
+    """Backward, `x` is the output and `out` the gradient."""
+    real = np.dtype(name).type
+
+    def softmax_along(first: int, end: int, width: int, out: Array, x: Array, d_y: Array) -> None:
+        for task in range(first, end):
+            block = find_block(task, x.shape, width)
+            sources, cotangents, targets = lines(x, 0, block), lines(d_y, 0, block), lines(out, 0, block)
+            for column in range(len(sources)):
+                values, d = as_contiguous(sources[column]), as_contiguous(cotangents[column])
+                results, peak, weighted, total = as_contiguous(targets[column]), real(-np.inf), 0.0, 0.0
+                if backward:
+                    for t in range(len(values)):
+                        weighted, total = weighted + values[t] * d[t], total + values[t]
+                    mean = real(_mean(weighted, total))
+                    for t in range(len(values)):
+                        results[t] = values[t] * (d[t] - mean)
+                else:
+                    for t in range(len(values)):
+                        peak = maximum(peak, values[t])
+                    for t in range(len(values)):
+                        results[t] = _weight(values[t], peak)
+                    for t in range(len(values)):
+                        total += results[t]
+                    scale = real(1 / total)
+                    for t in range(len(values)):
+                        results[t] *= scale
+
+    def softmax_across(first: int, end: int, width: int, out: Array, x: Array, d_y: Array) -> None:
+        values, d, peak = stack_array(1, WIDTH, real)[0], stack_array(1, WIDTH, real)[0], stack_array(1, WIDTH, real)[0]
+        weighted, total = stack_array(1, WIDTH, np.float64)[0], stack_array(1, WIDTH, np.float64)[0]
+        for task in range(first, end):
+            block = find_block(task, x.shape, width)
+            sources, cotangents, targets = lines(x, 0, block), lines(d_y, 0, block), lines(out, 0, block)
+            count, length = sources.shape
+            for w in range(count):
+                peak[w], weighted[w], total[w] = -np.inf, 0, 0
+            for t in range(0 if backward else length):
+                copy_row(values, sources[:, t])
+                for w in range(count):
+                    peak[w] = maximum(peak[w], values[w])
+            for t in range(length):
+                copy_row(values, sources[:, t])
+                if backward:
+                    copy_row(d, cotangents[:, t])
+                    for w in range(count):
+                        weighted[w], total[w] = weighted[w] + values[w] * d[w], total[w] + values[w]
+                else:
+                    for w in range(count):
+                        values[w] = _weight(values[w], peak[w])
+                        total[w] += values[w]
+                    copy_row(targets[:, t], values[:count])
+            for w in range(count):
+                total[w] = _mean(weighted[w], total[w]) if backward else 1 / total[w]
+            for t in range(length):
+                if backward:
+                    copy_row(values, sources[:, t])
+                    copy_row(d, cotangents[:, t])
+                else:
+                    copy_row(values, targets[:, t])
+                for w in range(count):
+                    values[w] *= d[w] - real(total[w]) if backward else real(total[w])
+                copy_row(targets[:, t], values[:count])
+
+    parameters = types.int64, array(name, RANK + 2, writable=True), array(name, RANK + 2), array(name, RANK + 2)
+    return compile_kernel(softmax_along if contiguous else softmax_across, (name, backward), *parameters)
