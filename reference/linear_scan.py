@@ -22,7 +22,11 @@ def forward(
     reverse: bool = False,
 ) -> tuple[Array, Array]:
     """Returns `(h, final_state)`. The arguments are those of `numba_rnn.linear_scan`."""
-    number = np.complex128 if any(map(np.iscomplexobj, (a, x, initial_state))) else np.float64
+    number = (
+        np.complex128
+        if any(np.iscomplexobj(given) for given in (a, x, initial_state) if given is not None)
+        else np.float64
+    )
     a, x = np.broadcast_to(a.astype(number), x.shape), x.astype(number)
     sequences = walks(len(x), x.shape[1], cu_seqlens, lengths, reverse)
     h, state = np.zeros_like(x), _filled((len(sequences), *x.shape[2:]), number, initial_state)

@@ -4,10 +4,12 @@ import sys
 import numpy as np
 import pytest
 
+import numba_rnn as nr
 from numba_rnn._trials import accuracy
 from numba_rnn._trials.table import TABLE
 
-SCAN = TABLE["selective_scan"]
+SCAN, LINEAR, SOFTMAX = TABLE["selective_scan"], TABLE["linear_scan"], TABLE["softmax"]
+CUMSUM, LOGCUMSUMEXP = TABLE["cumsum"], TABLE["logcumsumexp"]
 KERNEL_BACKENDS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Every way that the shipped code can compute an op: (backend, algorithm).
 PATHS = [
@@ -18,6 +20,18 @@ PATHS = [
     pytest.param("cuda", "parallel", marks=pytest.mark.gpu),
 ]
 every_path = pytest.mark.parametrize(("backend", "algorithm"), PATHS)
+
+
+def for_entries(*entries):
+    return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
+
+
+def outputs_and_gradients_of(entry, arguments, backend, cotangents, **options):
+    """On the host, by name, for the given cotangents."""
+    result, pullback = nr.vjp(entry.function, **to_backend(arguments, backend), backend=backend, **options)
+    gradients = pullback(*to_backend(dict(enumerate(cotangents)), backend).values())
+    found = accuracy.by_name(result) | {f"d_{name}": value for name, value in gradients.items()}
+    return {name: to_host(value) for name, value in found.items()}
 
 
 def assert_passes(deviations):

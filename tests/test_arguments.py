@@ -5,10 +5,11 @@ import functools
 import numpy as np
 import pytest
 import torch
-from helpers import SCAN, assert_close, to_torch
+from helpers import LINEAR, SCAN, assert_close, to_torch
 
 import numba_rnn as nr
 from numba_rnn._interop import execute
+from numba_rnn._interop.places import NumPyPlace
 
 GOOD = SCAN.arguments(1, 6, 4, 3, gated=True, initial_state=True)
 
@@ -68,6 +69,58 @@ def test_bad_argument(convert, changes, error, message):
         nr.selective_scan(**convert(GOOD | changes))
 
 
+PREFIX, ALONG = [nr.cumsum, nr.logcumsumexp], [nr.cumsum, nr.logcumsumexp, nr.softmax]
+BAD_ELSEWHERE = [
+    (ALONG, dict(axis=3), ValueError, r"axis is 3, but x has shape \(1, 6, 4\); expected -3 to 2"),
+    (ALONG, dict(axis=-4), ValueError, "axis is -4"),
+    (ALONG, dict(axis=1.0), TypeError, r"axis is 1\.0; expected an integer"),
+    (ALONG, dict(axis=True), TypeError, "axis is True"),
+    (ALONG, dict(x=zeros()), ValueError, "expected x to have at least one axis"),
+    ([*ALONG, nr.linear_scan], dict(x=zeros(1, 6, dtype=np.int64)), TypeError, "x has type int64; expected float16"),
+    (ALONG, dict(x=zeros(1, 6, dtype=np.complex64)), TypeError, "x has type complex64"),
+    ([*ALONG, nr.linear_scan], dict(x=[[1.0]]), TypeError, "x is of type list"),
+    (PREFIX, dict(dtype=np.int32), TypeError, "dtype is .*int32.*; expected float16, bfloat16, float32, float64 or"),
+    (PREFIX, dict(axis=2, cu_seqlens=[0, 6]), ValueError, "cu_seqlens ends at 6; expected time = 4"),
+    (PREFIX, dict(cu_seqlens=[0, 4, 2, 6]), ValueError, "cu_seqlens falls from 4 to 2"),
+    (PREFIX, dict(cu_seqlens=[0.0, 6.0]), TypeError, "cu_seqlens has type float"),
+    ([*PREFIX, nr.linear_scan], dict(algorithm="fast"), ValueError, "algorithm is 'fast'"),
+    ([nr.linear_scan], dict(x=zeros(6)), ValueError, r"x has shape \(6,\); expected \(batch, time, ...\)"),
+    ([nr.linear_scan], dict(a=zeros(6)), ValueError, r"a has shape \(6,\); expected one that broadcasts to that of x"),
+    ([nr.linear_scan], dict(a=zeros(2, 6, 4)), ValueError, r"a has shape \(2, 6, 4\)"),
+    ([nr.linear_scan], dict(a=zeros(1, 1, 6, 4)), ValueError, r"a has shape \(1, 1, 6, 4\)"),
+    ([nr.linear_scan], dict(a=0.5), TypeError, "a is of type float; expected a NumPy array"),
+    ([nr.linear_scan], dict(initial_state=zeros(4)), ValueError, r"initial_state has shape \(4,\); .* = \(1, 4\)"),
+]
+
+
+@pytest.mark.parametrize("convert", [dict, to_torch])
+@pytest.mark.parametrize(("ops", "changes", "error", "message"), BAD_ELSEWHERE)
+def test_bad_argument_of_a_scan_or_softmax(convert, ops, changes, error, message):
+    for op in ops:
+        good = dict(x=zeros(1, 6, 4)) | (dict(a=zeros(1)) if op is nr.linear_scan else {})
+        with pytest.raises(error, match=message):
+            op(**convert(good | changes))
+
+
+def test_an_op_of_one_result_takes_one_cotangent():
+    y, pullback = nr.vjp(nr.cumsum, zeros(1, 6))
+    with pytest.raises(TypeError, match="d_state was given, but cumsum has no state"):
+        pullback(y, y)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((2**31, 1), {}, "2147483648 lines along the axis"),
+        ((1, 2**30), dict(algorithm="sequential"), "1073741824 steps"),
+    ],
+)
+def test_sizes_beyond_the_kernels_counters(monkeypatch, shape, options, message):
+    monkeypatch.setattr(NumPyPlace, "empty", lambda self, spec, zeroed: np.broadcast_to(np.float32(0), spec.shape))
+    with pytest.raises(ValueError, match=f"x has {message}; expected at most"):
+        nr.cumsum(np.broadcast_to(np.float32(0), shape), backend="emulator", **options)
+
+
 def test_libraries_and_devices_do_not_mix():
     with pytest.raises(TypeError, match="D is a torch tensor on cpu; expected a NumPy array, as u is"):
         nr.selective_scan(**GOOD | dict(D=torch.ones(4)))
@@ -81,11 +134,14 @@ def test_libraries_and_devices_do_not_mix():
 
 @pytest.mark.parametrize("algorithm", ["sequential", "parallel"])
 @pytest.mark.parametrize("division", [dict(cu_seqlens=[-9, 90, 3, 2**40]), dict(lengths=[2**40]), dict(lengths=[-3])])
-def test_kernels_clamp_values_that_were_not_checked(monkeypatch, division, algorithm):
+@pytest.mark.parametrize(
+    ("entry", "shape"), [(SCAN, (1, 40, 2, 4)), (LINEAR, (1, 140, 17))], ids=["selective", "linear"]
+)
+def test_kernels_clamp_values_that_were_not_checked(monkeypatch, entry, shape, division, algorithm):
     monkeypatch.setattr(execute, "check_values", lambda *_: None)  # as under graph capture
-    arguments = SCAN.arguments(1, 40, 2, 4, **division)
-    (y, _), pullback = nr.vjp(nr.selective_scan, **arguments, backend="emulator", algorithm=algorithm)
-    assert pullback(y)["u"].shape == y.shape  # the emulator raises on any index out of bounds
+    arguments = entry.arguments(*shape, **division)
+    (y, _), pullback = nr.vjp(entry.function, **arguments, backend="emulator", algorithm=algorithm)
+    assert pullback(y)[entry.activations[0]].shape == y.shape  # the emulator raises on any index out of bounds
 
 
 def test_vjp_takes_an_op_and_numpy_arrays():

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import SCAN, assert_close, run_python, to_torch
+from helpers import CUMSUM, SCAN, assert_close, run_python, to_torch
 
 from numba_rnn._cli import measure, text
 from numba_rnn._cli.main import main
@@ -25,13 +25,16 @@ def test_check_needs_neither_torch_nor_a_gpu():
     code = "from numba_rnn._cli.main import main; sys.exit(main(['check']))"
     result = run_python(code, without=["torch", "cupy", "numba_cuda", "ml_dtypes", "tqdm"])
     assert result.returncode == 0, result.stderr
-    assert len(re.findall(r"selective_scan +(cpu|emulator) +\w+ +ok", result.stdout)) == 3
+    for name, entry in TABLE.items():
+        assert len(re.findall(rf" {name} +(cpu|emulator) +\w+ +ok", result.stdout)) == (3 if entry.algorithms else 2)
     assert re.search(r"cuda is not available.*pip install \"\.\[cu13\]\"", result.stdout)
 
 
 @pytest.fixture
 def small_workload(monkeypatch, device):
     workload = Workload(device, (2, 40, 8, 4), "bfloat16", dict(gated=True), Recorded("rival", Times(1, 2), 3), True)
+    for name in TABLE.keys() - {SCAN.name}:
+        monkeypatch.delitem(TABLE, name)
     monkeypatch.setitem(
         TABLE, SCAN.name, dataclasses.replace(SCAN, workloads=(workload,), checks=(((1, 3, 2, 4), {}),))
     )
@@ -67,6 +70,17 @@ def test_bench_saves_its_figures_and_marks_recorded_peers(small_workload, device
     measured = {peer["name"]: peer["measured_in_this_run"] for peer in result["peers"]}
     assert measured["torch, lean"] and not measured["rival"]
     assert result["scaling"]["ten times"]["shape"] == [2, 400, 8, 4]
+
+
+def test_bench_times_torch_and_a_copy_beside_a_prefix_op(monkeypatch, tmp_path):
+    workload = Workload("cpu", (2, 3, 40, 8), "float32", dict(axis=2), Recorded("rival", Times(1, None)))
+    monkeypatch.setitem(TABLE, CUMSUM.name, dataclasses.replace(CUMSUM, workloads=(workload,)))
+    monkeypatch.setattr(measure, "RUNS", 2)
+    assert main(["bench", "cumsum", "--device", "cpu", "--scaling", "--json", str(tmp_path / "bench.json")]) == 0
+    [result] = json.loads((tmp_path / "bench.json").read_text())["results"]
+    has_backward = {peer["name"]: peer["ms"]["with_backward"] is not None for peer in result["peers"]}
+    assert has_backward == dict(copy=False, torch=True, rival=False)
+    assert [each["shape"] for each in result["scaling"].values()] == [[2, 3, 41, 16], [2, 3, 400, 8]]
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -5,11 +5,11 @@ import re
 
 import numpy as np
 import pytest
-from helpers import SCAN, assert_passes, run_python
+from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, SCAN, SOFTMAX, assert_passes, run_python
 
 import numba_rnn as nr
 from numba_rnn._cuda import compiler, emulator
-from numba_rnn._trials.accuracy import compare
+from numba_rnn._trials.accuracy import by_name, compare
 
 CARDS = {(7, 5): (40, 64 * 1024), (8, 0): (108, 163 * 1024), (9, 0): (132, 227 * 1024)}
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
@@ -19,7 +19,7 @@ needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), 
 def launches(monkeypatch):
     """Gives the launches of a forward and backward pass on a card, without running them."""
 
-    def record(arguments, capability=(9, 0), backward=True, **options):
+    def record(arguments, capability=(9, 0), backward=True, op=nr.selective_scan, **options):
         seen = []
 
         class Recorder(emulator.Emulator):
@@ -30,10 +30,10 @@ def launches(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(emulator, "Emulator", lambda: Recorder(*CARDS[capability]))
             if backward:
-                (y, _), pullback = nr.vjp(nr.selective_scan, **arguments, backend="emulator", **options)
-                pullback(y)
+                result, pullback = nr.vjp(op, **arguments, backend="emulator", **options)
+                pullback(by_name(result)["output"])
             else:
-                nr.selective_scan(**arguments, backend="emulator", **options)
+                op(**arguments, backend="emulator", **options)
         return seen
 
     return record
@@ -87,6 +87,30 @@ def test_other_kernels_compile(launches, capability, states, options):
 
 
 @needs_compiler
+@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize(
+    ("entry", "shape", "options"),
+    [
+        (CUMSUM, (1, 900, 64), dict(dtype="bfloat16", cu_seqlens=[0, 9, 900])),
+        (LOGCUMSUMEXP, (2, 2100), dict(dtype="float16")),
+        (LINEAR, (1, 300, 17), dict(gate_shape=(17,), initial_state=True, lengths=[5])),
+        (LINEAR, (1, 2100), dict(dtype="complex128")),
+        (SOFTMAX, (5, 72), dict(dtype="bfloat16")),
+        (SOFTMAX, (2100, 17), dict(axis=0)),
+    ],
+    ids=["cumsum", "logcumsumexp", "linear", "complex", "softmax", "split-softmax"],
+)
+def test_scans_and_softmax_compile(launches, capability, entry, shape, options):
+    forced = dict(algorithm="parallel") if entry.algorithms else {}
+    every = launches(entry.arguments(*shape, **options), capability, op=entry.function, **forced)
+    assert len(every) >= (2 if shape == (5, 72) else 4)
+    for launch in every[:2] if entry is CUMSUM else every:
+        ptx, binary = compiled(launch, capability)
+        assert binary.cubin.startswith(b"\x7fELF") and ".local" not in ptx
+        assert (".f64" in ptx) == (options.get("dtype") == "complex128")
+
+
+@needs_compiler
 def test_headline_kernels_barely_spill(launches):
     for launch in launches(SCAN.arguments(1, 70, 4, 16, dtype="bfloat16"), algorithm="sequential"):
         spilled = re.findall(r"(\d+) bytes spill stores", compiled(launch, (9, 0))[1].report)
@@ -128,12 +152,30 @@ def test_automatic_choice(launches, shape, expected):
     assert names(launches(shaped(*shape), backward=False)) == expected
 
 
-def test_new_batch_sizes_and_lengths_need_a_handful_of_kernels(launches):
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [((128, 8192, 64), 1), ((4, 100, 64), 1), ((4, 262144, 64), 2), ((1, 10**7), 2), ((9999, 999), 1)],
+)
+def test_a_scan_splits_a_long_axis_that_leaves_the_card_empty(launches, shape, count):
+    assert len(launches(dict(x=np.broadcast_to(np.float32(0), shape)), backward=False, op=nr.cumsum)) == count
+
+
+def test_new_sizes_of_a_scan_need_a_handful_of_kernels(launches):
+    sizes = [(batch, time, 96) for batch in (1, 3, 250) for time in (1, 2, 100, 1001, 5000)]
+    seen = [launches(dict(x=np.zeros(shape, np.float32)), op=nr.logcumsumexp) for shape in sizes]
+    assert len(distinct_kernels(seen)) <= 6
+
+
+def distinct_kernels(seen):
     def kinds(value):
         return tuple(map(kinds, value)) if isinstance(value, tuple) else getattr(value, "dtype", type(value))
 
+    return {(factory, variant, kinds(arguments)) for each in seen for factory, variant, _, arguments in each}
+
+
+def test_new_batch_sizes_and_lengths_need_a_handful_of_kernels(launches):
     seen = [launches(shaped(batch, time, 96, 16)) for batch in (1, 3, 32, 250) for time in (1, 2, 100, 1001, 5000)]
-    assert len({(factory, variant, kinds(arguments)) for each in seen for factory, variant, _, arguments in each}) <= 9
+    assert len(distinct_kernels(seen)) <= 9
 
 
 @pytest.mark.parametrize(("channels", "warps"), [(32, 1), (64, 2), (100, 4), (130, 1)])

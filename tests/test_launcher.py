@@ -4,13 +4,17 @@ import contextlib
 import ctypes
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from helpers import SCAN
+from helpers import LINEAR, SCAN
 
 from numba_rnn._interop import execute
 from numba_rnn._interop.op import Call
 from numba_rnn._interop.places import GpuPlace, NumPyPlace
+from numba_rnn._ops.scans.contract import LINEAR_SCAN, LinearInputs
+from numba_rnn._ops.scans.contract import Options as ScanOptions
 from numba_rnn._ops.selective_scan.contract import OP, Inputs, Options
+from numba_rnn._ops.softmax import contract as softmax
 
 pytest.importorskip("cuda.bindings.driver")
 from numba_rnn._cuda import launcher
@@ -94,6 +98,30 @@ def test_a_replay_sends_what_a_first_call_would(sent, algorithm):
     step(place, second, algorithm)
     assert place.viewed > 0
     assert sent.launches[count : 2 * count] == sent.launches[2 * count :] != sent.launches[:count]
+
+
+def test_a_replay_follows_views_and_scratch(sent):
+    def run(place, seed):
+        inputs = LinearInputs(**LINEAR.arguments(2, 300, 3, 8, gate_shape=(3, 1), initial_state=True, seed=seed))
+        call = Call(LINEAR_SCAN, inputs, None, None, False, ScanOptions("linear_scan", 1, "", "parallel"), None)
+        for _ in range(2):
+            place.allocated, first = 0, len(sent.launches)
+            outputs, saved = execute.forward(call, place, save=True)
+            execute.backward(call, place, saved, outputs)
+            yield sent.launches[first:], place.viewed
+            execute._recent_plan.cache_clear()
+
+    next(run(Card(), 0))
+    (replayed, viewed), (made, _) = run(Card(), 1)
+    assert viewed == 0 and len(made) == 7 and replayed == made
+
+
+def test_another_alignment_is_not_replayed(sent):
+    memory, place = np.zeros(2 * 64 + 4, np.float32), Card()
+    for offset, loads in [(0, 1), (4, 1), (1, 2)]:
+        inputs, place.allocated = softmax.Inputs(memory[offset:][:128].reshape(2, 64)), 0
+        execute.forward(Call(softmax.OP, inputs, None, None, False, softmax.Options(-1), None), place, save=False)
+        assert len(sent.loaded) == loads
 
 
 def test_new_sizes_load_no_new_kernels(sent):

@@ -8,16 +8,20 @@ from helpers import KERNEL_BACKENDS, to_backend, to_host
 from numba_rnn._cpu import primitives as cpu
 from numba_rnn._cuda import activations, primitives
 from numba_rnn._cuda.chunks import Chunk, chunk_in_slot
-from numba_rnn._cuda.emulator import Emulator
+from numba_rnn._cuda.emulator import Emulator, KernelError
 from numba_rnn._cuda.language import Kernel, SharedMemory, cuda
 from numba_rnn._cuda.primitives import (
+    ldexp,
     load,
     load_run,
+    load_vectors,
     prefetch,
     read_vector,
     shuffle,
+    split,
     store,
     store_run,
+    store_vectors,
     unpack,
     write_vector,
 )
@@ -100,6 +104,65 @@ def test_runs_stop_at_their_count(launch, dtype, direction):
     assert np.array_equal(stored.astype(number), np.where(within[::direction], source.astype(number), 1))
 
 
+def wide_kernel(width):
+    held = 3 * width
+
+    def vectors(source, loaded, stored):
+        lane, values = cuda.threadIdx.x, cuda.local.array(held, np.float32)
+        unpack(values, load_vectors(source, (4, lane * width), 0, -2, lane % 5, 3, width))
+        store_run(loaded, (lane, 0), 1, 1, held, held, values)
+        store_vectors(stored, (4, lane * width), 0, -2, lane % 5, 3, width, values)
+
+    return Kernel(vectors)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("float16", 2), ("float16", 8), ("bfloat16", 4), ("float32", 4), ("float64", 2)]
+)
+def test_vectors_in_global_memory(launch, dtype, width):
+    source = random((5, 32 * width), "float32").astype(numpy_dtype(dtype))
+    _, loaded, stored = launch(wide_kernel, width, source, np.ones((32, 3 * width)), np.ones_like(source))
+    within = np.arange(3)[:, None] < np.arange(32).repeat(width) % 5
+    expected = np.where(within, source[::-2].astype(float), 0)
+    assert np.array_equal(loaded.reshape(32, 3, width).swapaxes(0, 1).reshape(3, -1), expected)
+    assert np.array_equal(stored[::-2].astype(float), np.where(within, expected, 1)) and (stored[1::2] == 1).all()
+
+
+def test_the_emulator_refuses_a_misaligned_vector():
+    source = random((5, 129), "float32")
+    with pytest.raises(KernelError, match="not adjacent and aligned"):
+        Emulator().launch(wide_kernel, 4, 1, 1, source, np.ones((32, 12)), source.copy())
+
+
+def exponent_kernel(_):
+    def take_apart(source, shifts, mantissas, exponents, shifted):
+        i = (cuda.threadIdx.x,)
+        mantissa, exponent = split(load(source, i, True))
+        store(mantissas, i, mantissa, True)
+        store(exponents, i, exponent, True)
+        store(shifted, i, ldexp(load(source, i, True), load(shifts, i, True)), True)
+
+    return Kernel(take_apart)
+
+
+@pytest.mark.parametrize("dtype", WORKING)
+def test_split_and_ldexp(launch, dtype):
+    source, limits = random(32, dtype), np.finfo(dtype)
+    source[:8] = [0, 0, np.inf, np.inf, np.nan, limits.max, limits.smallest_subnormal, limits.tiny]
+    shifts = np.array(
+        [1e20, -5, -1e20, 3, 1, 2 - 2 * limits.maxexp, 2 * limits.maxexp, 1e9, *range(-96, 96, 8)], limits.dtype
+    )
+    *_, mantissas, exponents, shifted = launch(
+        exponent_kernel, None, source, shifts, np.zeros_like(source), 0 * shifts, np.zeros_like(source)
+    )
+    sizes = np.maximum(abs(mantissas.real), abs(mantissas.imag))[7:]
+    assert ((sizes >= 1) & (sizes < 2)).all()
+    with np.errstate(over="ignore"):
+        for part in (np.real, np.imag):
+            np.testing.assert_array_equal(np.ldexp(part(mantissas), exponents.astype(int)), part(source))
+            np.testing.assert_array_equal(part(shifted), np.ldexp(part(source), shifts.clip(-9999, 9999).astype(int)))
+
+
 def vector_kernel(number):
     number, shared = np.dtype(number).type, SharedMemory()
     shared.array((3,), np.float32)  # so that the next one needs aligning
@@ -153,6 +216,7 @@ FUNCTIONS = {
     "exp2": (WIDE * 6, np.exp2, 2),
     "exp": (WIDE, np.exp, 22),
     "log1p_unit": (np.concatenate([np.linspace(0, 1, 960), np.logspace(-30, 0, 64)]), np.log1p, 2),
+    "log": (np.logspace(1, 100, 1024, base=2), np.log, 3),
     "reciprocal": (WIDE, np.reciprocal, 1),
     "sigmoid": (WIDE, lambda x: 1 / (1 + np.exp(-x)), 24),
     "softplus": (WIDE, lambda x: np.logaddexp(x, 0), 24),
@@ -197,6 +261,12 @@ def on_cpu(name, source):
 def test_cpu_function(name, dtype):
     source = FUNCTIONS[name][0].astype(dtype)
     assert_accurate(name, source, on_cpu(name, source))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_cpu_log1p(dtype):
+    source = np.array([0, np.nan, *np.logspace(-30, 12, 999), *np.linspace(0, 9, 999)], dtype)
+    np.testing.assert_allclose(on_cpu("log1p", source), np.log1p(source.astype(float)), rtol=2 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,18 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from helpers import SCAN, assert_close, every_path, to_backend, to_host
+from helpers import (
+    CUMSUM,
+    LINEAR,
+    LOGCUMSUMEXP,
+    SCAN,
+    SOFTMAX,
+    assert_close,
+    every_path,
+    for_entries,
+    to_backend,
+    to_host,
+)
 
 import numba_rnn as nr
 from numba_rnn._cpu.threads import Threads
@@ -116,3 +127,14 @@ def test_cpu_results_do_not_depend_on_the_threads(monkeypatch):
         monkeypatch.setattr(Threads, "__init__", lambda self, _, count=count: setattr(self, "count", count))
         runs.append(results(SCAN, arguments, "cpu")[0])
     assert all(np.array_equal(run[name], runs[0][name]) for run in runs for name in run)
+
+
+@for_entries(CUMSUM, LOGCUMSUMEXP, LINEAR, SOFTMAX)
+def test_other_ops_read_only_and_repeat_on_any_number_of_threads(monkeypatch, entry):
+    arguments, found = entry.arguments(3, 300, 530), []
+    for name in entry.activations:
+        arguments[name].flags.writeable = False
+    for count in (1, 3):
+        monkeypatch.setattr(Threads, "__init__", lambda self, _, count=count: setattr(self, "count", count))
+        found.append(results(entry, arguments, "cpu")[0])
+    assert all(np.array_equal(found[0][name], found[1][name]) for name in found[0])

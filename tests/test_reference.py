@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import SCAN, run_python
+from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, SCAN, SOFTMAX, run_python
 
-from numba_rnn._trials.accuracy import random_like
+from numba_rnn._trials.accuracy import by_name, random_like
 
 
 @pytest.mark.parametrize(
@@ -17,15 +17,36 @@ from numba_rnn._trials.accuracy import random_like
     ],
 )
 def test_selective_scan_backward_matches_finite_differences(shape, options):
-    arguments, rng = SCAN.arguments(*shape, dtype="float64", initial_state=True, **options), np.random.default_rng(0)
-    cotangents = [random_like(output, rng) for output in SCAN.reference.forward(**arguments)]
+    assert_matches_finite_differences(SCAN, SCAN.arguments(*shape, dtype="float64", initial_state=True, **options))
+
+
+@pytest.mark.parametrize(
+    ("entry", "shape", "options"),
+    [
+        (CUMSUM, (2, 5, 3), {}),
+        (CUMSUM, (2, 3, 6), dict(axis=-1, cu_seqlens=[0, 2, 2, 6], reverse=True)),
+        (LOGCUMSUMEXP, (2, 5, 3), {}),
+        (LOGCUMSUMEXP, (6, 2), dict(axis=0, cu_seqlens=[0, 2, 2, 6], reverse=True)),
+        (SOFTMAX, (2, 5, 3), dict(axis=1)),
+        (LINEAR, (2, 5, 3), dict(initial_state=True, lengths=[3, 0])),
+        (LINEAR, (1, 6, 2, 3), dict(gate_shape=(6, 2, 1), cu_seqlens=[0, 2, 2, 6], reverse=True)),
+        (LINEAR, (2, 5, 3), dict(dtype="complex128", gate_shape=(3,), initial_state=True)),
+    ],
+)
+def test_backward_matches_finite_differences(entry, shape, options):
+    assert_matches_finite_differences(entry, entry.arguments(*shape, **dict(dtype="float64") | options))
+
+
+def assert_matches_finite_differences(entry, arguments):
+    def forward(**changed):
+        return by_name(entry.reference.forward(**arguments | changed)).values()
 
     def loss(**changed):
-        return sum(
-            np.vdot(*pair).real for pair in zip(cotangents, SCAN.reference.forward(**arguments | changed), strict=True)
-        )
+        return sum(np.vdot(*pair).real for pair in zip(cotangents, forward(**changed), strict=True))
 
-    gradients = SCAN.reference.backward(*cotangents, **arguments)
+    rng = np.random.default_rng(0)
+    cotangents = [random_like(output, rng) for output in forward()]
+    gradients = entry.reference.backward(*cotangents, **arguments)
     assert gradients.keys() == {name for name, value in arguments.items() if np.asarray(value).dtype.kind in "fc"}
     for name, gradient in gradients.items():
         for _ in range(3):

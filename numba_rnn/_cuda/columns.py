@@ -15,7 +15,6 @@ from .chunks import quotient
 from .language import VECTOR_BYTES, WARP, Array, Index, Machine, cuda, device_function
 
 MOST_COLUMNS = 2**31 - 2**16  # they are counted in 32 bits
-LEAST_RANK = 2  # of the columns, so that a batch of one needs no kernel of its own
 
 
 class Seating(NamedTuple):
@@ -75,18 +74,20 @@ def can_use_vectors(arrays: Sequence[Array], axis: int, width: int, machine: Mac
 
 
 @device_function
-def find_seat(seating: Seating, block: int, axis_contiguous: bool) -> Seat:
+def find_seat(seating: Seating, block: int, lane_bits: int, axis_contiguous: bool) -> Seat:
+    """`lane_bits` repeats the seating's, so that a kernel can make it a constant."""
     lane, warp = int32(cuda.threadIdx.x & (WARP - 1)), int32(cuda.threadIdx.x >> 5)
-    peer_bits = int32(5 - seating.lane_bits)
-    lanes, peers = int32(WARP >> peer_bits), int32(1 << peer_bits)
+    peer_bits = int32(5 - lane_bits)
+    lanes: Any = int32(WARP >> peer_bits)
+    peers = int32(1 << peer_bits)
     place = lane & (lanes - 1) if axis_contiguous else lane >> peer_bits
-    peer = lane >> seating.lane_bits if axis_contiguous else lane & (peers - 1)
+    peer: Any = int32(lane >> lane_bits if axis_contiguous else lane & (peers - 1))
     together = seating.warps_along > 1
     column: Any = int32((block if together else block * (cuda.blockDim.x >> 5) + warp) * peers + peer)
     segment: Any = int32(warp * lanes + place if together else place)
     segments: Any = int32(lanes * seating.warps_along)
     lane_stride: Any = int32(1 if axis_contiguous else peers)
-    return Seat(column, column < seating.columns, segment, segments, lanes, lane_stride, int32(peer))
+    return Seat(column, column < seating.columns, segment, segments, lanes, lane_stride, peer)
 
 
 @functools.cache

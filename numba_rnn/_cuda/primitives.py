@@ -5,6 +5,7 @@ and the working type (bfloat16 and float16 included) and take a condition in pla
 None reads as zeros and ignores writes, so optional arguments cost nothing and need no code of their own.
 """
 
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -136,16 +137,18 @@ def conjugate(x: Number) -> Number:
 @primitive
 def split(x: Number) -> tuple[Number, Number]:
     """Returns a mantissa near 1 and a whole, real exponent, with `x == ldexp(mantissa, exponent)`."""
-    limit, size = np.finfo(x.dtype).maxexp - 2, max(abs(x.real), abs(x.imag))
-    exponent = np.clip(np.frexp(size)[1] - 1 if 0 < size < np.inf else limit if size else -limit, -limit, limit)
+    limit, size = 126 if x.real.itemsize == 4 else 1022, max(abs(x.real), abs(x.imag))
+    exponent = min(max(math.frexp(size)[1] - 1, -limit), limit) if 0 < size < math.inf else limit if size else -limit
     return ldexp(x, -exponent), type(size)(exponent)
 
 
 @primitive
 def ldexp(x: Number, exponent: Number) -> Number:
     """x * 2 ** exponent for a whole, real exponent of any size. Zero stays zero, and infinity infinite."""
-    parts = np.array([x]).view(x.real.dtype)
-    return np.ldexp(parts, int(np.clip(exponent, -(2**20), 2**20))).view(x.dtype)[0]
+    whole = int(min(max(exponent, -4096), 4096))
+    if isinstance(x, np.complexfloating):
+        return type(x)(complex(np.ldexp(x.real, whole), np.ldexp(x.imag, whole)))
+    return np.ldexp(x, whole)
 
 
 def _vector(array: Array, index: Index, width: int, valid: bool) -> list[Index]:

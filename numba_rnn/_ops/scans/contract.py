@@ -84,8 +84,7 @@ def with_gate(arrays: PrefixInputs | LinearInputs) -> LinearInputs:
 
 def pair(arrays: Any) -> tuple[Any, Any]:
     """Outputs, cotangents or checkpoints, filled up with None."""
-    first, second, *_ = *arrays, None, None
-    return first, second
+    return (*arrays, None, None)[:2]
 
 
 def shared_axes(gate: Any, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ..._cuda.columns import LEAST_RANK, can_use_vectors, ceil_div, count_columns, make_seating, power_above
+from ..._cuda.columns import can_use_vectors, ceil_div, count_columns, make_seating, power_above
 from ..._cuda.language import WARP, Array, Index, KernelFactory, Machine
 from ..._interop.checks import memory_order
 from ..._interop.columns import as_columns, broadcast, is_densest
@@ -16,6 +16,7 @@ from .cuda_parts import Grid, Variant
 from .cuda_recurrences import RECURRENCES
 
 LONGEST_AXIS, LONGEST_CHUNK = 3 * 2**30, 2**30  # a chunk's steps are counted in 32 bits, and the axis unsigned
+LEAST_RANK = 2  # of the columns, so that a batch of one needs no kernel of its own
 LINE_BYTES = 128  # the lanes of a warp cover this much of each step, where the columns are contiguous
 SPLIT_BELOW_FILL = 1 / 3  # splitting the axis reads the input twice, so the card must be well short of full
 SPLIT_ABOVE_TILES = 8  # and the walk long enough to pay for a second launch
@@ -35,10 +36,10 @@ def _tuning(recurrence: str, number: str, backward: bool, contiguous: bool, vect
     if number != "float32":
         return Tuning(1, 8, 8, 1)
     if backward:
-        return Tuning(1, 8, 8, 3)
+        return Tuning(1, 16, 8, 2) if recurrence == "logcumsumexp" else Tuning(1, 16, 4, 3)
     if recurrence == "cumsum":
         return Tuning(4, 8, 16, 1) if vectors else Tuning(1, 16, 16, 2)
-    return Tuning(1, 16, 8, 3) if recurrence == "logcumsumexp" else Tuning(1, 8, 8, 3)
+    return Tuning(1, 16, 8, 3) if recurrence == "logcumsumexp" else Tuning(1, 16, 4, 4)
 
 
 def forward(
@@ -49,7 +50,7 @@ def forward(
     sequences, views = in_columns(sequences, options.axis, LEAST_RANK, machine.view, a, along, [initial, final])
     a, y, x, values, exponents, initial, final = views
     variant = _variant(options.recurrence, number, sequences, y, [a, x, y], machine)
-    grid, warps = _grid(variant, count_columns(y), y.itemsize, sequences, options.algorithm, machine)
+    grid, warps = _grid(variant, count_columns(y), sequences, options.algorithm, machine)
 
     summaries = None
     if grid.chunk_steps <= sequences.time:
@@ -77,14 +78,14 @@ def backward(
 
     own, (_, model, *_) = folded(None)
     variant = _variant(options.recurrence, number, own, model, None, machine)
-    grid, warps = _grid(variant, count_columns(model), x.itemsize, own, options.algorithm, machine, backward=True)
+    grid, warps = _grid(variant, count_columns(model), own, options.algorithm, machine, backward=True)
 
     # A gate that is broadcast gets its gradient in parts, which are then added up.
     shared = () if a is None else shared_axes(a, x.shape)
     d_gate = d_a if a is None else broadcast(d_a, (1,) * (x.ndim - a.ndim) + a.shape, machine.view)
     partials, steady = d_gate, 1 in shared
     if shared:
-        segments = grid.seating.warps_along << grid.seating.lane_bits
+        segments = grid.seating.warps_along * variant.lanes
         shape = (x.shape[0], _slots_in_row(grid) * segments if steady else x.shape[1], *x.shape[2:])
         partials = _scratch_like(d_x, shape, number, machine, zeroed=sequences.lengths is not None and not steady)
 
@@ -94,21 +95,24 @@ def backward(
     if grid.chunk_steps <= sequences.time:
         summaries = _summaries(variant, grid, x, machine)
         needed = given if a is None else (a, None, None, NO_PARTS, d_y)  # a linear scan's adjoint ignores the states
-        _launch(machine, backward_kernel, variant, grid, warps, *needed, None, None, None, None, None, summaries)
-    arguments = *given, d_final, summaries, d_a, d_x, d_initial, NO_PARTS
+        _launch(
+            machine, backward_kernel, variant, grid, warps, x.shape, *needed, None, None, None, None, None, summaries
+        )
+    arguments = x.shape, *given, d_final, summaries, d_a, d_x, d_initial, NO_PARTS
     _launch(machine, backward_kernel, variant._replace(steady=steady), grid, warps, *arguments)
 
     for axis in sorted(shared, key=lambda axis: -partials.shape[axis]):
         shape, shared = (*partials.shape[:axis], 1, *partials.shape[axis + 1 :]), shared[1:]
         source, partials = partials, _scratch_like(partials, shape, number, machine) if shared else d_gate
-        _add_up(*as_columns([source, partials], axis, False, LEAST_RANK, machine.view), number, "auto", machine)
+        source, total = as_columns([source, partials], axis, False, LEAST_RANK, machine.view)
+        _add_up(source, total, number, "auto", machine)
 
 
 def _add_up(source: Array, total: Array, number: str, algorithm: str, machine: Machine) -> None:
     """Sums the last axis in a fixed order: a cumulative sum that writes its final state alone."""
     sequences = Sequences(1, source.shape[-1], None, None)
     variant = _variant("cumsum", number, sequences, source, [source], machine)
-    grid, warps = _grid(variant, count_columns(source), source.itemsize, sequences, algorithm, machine)
+    grid, warps = _grid(variant, count_columns(source), sequences, algorithm, machine)
     split = grid.chunk_steps <= sequences.time
     final, summaries = (None, _summaries(variant, grid, source, machine)) if split else (total, NO_PARTS)
     _launch(machine, forward_kernel, variant, grid, warps, None, source, None, None, None, NO_PARTS, final, summaries)
@@ -125,8 +129,12 @@ def _variant(
     tuning = _tuning(recurrence, number, streamed is None, contiguous, vectors=not contiguous)
     if tuning.width > 1 and not can_use_vectors(streamed or [], -2, tuning.width, machine):
         tuning = _tuning(recurrence, number, streamed is None, contiguous, vectors=False)
-    interleave = WARP if length > 16 * tuning.steps else 8 if length > 2 * tuning.steps else 2
-    return Variant(recurrence, number, rank, interleave * contiguous, *tuning)
+    if contiguous:
+        lanes = WARP if length > 16 * tuning.steps else 8 if length > 2 * tuning.steps else 2
+    else:
+        filled = LINE_BYTES // (model.itemsize * tuning.width)
+        lanes = WARP // min(power_above(count_columns(model) // tuning.width), filled, WARP)
+    return Variant(recurrence, number, rank, contiguous, lanes, *tuning)
 
 
 def _mean_length(sequences: Sequences) -> int:
@@ -136,14 +144,13 @@ def _mean_length(sequences: Sequences) -> int:
 def _grid(
     variant: Variant,
     columns: int,
-    itemsize: int,
     sequences: Sequences,
     algorithm: str,
     machine: Machine,
     backward: bool = False,
 ) -> tuple[Grid, int]:
     """The grid and the warps of a block. They depend on shapes alone, so results do not change under graph capture."""
-    time, columns = sequences.time, columns // variant.width
+    time, columns, lanes = sequences.time, columns // variant.width, variant.lanes
     longest = LONGEST_CHUNK - 1 if algorithm == "sequential" else LONGEST_AXIS
     if time > longest:
         raise ValueError(f"x has {time} steps; expected at most {longest} on a GPU with algorithm={algorithm!r}")
@@ -153,11 +160,7 @@ def _grid(
     lines = max(columns * abreast, 1)
 
     useful = power_above(ceil_div(_mean_length(sequences), variant.steps * (4 if algorithm == "parallel" else 1)))
-    if variant.interleave:
-        lanes, segments = variant.interleave, useful // 2
-    else:
-        lanes = WARP // min(power_above(columns), LINE_BYTES // (itemsize * variant.width), WARP)
-        segments = min(useful, power_above(int(room / lines) + 1) // 2)
+    segments = useful // 2 if variant.contiguous else min(useful, power_above(int(room / lines) + 1) // 2)
     if backward:
         segments = max(segments, min(power_above(ceil_div(time, variant.steps)), CHECKPOINT_STEPS // variant.steps))
     warps_along = min(max(segments // lanes, 1), variant.max_warps)

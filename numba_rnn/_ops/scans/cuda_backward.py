@@ -1,7 +1,7 @@
 """The backward kernel: for each tile, last to first, it recomputes the states and scans their adjoints back."""
 
 from ..._cuda.chunks import quotient
-from ..._cuda.language import Array, Kernel, cuda
+from ..._cuda.language import Array, Index, Kernel, cuda
 from ..._cuda.primitives import store
 from .cuda_forward import Parts
 from .cuda_parts import Grid, Variant, checkpoint_index, skeleton, steps_left
@@ -12,16 +12,13 @@ def backward_kernel(variant: Variant) -> Kernel:
     shared_bytes, find_work, fetch, receive, send, idle_past_end, get, put, read, write, scan, scan_back = skeleton(
         variant
     )
-    (parts, empty, advance, _), _, _, adjoint, linearised, gradients = RECURRENCES[variant.recurrence](variant.number)
-    (_, number), steps, steady, retreat, join_back = (
-        scalars(variant.number),
-        variant.steps,
-        variant.steady,
-        *adjoint[2:],
-    )
+    forward, _, _, adjoint, mirrored, linearised, gradients = RECURRENCES[variant.recurrence](variant.number)
+    (parts, empty, advance, _), (_, _, retreat, join_back) = forward, adjoint
+    (_, number), steps, steady = scalars(variant.number), variant.steps, variant.steady
 
     def scan_backward(
         grid: Grid,
+        shape: Index,
         gate: Array,
         x: Array,
         initial: Array,
@@ -38,7 +35,7 @@ def backward_kernel(variant: Variant) -> Kernel:
 
         Without those and the gradients, it is the parallel algorithm's first pass. Tiles open on checkpoints.
         """
-        work = find_work(grid, gate.shape if x is None else x.shape)
+        work = find_work(grid, shape)
         seat, tile, column = work.seat, work.seat.segments * steps, (*work.outer, work.inner)
         a, values, d = cuda.local.array(steps, number), cuda.local.array(steps, number), cuda.local.array(steps, number)
         mine, carried = cuda.local.array((parts, 1), number), cuda.local.array((parts, 1), number)
@@ -82,7 +79,7 @@ def backward_kernel(variant: Variant) -> Kernel:
                 a[i], d[i], values[i] = linearised(before, after, a[i], values[i], d[i])
                 before = after
 
-            run = empty()
+            run = mirrored(run)
             for i in range(steps - 1, -1, -1):
                 run = retreat(run, a[i], d[i])
             put(mine, 0, run)

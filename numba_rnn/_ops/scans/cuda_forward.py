@@ -12,6 +12,7 @@ def forward_kernel(variant: Variant) -> Kernel:
     shared_bytes, find_work, fetch, receive, send, idle_past_end, get, put, read, write, scan, _ = skeleton(variant)
     (parts, empty, advance, join), _, output, *_ = RECURRENCES[variant.recurrence](variant.number)
     (_, number), width, steps = scalars(variant.number), variant.width, variant.steps
+    held = steps * width
 
     def scan_forward(
         grid: Grid,
@@ -30,7 +31,7 @@ def forward_kernel(variant: Variant) -> Kernel:
         """
         work = find_work(grid, x.shape)
         seat, tile = work.seat, work.seat.segments * steps
-        a, values = cuda.local.array(steps * width, number), cuda.local.array(steps * width, number)
+        a, values = cuda.local.array(held, number), cuda.local.array(held, number)
         mine, carried = cuda.local.array((parts, width), number), cuda.local.array((parts, width), number)
         next_a, next_x = fetch(gate, work, 0), fetch(x, work, 0)  # a tile ahead, so that memory never waits
 

@@ -25,7 +25,8 @@ class Variant(NamedTuple):
     recurrence: str
     number: str
     rank: int  # of the columns
-    interleave: int  # if the axis is contiguous, the lanes of a warp that share a column; else 0
+    contiguous: bool  # whether the axis is
+    lanes: int  # of a warp that share a column
     width: int
     steps: int
     max_warps: int
@@ -63,8 +64,8 @@ def checkpoint_index(work: Work, w: int, step: int) -> tuple[Index, bool]:
     """Where the state before a step of the chunk is kept, and whether it is."""
     chunk, elapsed = work.chunk, work.chunk.first_step + step
     position = chunk.origin + chunk.direction * step - (CHECKPOINT_STEPS if chunk.direction > 0 else 0)
-    kept = (elapsed > 0) & (elapsed % CHECKPOINT_STEPS == 0) & (steps_left(work, step) > 0)
-    return (*work.outer, work.inner + w, position // CHECKPOINT_STEPS), kept
+    kept = (elapsed > 0) & (elapsed & (CHECKPOINT_STEPS - 1) == 0) & (steps_left(work, step) > 0)
+    return (*work.outer, work.inner + w, quotient(max(position, 0), CHECKPOINT_STEPS)), kept
 
 
 class Skeleton(NamedTuple):
@@ -87,9 +88,10 @@ class Skeleton(NamedTuple):
 @functools.cache
 def skeleton(variant: Variant) -> Skeleton:
     recurrence, (real, number) = RECURRENCES[variant.recurrence](variant.number), scalars(variant.number)
-    interleave, width, steps, axis = variant.interleave, variant.width, variant.steps, variant.rank + 1
+    contiguous, width, steps, axis = variant.contiguous, variant.width, variant.steps, variant.rank + 1
     parts, idle, find_column = recurrence.forward.parts, recurrence.idle, column_finder(variant.rank)
-    contiguous, spacing, total_column = interleave > 0, max(interleave, 1), WARP * width
+    lanes, lane_bits, peers = variant.lanes, variant.lanes.bit_length() - 1, WARP // variant.lanes
+    spacing, total_column = lanes if contiguous else 1, peers * width
 
     shared = SharedMemory()
     shared_stage = shared.array((WARP * (steps + 1) * contiguous,), number)  # segments padded, against bank conflicts
@@ -98,7 +100,7 @@ def skeleton(variant: Variant) -> Skeleton:
     @device_function
     def find_work(grid: Grid, shape: Index) -> Work:
         sequences, slot = grid.sequences, quotient(cuda.blockIdx.x, grid.seating.blocks)
-        seat = find_seat(grid.seating, cuda.blockIdx.x - slot * grid.seating.blocks, contiguous)
+        seat = find_seat(grid.seating, cuda.blockIdx.x - slot * grid.seating.blocks, lane_bits, contiguous)
         chunk, index = chunk_in_slot(sequences, slot, grid.chunk_steps), find_column(seat.column * width, shape)
         first = first_slot(sequences, chunk.sequence, grid.chunk_steps)
         end = first_slot(sequences, chunk.sequence + 1, grid.chunk_steps)
@@ -114,14 +116,14 @@ def skeleton(variant: Variant) -> Skeleton:
         turn = work.seat.segment & (spacing - 1)
         step += (work.seat.segment - turn) * steps + turn
         index = (*work.outer, work.inner, work.chunk.origin + work.chunk.direction * step)
-        return index, (steps_left(work, step) + spacing - 1) // spacing
+        return index, quotient(max(steps_left(work, step), 0) + spacing - 1, spacing)
 
     @device_function
     def staged(i: int) -> int:
         """The place, among its warp's segments, of this lane's access i."""
         turn = cuda.threadIdx.x & (spacing - 1)
         first = ((cuda.threadIdx.x & (WARP - 1)) - turn) * (steps + 1)
-        return first + turn + turn // steps + i * spacing + i * spacing // steps
+        return first + turn + quotient(turn, steps) + i * spacing + quotient(i * spacing, steps)
 
     @device_function
     def fetch(array: Array, work: Work, step: int) -> Run:
@@ -200,23 +202,23 @@ def skeleton(variant: Variant) -> Skeleton:
         @device_function
         def scan_segments(mine: Array, carried: Array, seat: Seat) -> None:
             """Turns the summary of each segment into the state that enters it, and takes `carried` past them all."""
-            lane, warp, last = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x >> 5, seat.lanes - 1
-            place = last - (seat.segment & last) if backwards else seat.segment & last
+            lane, warp, warps = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x >> 5, cuda.blockDim.x >> 5
+            place = (~seat.segment if backwards else seat.segment) & (lanes - 1)
             onward = -seat.lane_stride if backwards else seat.lane_stride
             totals = cuda.local.array((parts, width), number)
             for w in range(width):
-                running, distance = get(mine, w), int32(1)
-                while distance <= last:
-                    earlier = shuffled(running, lane - onward * distance)
-                    if place >= distance:
+                running, earlier = get(mine, w), empty()
+                for bit in range(lane_bits):
+                    earlier = shuffled(running, lane - (onward << bit))
+                    if place >= 1 << bit:
                         running = join(earlier, running)
-                    distance = int32(2 * distance)
-                earlier = shuffled(running, lane - onward)
+                if lanes > 1:
+                    earlier = shuffled(running, lane - onward)
+                    running = shuffled(running, lane + onward * (lanes - 1 - place))
                 put(mine, w, earlier if place else empty())
-                put(totals, w, shuffled(running, lane + onward * (last - place)))
+                put(totals, w, running)
 
-            if seat.segments > seat.lanes:
-                peers, warps = seat.lane_stride if not contiguous else WARP // spacing, cuda.blockDim.x >> 5
+            if seat.segments > lanes:
                 cuda.syncwarp()
                 if place == 0:
                     for w in range(width):
@@ -232,7 +234,8 @@ def skeleton(variant: Variant) -> Skeleton:
                     put(shared_table(0), total_column + column, running)
                 cuda.syncthreads()
                 for w in range(width):
-                    put(mine, w, join(get(shared_table(warp), w * peers + seat.peer), get(mine, w)))
+                    earlier = get(shared_table(warp), w * peers + seat.peer)
+                    put(mine, w, join(earlier, get(mine, w)) if lanes > 1 else earlier)
                     put(totals, w, get(shared_table(0), total_column + w * peers + seat.peer))
 
             for w in range(width):

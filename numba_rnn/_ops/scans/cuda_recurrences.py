@@ -38,6 +38,7 @@ class Recurrence(NamedTuple):
     idle: Number  # the x that, with an a of 1, changes nothing
     output: Callable[[Summary], Number]
     adjoint: Any = None
+    mirrored: Any = None  # the summary of a run -> what its adjoint's summary starts from
     # (state before, state after, a, x, d_y) -> the adjoint's a and d_y, and one more value that `gradients` needs
     linearised: Any = None
     gradients: Any = None  # (adjoint before, adjoint after, d_y, that value) -> d_a, d_x
@@ -87,20 +88,22 @@ def linear_scan(name: str) -> Recurrence:
 
     @device_function
     def step(run: Summary, a: Number, x: Number) -> Summary:
-        mantissa, exponent = split(a)
-        return Summary(a * run.value + x, run.exponent + exponent, run.scale * mantissa)
+        mantissa, exponent = split(run.scale * a)
+        return Summary(a * run.value + x, run.exponent + exponent, mantissa)
 
     @device_function
     def step_back(run: Summary, a: Number, d_h: Number) -> Summary:
-        """The adjoint is the gradient of the state before the step."""
-        mantissa, exponent = split(a)
-        return Summary(a * (run.value + d_h), run.exponent + exponent, run.scale * mantissa)
+        """The adjoint is the gradient of the state before the step. `mirrored` has seen to the gates' product."""
+        return Summary(a * (run.value + d_h), run.exponent, run.scale)
+
+    @device_function
+    def mirrored(run: Summary) -> Summary:
+        return Summary(number(0), run.exponent, conjugate(run.scale))
 
     @device_function
     def join(earlier: Summary, later: Summary) -> Summary:
-        start, shift = split(earlier.value)
         mantissa, exponent = split(earlier.scale * later.scale)
-        value = ldexp(start * later.scale, shift + later.exponent) + later.value
+        value = ldexp(earlier.value * later.scale, later.exponent) + later.value
         return Summary(value, earlier.exponent + later.exponent + exponent, mantissa)
 
     @device_function
@@ -113,7 +116,7 @@ def linear_scan(name: str) -> Recurrence:
         return d_x * previous_h, d_x
 
     forward, adjoint = Monoid(3, empty, step, join), Monoid(3, empty, step_back, join)
-    return Recurrence(forward, number(0), _value, adjoint, linearised, gradients)
+    return Recurrence(forward, number(0), _value, adjoint, mirrored, linearised, gradients)
 
 
 @functools.cache
@@ -155,6 +158,10 @@ def logcumsumexp(name: str) -> Recurrence:
         return join_back(total, Summary(weight, exponent, real(0)))
 
     @device_function
+    def mirrored(run: Summary) -> Summary:
+        return empty()
+
+    @device_function
     def output(total: Summary) -> Number:
         near, far = log1p_unit(total.value), log(real(1) + total.value)
         return total.exponent + (near if total.value < real(1) else far)
@@ -169,7 +176,7 @@ def logcumsumexp(name: str) -> Recurrence:
         return real(0), after.value * share
 
     forward, adjoint = Monoid(2, empty, step, join), Monoid(2, empty, step_back, join_back)
-    return Recurrence(forward, lowest, output, adjoint, linearised, gradients)
+    return Recurrence(forward, lowest, output, adjoint, mirrored, linearised, gradients)
 
 
 RECURRENCES = {make.__name__: make for make in (cumsum, linear_scan, logcumsumexp)}

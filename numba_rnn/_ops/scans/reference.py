@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 import numba_rnn_reference
 
 from ..._interop.sequences import Sequences
@@ -27,7 +29,8 @@ def backward(
     machine: Any,
 ) -> None:
     reference = getattr(numba_rnn_reference, options.recurrence)
-    for name, value in reference.backward(*cotangents, **_arguments(inputs, sequences, options)).items():
+    d_y = np.zeros(inputs.x.shape) if cotangents[0] is None else cotangents[0]
+    for name, value in reference.backward(d_y, *cotangents[1:], **_arguments(inputs, sequences, options)).items():
         getattr(gradients, name)[...] = value
 
 

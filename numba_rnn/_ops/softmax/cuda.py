@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._cuda.columns import LEAST_RANK, can_use_vectors, ceil_div, count_columns, make_seating, power_above
+from ..._cuda.columns import can_use_vectors, ceil_div, count_columns, make_seating, power_above
 from ..._cuda.language import VECTOR_BYTES, WARP, Array, Machine
 from ..._interop.columns import as_columns, is_densest
 from ..._interop.sequences import Sequences
@@ -43,7 +43,7 @@ def _tuning(number: str, backward: bool) -> tuple[int, int]:
 def _run(x: Array, d_y: Array, out: Array, axis: int, number: str, machine: Machine, backward: bool) -> None:
     if not x.size:
         return
-    arrays = out, x, d_y = as_columns([out, x, d_y], axis % x.ndim, False, LEAST_RANK, machine.view)
+    arrays = out, x, d_y = as_columns([out, x, d_y], axis % x.ndim, False, 1, machine.view)
     rank, length, columns = len(x.shape) - 2, x.shape[-1], count_columns(x)
     contiguous, width = is_densest(out, rank + 1), VECTOR_BYTES // x.itemsize
     width = width if can_use_vectors(arrays, -1, width, machine) else 1

@@ -5,7 +5,6 @@ Backward, they are the sums of y * d_y and of y. The second would be 1, but divi
 a y that was rounded to half precision.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -93,7 +92,6 @@ def _backward_cell(real: Any, size: int) -> Cell:
     return Cell((real(0), real(0)), measure, join, finish)
 
 
-@functools.cache
 def softmax_kernel(variant: Variant) -> Kernel:
     real, contiguous, width, size = np.dtype(variant.number).type, variant.contiguous, variant.width, variant.size
     empty, measure, join, finish = (_backward_cell if variant.backward else _forward_cell)(real, size)
@@ -105,7 +103,7 @@ def softmax_kernel(variant: Variant) -> Kernel:
     @device_function
     def join_segments(own: Statistics, seat: Seat) -> Statistics:
         """The statistics of all the threads of a column, for each of them. Once a kernel."""
-        lane, distance = cuda.threadIdx.x & (WARP - 1), seat.lane_stride
+        lane, distance = cuda.threadIdx.x & (WARP - 1), int32(seat.lane_stride)
         while distance < seat.lanes * seat.lane_stride:
             own = join(own, (shuffle(own[0], lane ^ distance), shuffle(own[1], lane ^ distance)))
             distance = int32(2 * distance)
@@ -141,8 +139,8 @@ def softmax_kernel(variant: Variant) -> Kernel:
         Columns that fit one tile stay in registers from reading to writing. Longer ones take two launches: the first
         has no `out`, and writes each chunk's statistics to `found`; the second gets them as `known`.
         """
-        chunk = quotient(cuda.blockIdx.x, seating.blocks)
-        seat = find_seat(seating, cuda.blockIdx.x - chunk * seating.blocks, contiguous)
+        chunk = 0 if known is None and found is None else quotient(cuda.blockIdx.x, seating.blocks)
+        seat = find_seat(seating, cuda.blockIdx.x - chunk * seating.blocks, seating.lane_bits, contiguous)
         column, spacing, tile = (0, *find_column(seat.column, x.shape)), seat.segments * width, seat.segments * size
         first = chunk * chunk_steps
         end = min(first + chunk_steps, x.shape[axis])
