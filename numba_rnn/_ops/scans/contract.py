@@ -82,7 +82,7 @@ def with_gate(arrays: PrefixInputs | LinearInputs) -> LinearInputs:
     return arrays if isinstance(arrays, LinearInputs) else LinearInputs(None, arrays.x, None)
 
 
-def pair(arrays: Any) -> tuple[Any, Any]:
+def pair(arrays: Any) -> tuple[Any, ...]:
     """Outputs, cotangents or checkpoints, filled up with None."""
     return (*arrays, None, None)[:2]
 

@@ -167,7 +167,7 @@ def _grid(
     seating, warps = make_seating(columns, lanes, warps_along, most_warps=4)
 
     segments = lanes * warps_along
-    tile, fill = segments * variant.steps, lines * segments / room
+    tile, fill = segments * variant.steps, max(seating.blocks * abreast, 1) * warps * WARP / room
     walk = time if sequences.cu_seqlens is None else time / max(abreast, 1)
     pays = fill < SPLIT_BELOW_FILL and walk > SPLIT_ABOVE_TILES * tile
     chunk_steps = time + 1
