@@ -31,11 +31,12 @@ every_scan = for_entries(CUMSUM, LOGCUMSUMEXP, LINEAR)
 every_backend = pytest.mark.parametrize("backend", ["cpu", *KERNEL_BACKENDS])
 CASES = {
     **{f"time-{time}": ((1, time, 17), {}) for time in (1, 2, 15, 16, 17, 63, 64, 65, 129)},
-    **{f"columns-{count}": ((1, 70, count), {}) for count in (31, 32, 33, 36)},
+    **{f"columns-{count}": ((1, 70, count), {}) for count in (31, 32, 33, 36, 72, 132)},
     **{f"contiguous-{time}": ((2, time), {}) for time in (3, 32, 33, 128, 256, 257, 513, 2100)},
     **{f"empty-{shape}": (shape, {}) for shape in [(0, 3, 17), (2, 0, 17), (2, 3, 0)]},
     **{dtype: ((1, 140, 36), dict(dtype=dtype)) for dtype in ("float16", "bfloat16")},
     "float64": ((1, 140, 17), dict(dtype="float64", reverse=True)),
+    "padded-rows": ((3, 40, 12), {}),
     "few-columns": ((1, 1100, 3), dict(reverse=True)),
     "many-columns": ((1, 3, 257), {}),
     "time-last": ((2, 130, 9), dict(time_last=True, reverse=True)),

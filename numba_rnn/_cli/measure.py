@@ -1,6 +1,8 @@
 """The benchmark's method: accuracy, time and memory of one call on torch tensors."""
 
+import ctypes
 import math
+import platform
 import statistics
 import time
 import tracemalloc
@@ -155,6 +157,14 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = Fal
     while len(seconds) < RUNS and time.perf_counter() < deadline:
         seconds.append(run(calls))
     return statistics.median(seconds) * 1000
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing freed blocks back. It does so by chance of layout, and page faults then double a time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, map_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(map_threshold, 2**25)  # the most that it takes
 
 
 def ceilings(device: str) -> tuple[float, float]:

@@ -47,8 +47,8 @@ def power_above(amount: int) -> int:
     return 1 << max(amount - 1, 0).bit_length()
 
 
-def count_columns(folded: Array) -> int:
-    columns = math.prod(folded.shape[1:-1])
+def count_columns(shape: Index) -> int:
+    columns = math.prod(shape[1:-1])
     if columns > MOST_COLUMNS:
         raise ValueError(f"x has {columns} lines along the axis; expected at most {MOST_COLUMNS} on a GPU")
     return columns

@@ -17,7 +17,7 @@ from .cuda_recurrences import RECURRENCES
 
 LONGEST_AXIS, LONGEST_CHUNK = 3 * 2**30, 2**30  # a chunk's steps are counted in 32 bits, and the axis unsigned
 LEAST_RANK = 2  # of the columns, so that a batch of one needs no kernel of its own
-LINE_BYTES = 128  # the lanes of a warp cover this much of each step, where the columns are contiguous
+LINE_COLUMNS = 64  # the most contiguous columns that a warp covers, unless a few more finish the row
 SPLIT_BELOW_FILL = 1 / 3  # splitting the axis reads the input twice, so the card must be well short of full
 SPLIT_ABOVE_TILES = 8  # and the walk long enough to pay for a second launch
 MOST_SUMMARIES = 32  # of earlier chunks that one thread joins
@@ -31,15 +31,15 @@ class Tuning(NamedTuple):
     min_blocks: int
 
 
-def _tuning(recurrence: str, number: str, backward: bool, contiguous: bool, vectors: bool) -> Tuning:
+def _tuning(recurrence: str, number: str, backward: bool, vectors: bool) -> Tuning:
     """As many values a thread, and threads a multiprocessor, as the registers hold."""
     if number != "float32":
         return Tuning(1, 8, 8, 1)
+    if recurrence == "linear_scan":
+        return Tuning(1, 16, 4, 3 if backward else 4)
     if backward:
-        return Tuning(1, 16, 8, 2) if recurrence == "logcumsumexp" else Tuning(1, 16, 4, 3)
-    if recurrence == "cumsum":
-        return Tuning(4, 8, 16, 1) if vectors else Tuning(1, 16, 16, 2)
-    return Tuning(1, 16, 8, 3) if recurrence == "logcumsumexp" else Tuning(1, 16, 4, 4)
+        return Tuning(1, 16, 8, 2)
+    return Tuning(4, 8, 16, 1) if vectors else Tuning(1, 16, 16, 2)
 
 
 def forward(
@@ -50,7 +50,7 @@ def forward(
     sequences, views = in_columns(sequences, options.axis, LEAST_RANK, machine.view, a, along, [initial, final])
     a, y, x, values, exponents, initial, final = views
     variant = _variant(options.recurrence, number, sequences, y, [a, x, y], machine)
-    grid, warps = _grid(variant, count_columns(y), sequences, options.algorithm, machine)
+    grid, warps = _grid(variant, y, sequences, options.algorithm, machine)
 
     summaries = None
     if grid.chunk_steps <= sequences.time:
@@ -78,7 +78,7 @@ def backward(
 
     own, (_, model, *_) = folded(None)
     variant = _variant(options.recurrence, number, own, model, None, machine)
-    grid, warps = _grid(variant, count_columns(model), own, options.algorithm, machine, backward=True)
+    grid, warps = _grid(variant, model, own, options.algorithm, machine, backward=True)
 
     # A gate that is broadcast gets its gradient in parts, which are then added up.
     shared = () if a is None else shared_axes(a, x.shape)
@@ -91,14 +91,12 @@ def backward(
 
     _, (a, d_x, x, d_y, d_a, values, exponents, initial, d_final, d_initial) = folded(partials)
     variant, given = variant._replace(rank=len(x.shape) - 2), (a, x, initial, (values, exponents, None), d_y)
-    summaries = None
+    grid, summaries = grid._replace(shape=x.shape), None
     if grid.chunk_steps <= sequences.time:
         summaries = _summaries(variant, grid, x, machine)
         needed = given if a is None else (a, None, None, NO_PARTS, d_y)  # a linear scan's adjoint ignores the states
-        _launch(
-            machine, backward_kernel, variant, grid, warps, x.shape, *needed, None, None, None, None, None, summaries
-        )
-    arguments = x.shape, *given, d_final, summaries, d_a, d_x, d_initial, NO_PARTS
+        _launch(machine, backward_kernel, variant, grid, warps, *needed, None, None, None, None, None, summaries)
+    arguments = *given, d_final, summaries, d_a, d_x, d_initial, NO_PARTS
     _launch(machine, backward_kernel, variant._replace(steady=steady), grid, warps, *arguments)
 
     for axis in sorted(shared, key=lambda axis: -partials.shape[axis]):
@@ -112,7 +110,7 @@ def _add_up(source: Array, total: Array, number: str, algorithm: str, machine: M
     """Sums the last axis in a fixed order: a cumulative sum that writes its final state alone."""
     sequences = Sequences(1, source.shape[-1], None, None)
     variant = _variant("cumsum", number, sequences, source, [source], machine)
-    grid, warps = _grid(variant, count_columns(source), sequences, algorithm, machine)
+    grid, warps = _grid(variant, source, sequences, algorithm, machine)
     split = grid.chunk_steps <= sequences.time
     final, summaries = (None, _summaries(variant, grid, source, machine)) if split else (total, NO_PARTS)
     _launch(machine, forward_kernel, variant, grid, warps, None, source, None, None, None, NO_PARTS, final, summaries)
@@ -126,15 +124,22 @@ def _variant(
     """For the memory order of `model`. `streamed` are the arrays that a forward pass reads and writes whole."""
     rank, length = len(model.shape) - 2, _mean_length(sequences)
     contiguous = is_densest(model, rank + 1)
-    tuning = _tuning(recurrence, number, streamed is None, contiguous, vectors=not contiguous)
+    tuning = _tuning(recurrence, number, streamed is None, vectors=not contiguous)
     if tuning.width > 1 and not can_use_vectors(streamed or [], -2, tuning.width, machine):
-        tuning = _tuning(recurrence, number, streamed is None, contiguous, vectors=False)
+        tuning = _tuning(recurrence, number, streamed is None, vectors=False)
     if contiguous:
         lanes = WARP if length > 16 * tuning.steps else 8 if length > 2 * tuning.steps else 2
     else:
-        filled = LINE_BYTES // (model.itemsize * tuning.width)
-        lanes = WARP // min(power_above(count_columns(model) // tuning.width), filled, WARP)
+        shape = _seated_shape(model, tuning.width)
+        line = shape[-2] if LINE_COLUMNS < shape[-2] <= WARP * tuning.width else LINE_COLUMNS
+        lanes = WARP // min(power_above(min(count_columns(shape), line) // tuning.width), WARP)
     return Variant(recurrence, number, rank, contiguous, lanes, *tuning)
+
+
+def _seated_shape(model: Array, width: int) -> Index:
+    """Pads a row of vectors that fits a warp, so that no two blocks write halves of the same sectors of memory."""
+    *outer, inner, time = model.shape
+    return *outer, power_above(inner) if width > 1 and 0 < inner <= WARP * width else inner, time
 
 
 def _mean_length(sequences: Sequences) -> int:
@@ -143,14 +148,15 @@ def _mean_length(sequences: Sequences) -> int:
 
 def _grid(
     variant: Variant,
-    columns: int,
+    model: Array,
     sequences: Sequences,
     algorithm: str,
     machine: Machine,
     backward: bool = False,
 ) -> tuple[Grid, int]:
     """The grid and the warps of a block. They depend on shapes alone, so results do not change under graph capture."""
-    time, columns, lanes = sequences.time, columns // variant.width, variant.lanes
+    shape = _seated_shape(model, variant.width)
+    time, columns, lanes = sequences.time, count_columns(shape) // variant.width, variant.lanes
     longest = LONGEST_CHUNK - 1 if algorithm == "sequential" else LONGEST_AXIS
     if time > longest:
         raise ValueError(f"x has {time} steps; expected at most {longest} on a GPU with algorithm={algorithm!r}")
@@ -175,7 +181,7 @@ def _grid(
         chunks = max(min(int(1 / fill), MOST_SUMMARIES * segments), 3)
         unit = max(tile, CHECKPOINT_STEPS) if backward else tile
         chunk_steps = max(ceil_div(time, chunks * unit), 1) * unit
-    return Grid(sequences, chunk_steps, seating), warps
+    return Grid(sequences, chunk_steps, seating, shape), warps
 
 
 def _slots_in_row(grid: Grid) -> int:

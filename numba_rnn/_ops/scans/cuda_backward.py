@@ -1,7 +1,7 @@
 """The backward kernel: for each tile, last to first, it recomputes the states and scans their adjoints back."""
 
 from ..._cuda.chunks import quotient
-from ..._cuda.language import Array, Index, Kernel, cuda
+from ..._cuda.language import Array, Kernel, cuda
 from ..._cuda.primitives import store
 from .cuda_forward import Parts
 from .cuda_parts import Grid, Variant, checkpoint_index, skeleton, steps_left
@@ -18,7 +18,6 @@ def backward_kernel(variant: Variant) -> Kernel:
 
     def scan_backward(
         grid: Grid,
-        shape: Index,
         gate: Array,
         x: Array,
         initial: Array,
@@ -35,7 +34,7 @@ def backward_kernel(variant: Variant) -> Kernel:
 
         Without those and the gradients, it is the parallel algorithm's first pass. Tiles open on checkpoints.
         """
-        work = find_work(grid, shape)
+        work = find_work(grid, grid.shape[-2])
         seat, tile, column = work.seat, work.seat.segments * steps, (*work.outer, work.inner)
         a, values, d = cuda.local.array(steps, number), cuda.local.array(steps, number), cuda.local.array(steps, number)
         mine, carried = cuda.local.array((parts, 1), number), cuda.local.array((parts, 1), number)
@@ -45,13 +44,13 @@ def backward_kernel(variant: Variant) -> Kernel:
         next_a, next_x, next_d = fetch(gate, work, last_step), fetch(x, work, last_step), fetch(d_y, work, last_step)
         place, kept = checkpoint_index(work, 0, last_step)
         next_opening = read(checkpoints, place, kept)
-        start = empty() if initial is None else read((initial, None, None), (*column, work.state), seat.active)
-        put(carried, 0, empty() if d_final is None else read((d_final, None, None), (*column, work.state), seat.active))
+        start = empty() if initial is None else read((initial, None, None), (*column, work.state), work.active)
+        put(carried, 0, empty() if d_final is None else read((d_final, None, None), (*column, work.state), work.active))
         if summaries is not None:
             share = quotient(work.end_slot - work.slot + seat.segments - 2, seat.segments)
             first, run = work.slot + 1 + seat.segment * share, empty()
             for slot in range(min(first + share, work.end_slot) - 1, first - 1, -1):
-                run = join_back(run, read(summaries, (*column, slot), seat.active))
+                run = join_back(run, read(summaries, (*column, slot), work.active))
             put(mine, 0, run)
             scan_back(mine, carried, seat)
 
@@ -97,10 +96,10 @@ def backward_kernel(variant: Variant) -> Kernel:
                 elif d_gate is not None:
                     send(d_gate, work, step, a)
 
-        writes, opens = seat.active & (seat.segment == 0), work.slot == work.first_slot
+        writes, opens = work.active & (seat.segment == 0), work.slot == work.first_slot
         write(summary, (*column, work.slot), get(carried, 0), writes)
         write((d_initial, None, None), (*column, work.state), get(carried, 0), writes & opens)
         if steady:
-            store(d_gate, (*column, work.slot * seat.segments + seat.segment), d_steady, seat.active)
+            store(d_gate, (*column, work.slot * seat.segments + seat.segment), d_steady, work.active)
 
     return Kernel(scan_backward, shared_bytes, variant.max_warps, variant.min_blocks)

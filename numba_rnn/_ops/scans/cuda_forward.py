@@ -29,7 +29,7 @@ def forward_kernel(variant: Variant) -> Kernel:
 
         Without those and `y`, it is the parallel algorithm's first pass, which writes only the chunk's `summary`.
         """
-        work = find_work(grid, x.shape)
+        work = find_work(grid, x.shape[-2])
         seat, tile = work.seat, work.seat.segments * steps
         a, values = cuda.local.array(held, number), cuda.local.array(held, number)
         mine, carried = cuda.local.array((parts, width), number), cuda.local.array((parts, width), number)
@@ -37,7 +37,7 @@ def forward_kernel(variant: Variant) -> Kernel:
 
         for w in range(width):
             index = (*work.outer, work.inner + w, work.state)
-            put(carried, w, empty() if initial is None else read((initial, None, None), index, seat.active))
+            put(carried, w, empty() if initial is None else read((initial, None, None), index, work.active))
         if summaries is not None:
             share = quotient(work.slot - work.first_slot + seat.segments - 1, seat.segments)
             first = work.first_slot + seat.segment * share
@@ -45,7 +45,7 @@ def forward_kernel(variant: Variant) -> Kernel:
                 put(mine, w, empty())
             for slot in range(first, min(first + share, work.slot)):
                 for w in range(width):
-                    put(mine, w, join(get(mine, w), read(summaries, (*work.outer, work.inner + w, slot), seat.active)))
+                    put(mine, w, join(get(mine, w), read(summaries, (*work.outer, work.inner + w, slot), work.active)))
             scan(mine, carried, seat)
 
         for step in range(0, work.chunk.steps, tile):
@@ -72,7 +72,7 @@ def forward_kernel(variant: Variant) -> Kernel:
                         values[i * width + w] = output(state)
                 send(y, work, step, values)
 
-        writes, ends = seat.active & (seat.segment == 0), work.slot == work.end_slot - 1
+        writes, ends = work.active & (seat.segment == 0), work.slot == work.end_slot - 1
         for w in range(width):
             write(summary, (*work.outer, work.inner + w, work.slot), get(carried, w), writes)
             write((final, None, None), (*work.outer, work.inner + w, work.state), get(carried, w), writes & ends)

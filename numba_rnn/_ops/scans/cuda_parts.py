@@ -38,12 +38,14 @@ class Grid(NamedTuple):
     sequences: Sequences
     chunk_steps: int
     seating: Seating
+    shape: Index  # that the seats are numbered in: the arrays', with the innermost columns perhaps padded
 
 
 class Work(NamedTuple):
     """A thread's share. Its column w has the indices `(*outer, inner + w, ...)`."""
 
     seat: Seat
+    active: bool
     chunk: Chunk
     outer: Index
     inner: int
@@ -55,7 +57,7 @@ class Work(NamedTuple):
 
 @device_function
 def steps_left(work: Work, step: int) -> int:
-    count: Any = int32(work.chunk.steps - step if work.seat.active and step >= 0 else 0)
+    count: Any = int32(work.chunk.steps - step if work.active and step >= 0 else 0)
     return count
 
 
@@ -98,14 +100,15 @@ def skeleton(variant: Variant) -> Skeleton:
     shared_table = shared.array((parts, 2 * total_column), number)  # a warp's summaries; in warp 0, also the block's
 
     @device_function
-    def find_work(grid: Grid, shape: Index) -> Work:
+    def find_work(grid: Grid, innermost: int) -> Work:
         sequences, slot = grid.sequences, quotient(cuda.blockIdx.x, grid.seating.blocks)
         seat = find_seat(grid.seating, cuda.blockIdx.x - slot * grid.seating.blocks, lane_bits, contiguous)
-        chunk, index = chunk_in_slot(sequences, slot, grid.chunk_steps), find_column(seat.column * width, shape)
+        chunk, index = chunk_in_slot(sequences, slot, grid.chunk_steps), find_column(seat.column * width, grid.shape)
         first = first_slot(sequences, chunk.sequence, grid.chunk_steps)
         end = first_slot(sequences, chunk.sequence + 1, grid.chunk_steps)
         state, base = (0, first) if sequences.cu_seqlens is None else (chunk.sequence, 0)
-        return Work(seat, chunk, (chunk.row, *index[:-1]), index[-1], state, slot - base, first - base, end - base)
+        active, outer = seat.active & (index[-1] < innermost), (chunk.row, *index[:-1])
+        return Work(seat, active, chunk, outer, index[-1], state, slot - base, first - base, end - base)
 
     @device_function
     def accesses(work: Work, step: int) -> tuple[Index, int]:

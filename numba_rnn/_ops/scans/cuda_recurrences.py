@@ -155,7 +155,8 @@ def logcumsumexp(name: str) -> Recurrence:
 
     @device_function
     def step_back(total: Summary, exponent: Number, weight: Number) -> Summary:
-        return join_back(total, Summary(weight, exponent, real(0)))
+        """Going back, the exponent never falls."""
+        return Summary(weight + total.value * ratio(exponent, total.exponent), exponent, real(0))
 
     @device_function
     def mirrored(run: Summary) -> Summary:

@@ -172,7 +172,9 @@ def _carry(
     elapsed = machine.scratch((slots, channels), real_type(variant.number))
     kernel = cuda_parallel.adjoint_summary_kernel if adjoint else cuda_parallel.state_summary_kernel
     matrix = inputs.C if adjoint else inputs.B
-    _launch(machine, kernel, variant, cuda_parallel.TABLE_KINDS, grid, 1, inputs, source, matrix, summaries, elapsed)
+    skips_first = adjoint and end is None  # the first chunk's summary would only serve the initial state's gradient
+    summary_arguments = (inputs, source, matrix, summaries, elapsed, skips_first)
+    _launch(machine, kernel, variant, cuda_parallel.TABLE_KINDS, grid, 1, *summary_arguments)
 
     blocks = ceil_div(grid.sequences.seqs * channels * states, cuda_parallel.CARRY_WARPS * WARP)
     arguments = (grid, adjoint, inputs.A, summaries, elapsed, start, entering, end)

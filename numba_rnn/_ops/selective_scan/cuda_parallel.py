@@ -52,7 +52,14 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
     shared_swap = shared.array(SWAP_SHAPE if any(variant.time_last) else (0, 0), real)  # room here limits the warps
 
     def selective_scan_summary(
-        grid: Grid, spilled: Array, inputs: Inputs, source: Array, matrix: Array, summaries: Array, elapsed: Array
+        grid: Grid,
+        spilled: Array,
+        inputs: Inputs,
+        source: Array,
+        matrix: Array,
+        summaries: Array,
+        elapsed: Array,
+        skips_first: bool,
     ) -> None:
         """A block is one warp. `source` and `matrix` are u and B, or for the adjoint the cotangent of y and C."""
         slot, _block, strip = find_work(grid)
@@ -64,7 +71,7 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
         rates, values = table[0], table[1]
         dt, drive, gate = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
 
-        tiles = (strip.chunk.steps + TILE - 1) // TILE
+        tiles = 0 if skips_first and strip.chunk.first_step == 0 else (strip.chunk.steps + TILE - 1) // TILE
         step = max(tiles - 1, 0) * TILE if adjoint else 0
         next_source = fetch_tile(source, strip, step, source_time_last)
         next_delta = fetch_tile(inputs.delta, strip, step, delta_time_last)

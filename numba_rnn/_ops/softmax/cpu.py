@@ -11,7 +11,7 @@ from .contract import Inputs, Options
 from .cpu_kernels import kernel
 
 SHORTEST_ROW = 32  # that fills the vector instructions
-TASK_VALUES = 2**14  # in the rows of one task
+TASK_VALUES = 2**10  # in the rows of one task, which must stay in the nearest cache
 
 
 def forward(

@@ -12,7 +12,7 @@ from numba import types
 
 from ..._cpu.columns import RANK, WIDTH, find_block, lines
 from ..._cpu.jit import array, compile_kernel, helper
-from ..._cpu.primitives import as_contiguous, copy_row, exp2, maximum, stack_array
+from ..._cpu.primitives import as_contiguous, copy_row, exp2, maximum, prefetch_row, stack_array
 from ..._numerics import LOG2_E
 
 Array = np.ndarray
@@ -34,28 +34,49 @@ def kernel(name: str, backward: bool, contiguous: bool) -> Callable[..., None]:
     real = np.dtype(name).type
 
     def softmax_along(first: int, end: int, width: int, out: Array, x: Array, d_y: Array) -> None:
+        """Each pass goes over all of a task's rows, so that one row's reduction overlaps the next's."""
+        statistic, length = stack_array(1, WIDTH, real)[0], x.shape[-1]
+        for task in range(first, end):
+            block = find_block(task, x.shape, width)
+            sources, targets = lines(x, 0, block), lines(out, 0, block)
+            for row in range(len(sources)):
+                values, peak = as_contiguous(sources[row]), real(-np.inf)
+                for t in range(length):
+                    peak = maximum(peak, values[t])
+                statistic[row] = peak
+            for row in range(len(sources)):
+                values, results, peak = as_contiguous(sources[row]), as_contiguous(targets[row]), statistic[row]
+                if width > 1:  # the next task's memory arrives during this one's exponentials
+                    prefetch_row(values, width * sources.strides[0])
+                    prefetch_row(results, width * targets.strides[0])
+                for t in range(length):
+                    results[t] = _weight(values[t], peak)
+            for row in range(len(sources)):
+                results, total = as_contiguous(targets[row]), 0.0
+                for t in range(length):
+                    total += results[t]
+                statistic[row] = 1 / total
+            for row in range(len(sources)):
+                results, scale = as_contiguous(targets[row]), statistic[row]
+                for t in range(length):
+                    results[t] *= scale
+
+    def gradient_along(first: int, end: int, width: int, out: Array, x: Array, d_y: Array) -> None:
         for task in range(first, end):
             block = find_block(task, x.shape, width)
             sources, cotangents, targets = lines(x, 0, block), lines(d_y, 0, block), lines(out, 0, block)
-            for column in range(len(sources)):
-                values, d = as_contiguous(sources[column]), as_contiguous(cotangents[column])
-                results, peak, weighted, total = as_contiguous(targets[column]), real(-np.inf), 0.0, 0.0
-                if backward:
-                    for t in range(len(values)):
-                        weighted, total = weighted + values[t] * d[t], total + values[t]
-                    mean = real(_mean(weighted, total))
-                    for t in range(len(values)):
-                        results[t] = values[t] * (d[t] - mean)
-                else:
-                    for t in range(len(values)):
-                        peak = maximum(peak, values[t])
-                    for t in range(len(values)):
-                        results[t] = _weight(values[t], peak)
-                    for t in range(len(values)):
-                        total += results[t]
-                    scale = real(1 / total)
-                    for t in range(len(values)):
-                        results[t] *= scale
+            for row in range(len(sources)):
+                y, d, results = as_contiguous(sources[row]), as_contiguous(cotangents[row]), as_contiguous(targets[row])
+                if width > 1:
+                    prefetch_row(y, width * sources.strides[0])
+                    prefetch_row(d, width * cotangents.strides[0])
+                    prefetch_row(results, width * targets.strides[0])
+                weighted, total = 0.0, 0.0
+                for t in range(len(y)):
+                    weighted, total = weighted + y[t] * d[t], total + y[t]
+                mean = real(_mean(weighted, total))
+                for t in range(len(y)):
+                    results[t] = y[t] * (d[t] - mean)
 
     def softmax_across(first: int, end: int, width: int, out: Array, x: Array, d_y: Array) -> None:
         values, d, peak = stack_array(1, WIDTH, real)[0], stack_array(1, WIDTH, real)[0], stack_array(1, WIDTH, real)[0]
@@ -94,4 +115,5 @@ def kernel(name: str, backward: bool, contiguous: bool) -> Callable[..., None]:
                 copy_row(targets[:, t], values[:count])
 
     parameters = types.int64, array(name, RANK + 2, writable=True), array(name, RANK + 2), array(name, RANK + 2)
-    return compile_kernel(softmax_along if contiguous else softmax_across, (name, backward), *parameters)
+    along = gradient_along if backward else softmax_along
+    return compile_kernel(along if contiguous else softmax_across, (name, backward), *parameters)

@@ -35,19 +35,21 @@ def backward(
     _run(inputs.x, cotangents[0], gradients.x, options.axis, number, machine, backward=True)
 
 
-def _tuning(number: str, backward: bool) -> tuple[int, int]:
-    """Values a thread, and blocks a multiprocessor: as many as the registers hold."""
-    return (16, 2) if number == "float32" else (8, 1)
+def _tuning(x: Array, number: str, backward: bool) -> tuple[int, int]:
+    """Values a thread, enough for 64 bytes in flight, and the blocks a multiprocessor that their registers allow."""
+    if number == "float64":
+        return 8, 1
+    return (32, 1) if x.itemsize == 2 and not backward else (16, 2)
 
 
 def _run(x: Array, d_y: Array, out: Array, axis: int, number: str, machine: Machine, backward: bool) -> None:
     if not x.size:
         return
     arrays = out, x, d_y = as_columns([out, x, d_y], axis % x.ndim, False, 1, machine.view)
-    rank, length, columns = len(x.shape) - 2, x.shape[-1], count_columns(x)
+    rank, length, columns = len(x.shape) - 2, x.shape[-1], count_columns(x.shape)
     contiguous, width = is_densest(out, rank + 1), VECTOR_BYTES // x.itemsize
     width = width if can_use_vectors(arrays, -1, width, machine) else 1
-    variant = Variant(backward, number, rank, contiguous, width, *_tuning(number, backward))
+    variant = Variant(backward, number, rank, contiguous, width, *_tuning(x, number, backward))
 
     needed = power_above(ceil_div(length, variant.size))
     if contiguous:
