@@ -24,7 +24,7 @@ from helpers import (
 
 import numba_rnn as nr
 from numba_rnn._interop.dtypes import numpy_dtype
-from numba_rnn._ops.scans import cuda
+from numba_rnn._ops.scans import tiling
 from numba_rnn._trials.accuracy import compare, results
 
 every_scan = for_entries(CUMSUM, LOGCUMSUMEXP, LINEAR)
@@ -84,8 +84,8 @@ def test_linear_scan_agrees_with_the_reference(case, backend, algorithm):
 def test_a_gate_shared_by_a_long_axis(monkeypatch, backend):
     """The sum of its gradient is split: on a GPU because it is long, and in the emulator by force."""
     if backend == "emulator":
-        monkeypatch.setattr(cuda, "SPLIT_ABOVE_TILES", 0)
-        monkeypatch.setattr(cuda, "SPLIT_BELOW_FILL", 1)
+        monkeypatch.setattr(tiling, "SPLIT_ABOVE_TILES", 0)
+        monkeypatch.setattr(tiling, "SPLIT_BELOW_FILL", 1)
     channels = 600 if backend == "emulator" else 10**6
     assert_passes(compare(LINEAR, LINEAR.arguments(1, 2, channels, gate_shape=(2, 1)), backend))
 

@@ -160,7 +160,7 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = Fal
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from handing freed blocks back. It does so by chance of layout, and page faults then double a time."""
+    """Stops glibc from handing freed blocks back. It does so by chance, and page faults then double a time."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, map_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
