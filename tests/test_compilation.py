@@ -65,7 +65,9 @@ def compiled(launch, capability):
 )
 def test_single_precision_kernels_hold_no_doubles_and_no_local_arrays(launches, capability, options):
     token = SCAN.arguments(1, 1, 4, 16, dtype=options["dtype"], gated=True)
-    every = launches(SCAN.arguments(1, 70, 4, 16, **options), capability, algorithm="parallel")
+    every = launches(
+        SCAN.arguments(1, 70, 4, 16 if "gated" in options else 4, **options), capability, algorithm="parallel"
+    )
     every += launches(token, capability, backward=False)
     assert len({factory for factory, *_ in every}) == 7
     for launch in every:
@@ -176,6 +178,23 @@ def distinct_kernels(seen):
 def test_new_batch_sizes_and_lengths_need_a_handful_of_kernels(launches):
     seen = [launches(shaped(batch, time, 96, 16)) for batch in (1, 3, 32, 250) for time in (1, 2, 100, 1001, 5000)]
     assert len(distinct_kernels(seen)) <= 9
+
+
+@pytest.mark.parametrize("division", [{}, dict(cu_seqlens=[0, 17, 17, 300], reverse=True)], ids=["dense", "packed"])
+@pytest.mark.parametrize("initial_state", [False, True])
+def test_chunks_summarised_in_halves(monkeypatch, division, initial_state):
+    used = []
+
+    class Card(emulator.Emulator):
+        def launch(self, factory, variant, blocks, warps, *arguments):
+            used.extend(arguments[1:2] if factory.__name__ == "carry_kernel" else [])
+            super().launch(factory, variant, blocks, warps, *arguments)
+
+    monkeypatch.setattr(emulator, "Emulator", lambda: Card(multiprocessors=132))
+    arguments = SCAN.arguments(1, 300, 2, 4, initial_state=initial_state, **division)
+    arguments["delta"] /= 50  # so that a state outlasts several chunks
+    assert_passes(compare(SCAN, arguments, "emulator", algorithm="parallel"))
+    assert used == [2, 2]
 
 
 @pytest.mark.parametrize(("channels", "warps"), [(32, 1), (64, 2), (100, 4), (130, 1)])

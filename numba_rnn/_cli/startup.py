@@ -18,6 +18,8 @@ from numba_rnn._cli.measure import Trial, tensors_for, torch
 from numba_rnn._trials.table import TABLE
 entry = TABLE[sys.argv[1]]
 trial = Trial(entry.function, tensors_for(entry, entry.workloads[int(sys.argv[2])]))
+leaf = torch.ones(1, requires_grad=True)
+torch.autograd.grad(leaf, leaf, leaf)  # torch imports sympy here, whatever the op
 began = time.perf_counter()
 trial.with_backward()
 if trial.on_gpu:

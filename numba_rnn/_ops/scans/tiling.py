@@ -30,8 +30,8 @@ def _tuning(recurrence: str, number: str, backward: bool, vectors: bool) -> Tuni
         return Tuning(1, 8, 8, 1)
     if recurrence == "linear_scan":
         return Tuning(1, 16, 4, 3 if backward else 4)
-    if backward:
-        return Tuning(1, 16, 8, 2)
+    if recurrence == "logcumsumexp":
+        return Tuning(1, 16, 8, 2 if backward else 3)
     return Tuning(4, 8, 16, 1) if vectors else Tuning(1, 16, 16, 2)
 
 

@@ -98,8 +98,7 @@ def _grid(
         return Grid(sequences, whole, channels // spans, blocks_per_span, channel_blocks)
 
     def turns(steps: int) -> int:
-        """How many warps the busiest scheduler runs."""
-        return ceil_div(sequences.slots(steps) * channel_blocks, SCHEDULERS * machine.multiprocessors)
+        return _turns(machine, sequences.slots(steps) * channel_blocks)
 
     def duration(steps: int) -> int:
         return turns(steps) * (steps + CHUNK_OVERHEAD)
@@ -116,6 +115,11 @@ def _grid(
         if longest * variant.states <= SPLIT_THRESHOLD or undivided <= split_cost * duration(steps):
             steps = whole
     return Grid(sequences, steps, channels // spans, blocks_per_span, channel_blocks)
+
+
+def _turns(machine: Machine, warps: int) -> int:
+    """How many of them the busiest scheduler runs."""
+    return ceil_div(warps, SCHEDULERS * machine.multiprocessors)
 
 
 def _whole_checkpoints(steps: int) -> int:
@@ -167,16 +171,25 @@ def _carry(
     adjoint: bool,
 ) -> Array:
     """Returns the state, or the adjoint, that enters each chunk, and writes what leaves each sequence to `end`."""
-    slots, (channels, states) = grid.sequences.slots(grid.chunk_steps), inputs.A.shape
-    summaries, entering = (machine.scratch((slots, channels, states), variant.number) for _ in range(2))
-    elapsed = machine.scratch((slots, channels), real_type(variant.number))
+    sequences, (channels, states) = grid.sequences, inputs.A.shape
+    # The first chunk's summary would only serve the initial state's gradient.
+    skipped_steps = grid.chunk_steps if adjoint and end is None else 0
+
+    def duration(parts: int) -> int:
+        steps = grid.chunk_steps // parts
+        busy = sequences.slots(steps) - sequences.seqs * skipped_steps // steps
+        return _turns(machine, max(busy, 1) * grid.channel_blocks) * (steps + CHUNK_OVERHEAD)
+
+    parts = min((1, 2), key=duration)  # halves may share out more evenly
+    finer = grid._replace(chunk_steps=grid.chunk_steps // parts)
+    entering = machine.scratch((sequences.slots(grid.chunk_steps), channels, states), variant.number)
+    summaries = machine.scratch((sequences.slots(finer.chunk_steps), channels, states), variant.number)
+    elapsed = machine.scratch(summaries.shape[:2], real_type(variant.number))
     kernel = cuda_parallel.adjoint_summary_kernel if adjoint else cuda_parallel.state_summary_kernel
-    matrix = inputs.C if adjoint else inputs.B
-    skips_first = adjoint and end is None  # the first chunk's summary would only serve the initial state's gradient
-    summary_arguments = (inputs, source, matrix, summaries, elapsed, skips_first)
-    _launch(machine, kernel, variant, cuda_parallel.TABLE_KINDS, grid, 1, *summary_arguments)
+    summary_arguments = (inputs, source, inputs.C if adjoint else inputs.B, summaries, elapsed, skipped_steps)
+    _launch(machine, kernel, variant, cuda_parallel.TABLE_KINDS, finer, 1, *summary_arguments)
 
     blocks = ceil_div(grid.sequences.seqs * channels * states, cuda_parallel.CARRY_WARPS * WARP)
-    arguments = (grid, adjoint, inputs.A, summaries, elapsed, start, entering, end)
+    arguments = (grid, parts, adjoint, inputs.A, summaries, elapsed, start, entering, end)
     machine.launch(cuda_parallel.carry_kernel, variant, blocks, cuda_parallel.CARRY_WARPS, *arguments)
     return entering

@@ -7,6 +7,7 @@ from ..._cuda.tiles import SWAP_SHAPE, TILE, fetch_tile, unpack_tile, write_tile
 from ..._numerics import LOG2_E
 from .contract import CHECKPOINT_STEPS, Inputs
 from .cuda_parts import (
+    ABREAST,
     RING_SHAPE,
     Grid,
     Variant,
@@ -23,7 +24,6 @@ from .cuda_parts import (
 )
 
 TABLE_KINDS = 2
-ABREAST = 8  # states in one round of the loop, so that one's latencies hide behind the others' work
 
 
 def forward_kernel(variant: Variant) -> Kernel:

@@ -6,7 +6,7 @@ enters each chunk, the sequential kernels run on all chunks at once.
 """
 
 from ..._cuda.activations import sigmoid
-from ..._cuda.chunks import first_slot
+from ..._cuda.chunks import first_slot, quotient
 from ..._cuda.language import Array, Kernel, SharedMemory, cuda
 from ..._cuda.primitives import conjugate, exp2, load, store
 from ..._cuda.tiles import SWAP_SHAPE, TILE, fetch_tile, unpack_tile
@@ -59,7 +59,7 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
         matrix: Array,
         summaries: Array,
         elapsed: Array,
-        skips_first: bool,
+        skipped_steps: int,
     ) -> None:
         """A block is one warp. `source` and `matrix` are u and B, or for the adjoint the cotangent of y and C."""
         slot, _block, strip = find_work(grid)
@@ -71,7 +71,7 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
         rates, values = table[0], table[1]
         dt, drive, gate = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
 
-        tiles = 0 if skips_first and strip.chunk.first_step == 0 else (strip.chunk.steps + TILE - 1) // TILE
+        tiles = 0 if strip.chunk.first_step < skipped_steps else (strip.chunk.steps + TILE - 1) // TILE
         step = max(tiles - 1, 0) * TILE if adjoint else 0
         next_source = fetch_tile(source, strip, step, source_time_last)
         next_delta = fetch_tile(inputs.delta, strip, step, delta_time_last)
@@ -115,9 +115,20 @@ def carry_kernel(variant: Variant) -> Kernel:
     real, number = variant.scalars
 
     def selective_scan_carry(
-        grid: Grid, adjoint: bool, A: Array, summaries: Array, elapsed: Array, start: Array, entering: Array, end: Array
+        grid: Grid,
+        parts: int,
+        adjoint: bool,
+        A: Array,
+        summaries: Array,
+        elapsed: Array,
+        start: Array,
+        entering: Array,
+        end: Array,
     ) -> None:
-        """A thread carries one state of one channel of one sequence from `start` to `end`, chunk by chunk."""
+        """A thread carries one state of one channel of one sequence from `start` to `end`, chunk by chunk.
+
+        Each chunk of the grid was summarised in `parts` parts.
+        """
         item = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
         channels, states = A.shape
         sequence, channel, state = item // (channels * states), item // states % channels, item % states
@@ -128,11 +139,15 @@ def carry_kernel(variant: Variant) -> Kernel:
         value = number(load(start, (sequence, channel, state), True))
         first = first_slot(grid.sequences, sequence, grid.chunk_steps)
         count = first_slot(grid.sequences, sequence + 1, grid.chunk_steps) - first
+        first_part = first_slot(grid.sequences, sequence, quotient(grid.chunk_steps, parts))
+        end_part = first_slot(grid.sequences, sequence + 1, quotient(grid.chunk_steps, parts))
         for i in range(count):
-            slot = first + (count - 1 - i if adjoint else i)
-            store(entering, (slot, channel, state), value, True)
-            decay = exp2(load(elapsed, (slot, channel), True) * rate)
-            value = decay * value + load(summaries, (slot, channel, state), True)
+            chunk = count - 1 - i if adjoint else i
+            store(entering, (first + chunk, channel, state), value, True)
+            for k in range(parts):
+                part = first_part + chunk * parts + (parts - 1 - k if adjoint else k)
+                decay = exp2(load(elapsed, (part, channel), part < end_part) * rate)
+                value = decay * value + load(summaries, (part, channel, state), part < end_part)
         store(end, (sequence, channel, state), value, True)
 
     return Kernel(selective_scan_carry, max_warps=CARRY_WARPS)

@@ -20,7 +20,7 @@ from ..._interop.dtypes import real_type
 from ..._interop.sequences import Sequences
 from .contract import CHECKPOINT_STEPS
 
-ABREAST = 4  # states in one round of a loop, so that one's latencies hide behind the others' work
+ABREAST = 8  # states in one round of a loop, so that one's latencies hide behind the others' work
 HALF_TILE = TILE // 2
 RING_SHAPE = (TILE, PITCH)
 
@@ -196,9 +196,10 @@ def advance_ring(
     """Takes a ring of states through a tile, with no output; or, if `adjoint`, their adjoints back through it."""
     lane = cuda.threadIdx.x & (WARP - 1)
     weights, h = cuda.local.array(TILE, values.dtype), cuda.local.array(ABREAST, values.dtype)
-    for turn in range(0, ring, ABREAST):
+    abreast = min(ring, ABREAST)
+    for turn in range(0, ring, abreast):
         row = first + turn
-        for k in range(ABREAST):
+        for k in range(abreast):
             h[k], rate = values[row + k, lane], rates[row + k, lane]
             read_state(weights, shared, matrix, strip, first, state_at(turn + k, skew, ring), constant)
             if adjoint:
@@ -207,5 +208,5 @@ def advance_ring(
             else:
                 for i in range(TILE):
                     h[k] = exp2(dt[i] * rate) * h[k] + drive[i] * weights[i]
-        for k in range(ABREAST):
+        for k in range(abreast):
             values[row + k, lane] = h[k]
