@@ -1,7 +1,7 @@
 """cumsum, logcumsumexp and the linear scan, on every back end and algorithm, against the reference.
 
 The edges are: 8 or 16 steps a thread; 64 a checkpoint; tiles of 32 to 2,048; 32 columns a warp, and vectors of them;
-2, 8 or 32 lanes along a contiguous axis, changing after 32 and 256 steps; on the CPU, 16 or 256 columns a task.
+2, 8 or 32 lanes along a contiguous axis, changing after 32 and 256 steps; on the CPU, 16 to 1,024 columns a task.
 """
 
 from itertools import pairwise
@@ -39,6 +39,7 @@ CASES = {
     "padded-rows": ((3, 40, 12), {}),
     "few-columns": ((1, 1100, 3), dict(reverse=True)),
     "many-columns": ((1, 3, 257), {}),
+    "more-columns": ((1, 2, 1028), {}),
     "time-last": ((2, 130, 9), dict(time_last=True, reverse=True)),
     "packed": ((1, 330, 17), dict(cu_seqlens=[0, 0, 1, 200, 200, 265, 330, 330])),
     "packed-reversed": ((1, 330, 17), dict(cu_seqlens=[0, 65, 130, 330], reverse=True)),

@@ -162,9 +162,9 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = Fal
 def keep_freed_memory() -> None:
     """Stops glibc from handing freed blocks back. It does so by chance, and page faults then double a time."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, map_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(map_threshold, 2**25)  # the most that it takes
+        trim_threshold, most_mappings = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 def ceilings(device: str) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """The scans on the CPU: brings the arrays to the working type, and runs the kernels on several threads."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..._interop.columns import host_view, is_densest
 from ..._interop.dtypes import working_type
 from ..._interop.sequences import Sequences
 from .contract import CHECKPOINT_STEPS, Options, in_columns, pair, shared_axes, with_gate
-from .cpu_kernels import Settings, backward_kernel, forward_kernel
+from .cpu_kernels import WIDEST, Settings, backward_kernel, forward_kernel
 
 NARROW = 16  # columns in a task when the axis is contiguous, so that each is a stream of its own
 
@@ -27,7 +28,7 @@ def forward(
         sequences, options.axis, RANK, host_view, a, along, states
     )
     kernel, settings = forward_kernel(options.recurrence, number), _settings(sequences, keeps=kept[0] is not None)
-    _run(machine, kernel, settings, sequences, y, *kept_views, final, x, a, initial)
+    _run(machine, kernel, WIDEST, settings, sequences, y, *kept_views, final, x, a, initial)
     for output, value in zip(outputs, results, strict=False):
         deliver(output, value)
 
@@ -58,7 +59,7 @@ def backward(
         sequences, options.axis, RANK, host_view, a, along, states
     )
     kernel, settings = backward_kernel(options.recurrence, number), _settings(sequences, steady=steady)
-    _run(machine, kernel, settings, sequences, d_x, d_a, d_initial, x, a, initial, *kept, d_y, d_final)
+    _run(machine, kernel, WIDTH, settings, sequences, d_x, d_a, d_initial, x, a, initial, *kept, d_y, d_final)
 
     if shared:
         with np.errstate(invalid="ignore"):
@@ -79,11 +80,15 @@ def _settings(sequences: Sequences, keeps: bool = False, steady: bool = False) -
     return Settings(-1 if sequences.reverse else 1, sequences.cu_seqlens is not None, keeps, steady)
 
 
-def _run(machine: Threads, kernel: Any, settings: Settings, sequences: Sequences, model: Any, *others: Any) -> None:
+def _run(
+    machine: Threads, kernel: Any, widest: int, settings: Settings, sequences: Sequences, model: Any, *others: Any
+) -> None:
     """An array that is None becomes one number, seen at every index: zero to read, or a place to throw writes."""
     shape = (*model.shape[:-1], max(sequences.time, sequences.seqs))
     arrays = [host_view(np.zeros(1, model.dtype), shape, (0,) * len(shape)) if a is None else a for a in others]
-    width = NARROW if is_densest(model, model.ndim - 1) else WIDTH
+    width = NARROW if is_densest(model, model.ndim - 1) else widest
+    while width > WIDTH and sequences.seqs * math.prod(model.shape[1:-1]) < machine.count * width:
+        width //= 2
     run_on_columns(
         machine, kernel, sequences.seqs, width, (settings, sequences.spans(CHECKPOINT_STEPS)), model, *arrays
     )

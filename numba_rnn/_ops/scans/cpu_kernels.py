@@ -13,12 +13,13 @@ from numba import types
 
 from ..._cpu.columns import RANK, WIDTH, find_block, gather, lines, scatter
 from ..._cpu.jit import array, compile_kernel, helper
-from ..._cpu.primitives import copy_row, exp2, log1p, stack_array
+from ..._cpu.primitives import as_contiguous, copy_row, exp2, log1p, stack_array
 from ..._interop.dtypes import working_type
 from ..._numerics import LOG2_E
 from .contract import CHECKPOINT_STEPS
 
 STEPS = 16  # of a forward tile
+WIDEST = 4 * WIDTH  # columns of a forward task: memory streams best in whole rows
 
 Array = np.ndarray
 
@@ -70,8 +71,13 @@ def forward_kernel(recurrence: str, name: str) -> Callable[..., None]:
         first: int, end: int, width: int, settings: Settings, spans: Array,
         y: Array, kept_states: Array, kept_peaks: Array, final: Array, x: Array, a: Array, initial: Array,
     ) -> None:  # fmt: skip
-        gates, tile = stack_array(STEPS, WIDTH, number), stack_array(STEPS, WIDTH, number)
-        state, peak, direction = stack_array(1, WIDTH, double)[0], stack_array(1, WIDTH, number)[0], settings.direction
+        gates, tile = stack_array(STEPS, WIDEST, number), stack_array(STEPS, WIDEST, number)
+        results = stack_array(STEPS, WIDEST, number)
+        state, peak, direction = (
+            stack_array(1, WIDEST, double)[0],
+            stack_array(1, WIDEST, number)[0],
+            settings.direction,
+        )
         for task in range(first, end):
             block = find_block(task, x.shape, width)
             row, origin, length = spans[block.sequence, 0], spans[block.sequence, 1], spans[block.sequence, 2]
@@ -79,6 +85,9 @@ def forward_kernel(recurrence: str, name: str) -> Callable[..., None]:
             copy_row(state, lines(initial, row, block)[:, own])
             for w in range(count):
                 peak[w] = -np.inf
+            xs, all_gates, ys = lines(x, row, block), lines(a, row, block), lines(y, row, block)
+            # Contiguous columns need no tiles, and then memory and arithmetic overlap.
+            in_place = xs.strides[0] == ys.strides[0] == x.itemsize and (not linear or a.strides[3] == x.itemsize)
 
             for step in range(0, length, STEPS):
                 position, steps = origin + direction * step, min(length - step, STEPS)
@@ -86,18 +95,24 @@ def forward_kernel(recurrence: str, name: str) -> Callable[..., None]:
                     copy_row(lines(kept_states, row, block)[:, _checkpoint(position, direction)], state[:count])
                     if logarithmic:
                         copy_row(lines(kept_peaks, row, block)[:, _checkpoint(position, direction)], peak[:count])
-                gather(tile, lines(x, row, block), position, direction, steps)
-                if linear:
-                    gather(gates, lines(a, row, block), position, direction, steps)
+                if not in_place:
+                    gather(tile, xs, position, direction, steps)
+                    if linear:
+                        gather(gates, all_gates, position, direction, steps)
                 for t in range(steps):
+                    at = position + direction * t
+                    values = as_contiguous(xs[:, at]) if in_place else tile[t]
+                    gate = as_contiguous(all_gates[:, at]) if in_place else gates[t]
+                    out = as_contiguous(ys[:, at]) if in_place else results[t]
                     for w in range(count):
                         if logarithmic:
-                            state[w], peak[w] = _add_exponential(state[w], peak[w], tile[t, w])
-                            tile[t, w] = peak[w] + log1p(number(state[w]))
+                            state[w], peak[w] = _add_exponential(state[w], peak[w], values[w])
+                            out[w] = peak[w] + log1p(number(state[w]))
                         else:
-                            state[w] = (gates[t, w] * state[w] if linear else state[w]) + tile[t, w]
-                            tile[t, w] = state[w]
-                scatter(lines(y, row, block), tile, position, direction, steps)
+                            state[w] = (gate[w] * state[w] if linear else state[w]) + values[w]
+                            out[w] = state[w]
+                if not in_place:
+                    scatter(ys, results, position, direction, steps)
             if linear:
                 copy_row(lines(final, row, block)[:, own], state[:count])
 
