@@ -14,7 +14,7 @@ from .._trials.entry import RECORDED_ON, Entry, Times, Workload
 from .._trials.table import TABLE
 from . import system
 from .main import UsageError
-from .measure import Trial, ceilings, keep_freed_memory, resized, tensors_for, with_time_last
+from .measure import Trial, ceilings, resized, tensors_for, with_time_last
 from .startup import startup_seconds
 
 FORMAT_VERSION = 1
@@ -25,8 +25,6 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         _check_destination(options.json)
     device = system.torch_device(options.device)
-    if device == "cpu":
-        keep_freed_memory()
     processor = f"{system.processor()}, {torch.get_num_threads()} threads"
     hardware, limits = torch.cuda.get_device_name() if device == "cuda" else processor, ceilings(device)
     print(f"{hardware}; a copy moves {limits[0] / 1e9:,.0f} GB/s. Times are ms, forward / forward + backward.")

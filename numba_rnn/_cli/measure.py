@@ -1,8 +1,6 @@
 """The benchmark's method: accuracy, time and memory of one call on torch tensors."""
 
-import ctypes
 import math
-import platform
 import statistics
 import time
 import tracemalloc
@@ -157,14 +155,6 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = Fal
     while len(seconds) < RUNS and time.perf_counter() < deadline:
         seconds.append(run(calls))
     return statistics.median(seconds) * 1000
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing freed blocks back. It does so by chance, and page faults then double a time."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mappings = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 def ceilings(device: str) -> tuple[float, float]:

@@ -65,25 +65,6 @@ def copy_row(target: Any, source: Any) -> None:
             target[i] = source[i]
 
 
-@intrinsic
-def _prefetch(typing: Any, array: Any, offset: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start, word = context.make_array(array)(context, builder, arguments[0]).data, ir.IntType(32)
-        address = builder.gep(builder.bitcast(start, cgutils.voidptr_t), [arguments[1]])
-        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-        instruction = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(instruction, [address, word(0), word(3), word(1)])  # data, to be read, into every cache
-
-    return types.void(array, types.int64), codegen
-
-
-@helper
-def prefetch_row(row: Any, offset: int) -> None:
-    """Warms the cache with what lies `offset` bytes after a short, contiguous row. That need not be valid memory."""
-    for line in range(0, len(row) * row.itemsize, 64):
-        _prefetch(row, offset + line)
-
-
 def exp2(x: Any) -> Any:
     """2 ** x, real or complex. In float32 it is good to 2 ulp, and flushes subnormals."""
     return np.exp2(x)

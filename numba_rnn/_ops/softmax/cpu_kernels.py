@@ -1,6 +1,6 @@
 """Softmax's CPU kernels. Vector instructions run along the axis where it is contiguous, and else across the columns.
 
-Sums are double precision. Backward divides by the sum of y, for the reason that the GPU's kernels give.
+Long sums are double precision. Backward divides by the sum of y, for the reason that the GPU's kernels give.
 """
 
 import functools
@@ -12,8 +12,10 @@ from numba import types
 
 from ..._cpu.columns import RANK, WIDTH, find_block, lines
 from ..._cpu.jit import array, compile_kernel, helper
-from ..._cpu.primitives import as_contiguous, copy_row, exp2, maximum, prefetch_row, stack_array
+from ..._cpu.primitives import as_contiguous, copy_row, exp2, maximum, stack_array
 from ..._numerics import LOG2_E
+
+PIECE = 256
 
 Array = np.ndarray
 
@@ -26,6 +28,18 @@ def _weight(x: Any, peak: Any) -> Any:
 @helper
 def _mean(weighted: float, total: float) -> float:
     return 0.0 if total == 0 else weighted / total
+
+
+@helper
+def _sums(y: Array, d: Array) -> tuple[float, float]:
+    """Of y * d and of y. Short pieces are added in the arrays' own type, which is faster."""
+    weighted, total = 0.0, 0.0
+    for start in range(0, len(y), PIECE):
+        weighted_piece = total_piece = y.dtype.type(0)
+        for t in range(np.uintp(start), np.uintp(min(start + PIECE, len(y)))):
+            weighted_piece, total_piece = weighted_piece + y[t] * d[t], total_piece + y[t]
+        weighted, total = weighted + weighted_piece, total + total_piece
+    return weighted, total
 
 
 @functools.cache
@@ -46,16 +60,11 @@ def kernel(name: str, backward: bool, contiguous: bool) -> Callable[..., None]:
                 statistic[row] = peak
             for row in range(len(sources)):
                 values, results, peak = as_contiguous(sources[row]), as_contiguous(targets[row]), statistic[row]
-                if width > 1:  # the next task's memory arrives during this one's exponentials
-                    prefetch_row(values, width * sources.strides[0])
-                    prefetch_row(results, width * targets.strides[0])
                 for t in range(length):
                     results[t] = _weight(values[t], peak)
             for row in range(len(sources)):
-                results, total = as_contiguous(targets[row]), 0.0
-                for t in range(length):
-                    total += results[t]
-                statistic[row] = 1 / total
+                results = as_contiguous(targets[row])
+                statistic[row] = 1 / _sums(results, results)[1]
             for row in range(len(sources)):
                 results, scale = as_contiguous(targets[row]), statistic[row]
                 for t in range(length):
@@ -67,13 +76,7 @@ def kernel(name: str, backward: bool, contiguous: bool) -> Callable[..., None]:
             sources, cotangents, targets = lines(x, 0, block), lines(d_y, 0, block), lines(out, 0, block)
             for row in range(len(sources)):
                 y, d, results = as_contiguous(sources[row]), as_contiguous(cotangents[row]), as_contiguous(targets[row])
-                if width > 1:
-                    prefetch_row(y, width * sources.strides[0])
-                    prefetch_row(d, width * cotangents.strides[0])
-                    prefetch_row(results, width * targets.strides[0])
-                weighted, total = 0.0, 0.0
-                for t in range(len(y)):
-                    weighted, total = weighted + y[t] * d[t], total + y[t]
+                weighted, total = _sums(y, d)
                 mean = real(_mean(weighted, total))
                 for t in range(len(y)):
                     results[t] = y[t] * (d[t] - mean)
