@@ -74,6 +74,20 @@ def to_torch(arguments, device="cpu"):
     return {name: tensor(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
 
 
+def training_step(entry, arguments, **options):
+    """An op's outputs on tensors, and then its gradients for cotangents equal to those outputs."""
+    import torch
+
+    outputs = list(accuracy.by_name(entry.function(**arguments, **options)).values())
+    leaves = [value for value in arguments.values() if getattr(value, "requires_grad", False)]
+    values = [output.detach() for output in outputs]
+    return *values, *torch.autograd.grad(outputs, leaves, values)
+
+
+def same_bits(first, second):
+    return all(one.equal(other) for one, other in zip(first, second, strict=True))
+
+
 def run_python(code, without=(), **options):
     """Runs `code` in a new process, in which the modules `without` cannot be imported."""
     hide = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n"

@@ -5,7 +5,7 @@ import gc
 import numpy as np
 import pytest
 import torch
-from helpers import SCAN, assert_close, assert_passes, to_backend, to_torch
+from helpers import SCAN, assert_close, assert_passes, same_bits, to_backend, to_torch, training_step
 
 import numba_rnn as nr
 from numba_rnn._interop import execute
@@ -14,16 +14,6 @@ from numba_rnn._trials.accuracy import compare, results
 pytestmark = pytest.mark.gpu
 FULL = dict(gated=True, initial_state=True)
 algorithms = pytest.mark.parametrize("algorithm", SCAN.algorithms)
-
-
-def training_step(arguments, **options):
-    y, state = nr.selective_scan(**arguments, **options)
-    leaves = [value for value in arguments.values() if getattr(value, "requires_grad", False)]
-    return y.detach(), state.detach(), *torch.autograd.grad([y, state], leaves, [y.detach(), state.detach()])
-
-
-def same_bits(first, second):
-    return all(torch.equal(*pair) for pair in zip(first, second, strict=True))
 
 
 @algorithms
@@ -35,8 +25,8 @@ def test_many_blocks_and_chunks(algorithm, options):
 @algorithms
 def test_runs_repeat_bit_for_bit(algorithm):
     arguments = to_torch(SCAN.arguments(8, 1000, 520, 16, **FULL), "cuda")
-    first = training_step(arguments, algorithm=algorithm)
-    assert all(same_bits(first, training_step(arguments, algorithm=algorithm)) for _ in range(10))
+    first = training_step(SCAN, arguments, algorithm=algorithm)
+    assert all(same_bits(first, training_step(SCAN, arguments, algorithm=algorithm)) for _ in range(10))
 
 
 @algorithms
@@ -56,7 +46,7 @@ def test_more_than_two_billion_elements(time_last, algorithm):
         pytest.skip("needs 34 GiB of free GPU memory")
     small, copies = to_torch(SCAN.arguments(1, 8200, 64, 4), "cuda"), 4096
     small |= {name: small[name].detach().bfloat16().requires_grad_() for name in ("u", "delta")}
-    expected = training_step(small, algorithm="sequential")
+    expected = training_step(SCAN, small, algorithm="sequential")
 
     def tiled(name):
         tensor = small[name].detach()
@@ -86,12 +76,15 @@ def tiled_like(small, large):
 @algorithms
 def test_side_stream(algorithm):
     arguments = to_torch(SCAN.arguments(2, 200, 70, 4, **FULL), "cuda")
-    expected, late = training_step(arguments, algorithm=algorithm), torch.zeros_like(arguments["u"], requires_grad=True)
+    expected, late = (
+        training_step(SCAN, arguments, algorithm=algorithm),
+        torch.zeros_like(arguments["u"], requires_grad=True),
+    )
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)  # a kernel on any other stream would run now, and see zeros
         late.detach().copy_(arguments["u"].detach())
-        found = training_step(arguments | dict(u=late), algorithm=algorithm)
+        found = training_step(SCAN, arguments | dict(u=late), algorithm=algorithm)
     torch.cuda.synchronize()
     assert same_bits(found, expected)
 
@@ -100,9 +93,9 @@ def test_side_stream(algorithm):
 def test_graph_replay_follows_new_values_and_boundaries(algorithm):
     captured = to_torch(SCAN.arguments(1, 200, 70, 4, **FULL, cu_seqlens=[0, 50, 200]), "cuda")
     fresh = to_torch(SCAN.arguments(1, 200, 70, 4, **FULL, cu_seqlens=[0, 133, 200], seed=1), "cuda")
-    expected, graph = training_step(fresh, algorithm=algorithm), torch.cuda.CUDAGraph()
+    expected, graph = training_step(SCAN, fresh, algorithm=algorithm), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        found = training_step(captured, algorithm=algorithm)
+        found = training_step(SCAN, captured, algorithm=algorithm)
     for name, value in fresh.items():
         if isinstance(value, torch.Tensor):
             captured[name].detach().copy_(value.detach())
@@ -131,7 +124,7 @@ def test_boundaries_on_the_device_are_read_once_for_each_change(monkeypatch):
     arguments, reads = to_torch(SCAN.arguments(1, 9, 2, 4, cu_seqlens=[0, 4, 9]), "cuda"), []
     monkeypatch.setattr(execute, "check_values", lambda *given, check=execute.check_values: reads.append(check(*given)))
     for _ in range(3):
-        training_step(arguments)
+        training_step(SCAN, arguments)
     assert len(reads) == 1
     arguments["cu_seqlens"][1] = 10
     with pytest.raises(ValueError, match="cu_seqlens falls from 10 to 9"):
@@ -143,10 +136,12 @@ def test_boundaries_on_the_device_are_read_once_for_each_change(monkeypatch):
 
 def test_boundaries_on_the_host_and_no_synchronisation():
     arguments = to_torch(SCAN.arguments(1, 9, 2, 4, cu_seqlens=[0, 4, 9]), "cuda")
-    expected = training_step(arguments)
+    expected = training_step(SCAN, arguments)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        found = [training_step(arguments | dict(cu_seqlens=edges)) for edges in (arguments["cu_seqlens"], [0, 4, 9])]
+        found = [
+            training_step(SCAN, arguments | dict(cu_seqlens=edges)) for edges in (arguments["cu_seqlens"], [0, 4, 9])
+        ]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(same_bits(each, expected) for each in found)
@@ -168,7 +163,7 @@ def test_nothing_is_copied_between_devices():
 @pytest.mark.parametrize("shape", [(0, 3, 2, 4), (2, 0, 3, 4), (2, 3, 0, 4), (2, 3, 2, 0)])
 def test_empty_tensors(shape):
     arguments = SCAN.arguments(*shape, **FULL)
-    found, expected = (training_step(to_torch(arguments, device)) for device in ("cuda", "cpu"))
+    found, expected = (training_step(SCAN, to_torch(arguments, device)) for device in ("cuda", "cpu"))
     assert_close({i: tensor.cpu() for i, tensor in enumerate(found)}, dict(enumerate(expected)))
 
 

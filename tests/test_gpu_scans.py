@@ -3,10 +3,21 @@
 import numpy as np
 import pytest
 import torch
-from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, SOFTMAX, assert_close, assert_passes, for_entries, to_torch
+from helpers import (
+    CUMSUM,
+    LINEAR,
+    LOGCUMSUMEXP,
+    SOFTMAX,
+    assert_close,
+    assert_passes,
+    for_entries,
+    same_bits,
+    to_torch,
+    training_step,
+)
 
 import numba_rnn as nr
-from numba_rnn._trials.accuracy import by_name, compare
+from numba_rnn._trials.accuracy import compare
 
 pytestmark = pytest.mark.gpu
 every_op = for_entries(CUMSUM, LOGCUMSUMEXP, SOFTMAX, LINEAR)
@@ -15,17 +26,6 @@ SHORT, LONG = (2, 100, 64), (1, 20_000, 64)  # one launch, and two
 
 def arguments_of(entry, shape, **options):
     return entry.arguments(*shape, **options, **({} if entry is LINEAR else dict(axis=1)))
-
-
-def training_step(entry, arguments):
-    outputs = list(by_name(entry.function(**arguments)).values())
-    leaves = [value for value in arguments.values() if getattr(value, "requires_grad", False)]
-    values = [output.detach() for output in outputs]
-    return *values, *torch.autograd.grad(outputs, leaves, values)
-
-
-def same_bits(first, second):
-    return all(torch.equal(*pair) for pair in zip(first, second, strict=True))
 
 
 @every_op
