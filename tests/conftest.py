@@ -13,6 +13,25 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
 
 
+@pytest.fixture
+def card(monkeypatch):
+    """Call it to change what the emulator takes itself for."""
+    from numba_rnn._cuda import emulator
+
+    original = emulator.Emulator
+    return lambda **traits: monkeypatch.setattr(emulator, "Emulator", lambda tf32: original(**dict(tf32=tf32) | traits))
+
+
+@pytest.fixture
+def tf32():
+    """Turns torch's TF32 on."""
+    import torch
+
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """A torch device."""

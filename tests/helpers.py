@@ -10,6 +10,7 @@ from numba_rnn._trials.table import TABLE
 
 SCAN, LINEAR, SOFTMAX = TABLE["selective_scan"], TABLE["linear_scan"], TABLE["softmax"]
 CUMSUM, LOGCUMSUMEXP = TABLE["cumsum"], TABLE["logcumsumexp"]
+RNN = TABLE["rnn"]
 KERNEL_BACKENDS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Every way that the shipped code can compute an op: (backend, algorithm).
 PATHS = [
@@ -19,6 +20,7 @@ PATHS = [
     pytest.param("cuda", "sequential", marks=pytest.mark.gpu),
     pytest.param("cuda", "parallel", marks=pytest.mark.gpu),
 ]
+every_backend = pytest.mark.parametrize("backend", ["cpu", *KERNEL_BACKENDS])
 every_path = pytest.mark.parametrize(("backend", "algorithm"), PATHS)
 
 
@@ -39,13 +41,16 @@ def assert_passes(deviations):
     assert [str(found) for found in deviations if not found.passes] == []
 
 
-def assert_close(actual, expected, number="float32"):
+def assert_close(actual, expected, number="float32", operand="float64"):
     """Applies the tolerance rule to two arrays or tensors, or to two dicts of them."""
     if not isinstance(expected, dict):
         actual, expected = {"value": actual}, {"value": expected}
     assert actual.keys() == expected.keys()
     assert_passes(
-        [accuracy.deviation(name, detached(actual[name]), detached(expected[name]), number) for name in expected]
+        [
+            accuracy.deviation(name, detached(actual[name]), detached(expected[name]), number, operand)
+            for name in expected
+        ]
     )
 
 

@@ -24,11 +24,11 @@ def launches(monkeypatch):
 
         class Recorder(emulator.Emulator):
             def launch(self, factory, variant, blocks, warps, *arguments):
-                assert warps * factory(variant).shared_bytes_per_warp <= self.shared_bytes
+                assert factory(variant).shared_bytes(warps) <= self.shared_bytes
                 seen.append((factory, variant, warps, arguments))
 
         with monkeypatch.context() as patch:
-            patch.setattr(emulator, "Emulator", lambda: Recorder(*CARDS[capability]))
+            patch.setattr(emulator, "Emulator", lambda tf32: Recorder(*CARDS[capability], capability, tf32))
             if backward:
                 result, pullback = nr.vjp(op, **arguments, backend="emulator", **options)
                 pullback(by_name(result)["output"])
@@ -190,7 +190,7 @@ def test_chunks_summarised_in_halves(monkeypatch, division, initial_state):
             used.extend(arguments[1:2] if factory.__name__ == "carry_kernel" else [])
             super().launch(factory, variant, blocks, warps, *arguments)
 
-    monkeypatch.setattr(emulator, "Emulator", lambda: Card(multiprocessors=132))
+    monkeypatch.setattr(emulator, "Emulator", lambda tf32: Card(multiprocessors=132))
     arguments = SCAN.arguments(1, 300, 2, 4, initial_state=initial_state, **division)
     arguments["delta"] /= 50  # so that a state outlasts several chunks
     assert_passes(compare(SCAN, arguments, "emulator", algorithm="parallel"))
@@ -206,6 +206,6 @@ def test_backward_block_widths(monkeypatch, channels, warps):
             used[factory.__name__] = warps
             super().launch(factory, variant, blocks, warps, *arguments)
 
-    monkeypatch.setattr(emulator, "Emulator", lambda: Card(multiprocessors=4, shared_bytes=227 * 1024))
+    monkeypatch.setattr(emulator, "Emulator", lambda tf32: Card(multiprocessors=4, shared_bytes=227 * 1024))
     assert_passes(compare(SCAN, SCAN.arguments(3, 3, channels, 9), "emulator"))
     assert used["backward_kernel"] == warps

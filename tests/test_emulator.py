@@ -12,7 +12,7 @@ ROW = SHARED.array((32,), np.float32)
 
 
 def launch(function, *arguments, blocks=1, warps=2, machine=None):
-    (machine or Emulator()).launch(lambda _: Kernel(function, SHARED.bytes_per_warp), None, blocks, warps, *arguments)
+    (machine or Emulator()).launch(lambda _: Kernel(function, SHARED), None, blocks, warps, *arguments)
 
 
 @pytest.mark.parametrize(("shift", "message"), [(1, r"thread 63: index \(64,\)"), (-1, r"thread 0: index \(-1,\)")])

@@ -176,7 +176,7 @@ def vector_kernel(number):
         read_vector(values, rows(1 - (thread >> 5)), (thread & 31, 4), 8)
         store_run(target, (thread, 0), 1, 1, 8, 8, values)
 
-    return Kernel(swap_with_other_warp, shared.bytes_per_warp, max_warps=2)
+    return Kernel(swap_with_other_warp, shared, max_warps=2)
 
 
 @pytest.mark.parametrize("dtype", WORKING)
@@ -292,7 +292,7 @@ def tile_kernel(time_last):
             store_run(seen, (step, lane), 0, 1, TILE, TILE, values)
             write_tile(target, strip, step, values, time_last, swap(0))
 
-    return Kernel(move, shared.bytes_per_warp, max_warps=1)
+    return Kernel(move, shared, max_warps=1)
 
 
 @pytest.mark.parametrize("time_last", [False, True])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, SCAN, SOFTMAX, run_python
+from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SOFTMAX, run_python
 
 from numba_rnn._trials.accuracy import by_name, random_like
 
@@ -31,6 +31,8 @@ def test_selective_scan_backward_matches_finite_differences(shape, options):
         (LINEAR, (2, 5, 3), dict(initial_state=True, lengths=[3, 0])),
         (LINEAR, (1, 6, 2, 3), dict(gate_shape=(6, 2, 1), cu_seqlens=[0, 2, 2, 6], reverse=True)),
         (LINEAR, (2, 5, 3), dict(dtype="complex128", gate_shape=(3,), initial_state=True)),
+        (RNN, (2, 5, 4, 3), dict(input_heads=2, initial_state=True, lengths=[3, 0])),
+        (RNN, (1, 6, 4, 3), dict(weight_heads=2, initial_state=True, cu_seqlens=[0, 2, 2, 6], reverse=True)),
     ],
 )
 def test_backward_matches_finite_differences(entry, shape, options):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._trials.accuracy import operand_of
 from .._trials.entry import RECORDED_ON, Entry, Times, Workload
 from .._trials.table import TABLE
 from . import system
@@ -72,20 +73,24 @@ def _run_workload(
     bandwidth, exponentials = limits
     floor = max(trial.forward_bytes() / bandwidth, entry.exponentials(workload) / exponentials) * 1000
     expected = trial.oracle()
-    if _measure(record, trial, expected, floor):
+    if _measure(record, entry, trial, expected, floor):
+        if entry.bound_by_latency:
+            step = Times(*(1e6 * ms / workload.shape[entry.time_axis] for ms in record["ms"].values()))
+            record["ns_per_step"] = step._asdict()
+            print(f"  each step   {_pair(step)} ns")
         _time_peers(record, entry, workload, trial)
         _recall_peer(record, workload)
         if scaling:
             _time_other_sizes(record, entry, workload, trial)
     if workload.also_time_last:
         record = new_record(time_last=True)
-        if _measure(record, with_time_last(entry, trial), expected, floor):
+        if _measure(record, entry, with_time_last(entry, trial), expected, floor):
             _recall_peer(record, workload)
 
 
-def _measure(record: Record, trial: Trial, expected: list[torch.Tensor], floor: float) -> bool:
+def _measure(record: Record, entry: Entry, trial: Trial, expected: list[torch.Tensor], floor: float) -> bool:
     """Times the trial if it is accurate, and says whether it was."""
-    found = trial.accuracy(expected)
+    found = trial.accuracy(expected, operand_of(entry, trial.arguments))
     error = found.error if math.isfinite(found.error) else None
     record.update(accurate=found.passes, worst_error=dict(tensor=found.tensor, error=error, limit=found.limit))
     print(f"  accuracy    {'ok' if found.passes else 'MISMATCH, so not timed'}; worst is {found}")
@@ -107,7 +112,7 @@ def _report_peer(record: Record, name: str, theirs: Times, note: str = "", **det
 
 def _time_peers(record: Record, entry: Entry, workload: Workload, trial: Trial) -> None:
     for peer in entry.peers:
-        if workload.device in peer.devices and importlib.util.find_spec(peer.module):
+        if workload.device in peer.devices and peer.serves(workload) and importlib.util.find_spec(peer.module):
             try:
                 times = Trial(*peer.prepare(trial.arguments)).times(peer.module != "torch", peer.differentiable)
                 _report_peer(record, peer.name, times, measured_in_this_run=True)
@@ -125,9 +130,13 @@ def _recall_peer(record: Record, workload: Workload) -> None:
 
 
 def _time_other_sizes(record: Record, entry: Entry, workload: Workload, trial: Trial) -> None:
-    outer, (time, channels, *rest) = workload.shape[: entry.time_axis], workload.shape[entry.time_axis :]
-    sizes = {"just off": (*outer, time + 1, channels + 8, *rest), "ten times": (*outer, 10 * time, channels, *rest)}
-    for name, shape in sizes.items():
+    time, channels = workload.shape[entry.time_axis], workload.shape[entry.channel_axis]
+    changes = {
+        "just off": {entry.time_axis: time + 1, entry.channel_axis: channels + 8},
+        "ten times": {entry.time_axis: 10 * time},
+    }
+    for name, change in changes.items():
+        shape = tuple(change.get(axis, size) for axis, size in enumerate(workload.shape))
         try:
             other = resized(entry, workload, trial, shape)
             times, memory = _ratio(other.times(), record), other.peak_mebibytes() / record["peak_mib"]

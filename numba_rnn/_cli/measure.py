@@ -91,7 +91,7 @@ class Trial:
         arguments = self.arguments | doubles | dict(backend="cpu" if self.on_gpu else "reference")
         return [t.detach() for t in Trial(self.function, arguments, self.cotangent.double().cpu()).with_backward()]
 
-    def accuracy(self, expected: list[torch.Tensor]) -> Deviation:
+    def accuracy(self, expected: list[torch.Tensor], operand: str) -> Deviation:
         """The worst of the output, with and without gradients, and the gradients."""
         for _ in range(2):  # the second call takes the same way as the timed ones
             with torch.no_grad():
@@ -99,7 +99,9 @@ class Trial:
             found = inferred, *self.with_backward()
         names, number = ("output under no_grad", "output", *(f"d_{n}" for n in self.inputs)), number_of(self.arguments)
         triples = zip(names, found, (expected[0], *expected), strict=True)
-        return worst([deviation(name, ours.detach(), theirs.to(ours.device), number) for name, ours, theirs in triples])
+        return worst(
+            [deviation(name, ours.detach(), theirs.to(ours.device), number, operand) for name, ours, theirs in triples]
+        )
 
     def changed(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> "Trial":
         """A trial on `change(name, tensor)` of each input. The cotangent changes as the first input does."""

@@ -16,6 +16,7 @@ from .._numerics import EXP2_SERIES, LN_2, LOG1P_SERIES, LOG2_E
 from .jit import OPTIONS, helper
 
 _LOG1P = tuple(map(np.float32, LOG1P_SERIES))
+_TANH = tuple(map(np.float32, (-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)))  # Taylor's, from x ** 3 on
 _INLINE = dict(jit_options=OPTIONS | dict(forceinline=True), strict=False)
 _ONE, _ZERO = np.float32(1), np.float32(0)
 
@@ -151,6 +152,22 @@ def _log1p(x: Any) -> Any:
 @helper
 def sigmoid(x: Any) -> Any:
     return _ONE / (_ONE + exp2(x * type(x)(-LOG2_E)))
+
+
+def tanh(x: Any) -> Any:
+    """In float32 it is good to 4 ulp."""
+    return np.tanh(x)
+
+
+@overload(tanh, **_INLINE)
+def _tanh(x: Any) -> Any:
+    def single(x: Any) -> Any:
+        c, square = _TANH, x * x
+        near_zero = x + x * square * (c[0] + square * (c[1] + square * (c[2] + square * (c[3] + square * c[4]))))
+        decay = exp2(abs(x) * np.float32(-2 * LOG2_E))
+        return near_zero if square < np.float32(0.1) else math.copysign((_ONE - decay) / (_ONE + decay), x)
+
+    return single if x == types.float32 else lambda x: np.tanh(x)
 
 
 @helper

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from numpy import int32, int64, uint32
 
 from .._interop.sequences import Sequences
-from .language import Array, device_function
-from .primitives import load
+from .language import WARP, Array, cuda, device_function
+from .primitives import load, shuffle
 
 
 class Chunk(NamedTuple):
@@ -43,6 +43,35 @@ def first_slot(sequences: Sequences, sequence: int, steps: int) -> int:
     if sequences.cu_seqlens is None:
         return sequence * max(quotient(sequences.time + steps - 1, steps), 1)
     return quotient(_clamped(sequences.cu_seqlens, sequence, sequences.time), steps) + sequence
+
+
+@device_function
+def whole_sequence(sequences: Sequences, sequence: int) -> Chunk:
+    """Beyond the last sequence, an empty chunk."""
+    time, known = sequences.time, min(sequence, sequences.seqs - 1)
+    if sequences.cu_seqlens is None:
+        row, start = known, 0
+        end = time if sequences.lengths is None else _clamped(sequences.lengths, known, time)
+    else:
+        row, start = 0, _clamped(sequences.cu_seqlens, known, time)
+        end = _clamped(sequences.cu_seqlens, known + 1, time)
+    count: Any = int32(max(end - start, 0) if sequence == known else 0)
+    return Chunk(sequence, 0, count, row, end - 1 if sequences.reverse else start, -1 if sequences.reverse else 1)
+
+
+@device_function
+def backwards(chunk: Chunk) -> Chunk:
+    """The same positions, from the last to the first."""
+    last = chunk.origin + chunk.direction * (chunk.steps - 1)
+    return Chunk(chunk.sequence, chunk.first_step, chunk.steps, chunk.row, last, -chunk.direction)
+
+
+@device_function
+def longest_in_warp(steps: int) -> int:
+    most: Any = int32(steps)
+    for level in range(5):
+        most = max(most, shuffle(most, (cuda.threadIdx.x & (WARP - 1)) ^ (1 << level)))
+    return most
 
 
 @device_function

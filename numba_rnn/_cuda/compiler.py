@@ -69,6 +69,8 @@ def _numba_type(value: Any) -> Any:
         return types.none
     if isinstance(value, int):
         return types.int64
+    if isinstance(value, float):
+        return types.float64
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_numba_type(item) for item in value], type(value))
     return types.Array(_scalar_type(value.dtype), len(value.shape), "A")
@@ -98,10 +100,10 @@ def _meaning(value: Any, capability: Capability) -> Any:
 def _callable(value: Any, capability: Capability) -> Any:
     from numba.cuda.extending import intrinsic
 
-    from . import lowering
+    from . import lowering, matrix_lowering
 
     if isinstance(value, SharedArray):
         return intrinsic(lowering.shared_array(value, _scalar_type(value.dtype)))
     if value.kernel_role == "primitive":
-        return intrinsic(getattr(lowering, value.__name__))
+        return intrinsic(getattr(lowering, value.__name__, None) or getattr(matrix_lowering, value.__name__))
     return numba_cuda.load().jit(_rebound(value, capability), device=True, forceinline=True)

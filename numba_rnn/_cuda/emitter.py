@@ -8,6 +8,7 @@ from numba.cuda import cgutils, types
 
 Type: TypeAlias = Any  # a numba type
 Value: TypeAlias = Any  # an LLVM value
+Lowered: TypeAlias = tuple[Any, Callable[..., Value]] | None  # a signature and how to emit it; None refuses the call
 
 VOID, BIT, BYTE, I16, I32, I64 = ir.VoidType(), *(ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -36,6 +37,14 @@ class Emitter:
         kind = ir.FunctionType(result, [operand.type for operand in operands])
         return self.builder.call(ir.InlineAsm(kind, text, ",".join(constraints), side_effect=ordered), operands)
 
+    def ptx_several(self, text: str, results: Sequence[ir.Type], *operands: Value) -> list[Value]:
+        """One instruction with several results, which stays where it is: it reads memory, or involves other lanes."""
+        constraints = ["=" + _CONSTRAINTS[result] for result in results] + [_CONSTRAINTS[o.type] for o in operands]
+        kind = ir.FunctionType(ir.LiteralStructType(results), [operand.type for operand in operands])
+        return self.parts(
+            self.builder.call(ir.InlineAsm(kind, text, ",".join(constraints), side_effect=True), operands)
+        )
+
     def guarded(self, text: str, valid: Value | None, result: ir.Type, *operands: Value) -> Value:
         """One memory instruction, skipped (and giving 0) if `valid` is false."""
         if valid is None:
@@ -58,7 +67,7 @@ class Emitter:
         return self.context.make_array(self.types[position])(self.context, self.builder, self.arguments[position])
 
     def element(self, position: int, i: int) -> Value:
-        """A pointer to element `i` of a one-dimensional local array."""
+        """A pointer to element `i` of a local array, counted as if it were flat."""
         return self.builder.gep(self.array(position).data, [I32(i)])
 
     def pointer(self, position: int) -> Value:
@@ -130,7 +139,7 @@ class Emitter:
         """A structure of the registers, of type `vector_part(dtype)`, that hold `width` adjacent elements."""
         kind = self.context.get_value_type(vector_part(dtype))
         count = width // (2 if dtype in _HALF_PAIRS else 1)
-        text = f"ld.global.nc{_vector_text(kind, count)} {_registers(0, count)}, [${count}];"
+        text = f"ld.global.nc{_vector_text(kind, count)} {registers(0, count)}, [${count}];"
         operands = [address]
         if valid is not None:
             zeros = "".join(f"mov.b{64 if kind == F64 else 32} ${i}, 0; " for i in range(count))
@@ -143,11 +152,18 @@ class Emitter:
         return self.builder.call(ir.InlineAsm(function, text, ",".join(constraints), side_effect=True), operands)
 
     def write_vector(self, dtype: Type, address: Value, valid: Value | None, values: list[Value], source: Type) -> None:
-        parts = [self.narrowed(value, source, dtype) for value in values]
         if dtype in _HALF_PAIRS:
-            parts = [self.ptx("mov.b32 $0, {$1, $2};", I32, *parts[i : i + 2]) for i in range(0, len(parts), 2)]
-        text = f"st.global{_vector_text(parts[0].type, len(parts))} [$0], {_registers(1, len(parts))};"
+            parts = [self.paired(*values[i : i + 2], source, dtype) for i in range(0, len(values), 2)]
+        else:
+            parts = [self.narrowed(value, source, dtype) for value in values]
+        text = f"st.global{_vector_text(parts[0].type, len(parts))} [$0], {registers(1, len(parts))};"
         self.guarded(text, valid, VOID, address, *parts)
+
+    def paired(self, low: Value, high: Value, source: Type, half: Type) -> Value:
+        """Two values, rounded, in one register."""
+        if source == types.float32 and self.capability >= (8, 0):
+            return self.ptx(f"cvt.rn.{'f16' if half == types.float16 else 'bf16'}x2.f32 $0, $2, $1;", I32, low, high)
+        return self.ptx("mov.b32 $0, {$1, $2};", I32, *(self.narrowed(value, source, half) for value in (low, high)))
 
     def unpacked(self, value: Value, fetched: Type, wanted: Type) -> list[Value]:
         """The one or two elements in a fetched register."""
@@ -182,10 +198,10 @@ class Emitter:
         return builder.select(builder.fcmp_unordered("uno", value, value), I16(0x7FFF), half)
 
     def vectors(self, shared: int, local: int, size: int) -> list[tuple[Value, list[Value]]]:
-        """For each 16 bytes of a copy: a pointer to the vector in shared memory, and to its scalars in local memory."""
+        """For each access of a copy, of 16 bytes at most: pointers to the shared vector, and to its local scalars."""
         builder, dtype = self.builder, self.types[shared].dtype
         real = getattr(dtype, "underlying_float", dtype)
-        scalar, width = self.context.get_value_type(real), 128 // real.bitwidth
+        scalar, width = self.context.get_value_type(real), min(128, size * dtype.bitwidth) // real.bitwidth
         first_vector = builder.bitcast(self.pointer(shared), ir.VectorType(scalar, width).as_pointer())
         first_scalar = builder.bitcast(self.element(local, 0), scalar.as_pointer())
         return [
@@ -193,11 +209,23 @@ class Emitter:
                 builder.gep(first_vector, [I32(i)]),
                 [builder.gep(first_scalar, [I32(i * width + j)]) for j in range(width)],
             )
-            for i in range(size * dtype.bitwidth // 128)
+            for i in range(max(size * dtype.bitwidth // 128, 1))
         ]
 
     def exp2(self, x: Value) -> Value:
         return self.ptx("ex2.approx.ftz.f32 $0, $1;", F32, x) if x.type == F32 else self.libdevice("exp2", x)
+
+
+def constants(*arguments: Type) -> bool:
+    return all(isinstance(argument, types.IntegerLiteral) for argument in arguments)
+
+
+def lowered(signature: Any, emit: Callable[[Emitter], Value]) -> Lowered:
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[Value]) -> Value:
+        result = emit(Emitter(context, builder, signature, arguments))
+        return context.get_dummy_value() if signature.return_type == types.none else result
+
+    return signature, codegen
 
 
 def widened_type(dtype: Type) -> Type:
@@ -216,6 +244,6 @@ def _vector_text(kind: ir.Type, count: int) -> str:
     return f"{f'.v{count}' if count > 1 else ''}.{_SUFFIXES[kind]}"
 
 
-def _registers(first: int, count: int) -> str:
+def registers(first: int, count: int) -> str:
     listed = ", ".join(f"${first + i}" for i in range(count))
     return f"{{{listed}}}" if count > 1 else listed

@@ -3,10 +3,11 @@
 Warps run one after another from one block-wide barrier to the next, and lanes from one warp operation to the next.
 Even blocks run their threads first to last and odd blocks last to first, and fresh memory holds NaN, so a missing
 barrier or a read of unwritten memory shows in the result. A bad index or a divergent barrier raises `KernelError`.
+The blocks of a cooperative kernel take turns: each runs until it has to wait for another.
 """
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from .._interop.columns import host_view
 from .._interop.dtypes import numpy_dtype
 from .._optional import require
-from .language import WARP, Array, Index, KernelFactory, SharedArray, emulation, poisoned
+from .language import VECTOR_BYTES, WARP, Array, Index, KernelFactory, SharedArray, emulation, poisoned
 
 greenlet = require("greenlet", 'backend="emulator"')
 
@@ -30,10 +31,17 @@ class Dim3(NamedTuple):
 
 
 class Emulator:
-    """A `Machine` for NumPy arrays. By default it is a card with two multiprocessors and the shared memory of a T4."""
+    """A `Machine` for NumPy arrays. By default it is a small card with the instructions of an A100."""
 
-    def __init__(self, multiprocessors: int = 2, shared_bytes: int = 64 * 1024) -> None:
+    def __init__(
+        self,
+        multiprocessors: int = 2,
+        shared_bytes: int = 64 * 1024,
+        capability: tuple[int, int] = (8, 0),
+        tf32: bool = False,
+    ) -> None:
         self.multiprocessors, self.shared_bytes = multiprocessors, shared_bytes
+        self.capability, self.tf32 = capability, tf32
 
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
         return (np.zeros if zeroed else poisoned)(shape, numpy_dtype(dtype))
@@ -46,13 +54,33 @@ class Emulator:
 
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
         kernel = factory(variant)
-        name, shared = kernel.function.__name__, warps * kernel.shared_bytes_per_warp
+        name, shared = kernel.function.__name__, kernel.shared_bytes(warps)
         if not 1 <= warps <= kernel.max_warps:
             raise KernelError(f"{name} takes 1 to {kernel.max_warps} warps a block, not {warps}")
         if shared > self.shared_bytes:
             raise KernelError(f"{name} needs {shared} bytes of shared memory, but the card has {self.shared_bytes}")
-        for index in range(blocks):
-            Block(index, blocks, warps).run(kernel.function, _guarded(arguments))
+        if not kernel.cooperative:
+            for index in range(blocks):
+                Block(index, blocks, warps).run(kernel.function, _guarded(arguments))
+        elif blocks > self.multiprocessors:
+            raise KernelError(f"{name} needs {blocks} blocks resident, but the card holds {self.multiprocessors}")
+        else:
+            _take_turns([Block(index, blocks, warps) for index in range(blocks)], kernel.function, _guarded(arguments))
+
+
+def _take_turns(blocks: list["Block"], function: Any, arguments: tuple[Any, ...]) -> None:
+    paused = {block: greenlet.greenlet(lambda block=block: block.run(function, arguments)) for block in blocks}
+    for block in blocks:
+        block.scheduler = greenlet.getcurrent()
+    while paused:
+        block = next((block for block in paused if block.may_go_on()), None)  # the first runs ahead as far as it can
+        if block is None:
+            raise KernelError(f"{function.__name__}: block {next(iter(paused)).blockIdx.x} waits for ever")
+        stopped_at = paused[block].switch()
+        if stopped_at is None:
+            del paused[block]
+        else:
+            paused[block] = stopped_at
 
 
 class CheckedArray:
@@ -79,11 +107,10 @@ class CheckedArray:
     def vector(self, index: Index, size: int) -> np.ndarray:
         *row, first = self._checked(index)
         self._checked((*row, first + size - 1))
-        if (
-            sum(i * stride for i, stride in zip(index, self.strides, strict=True)) % 16
-            or size * self.dtype.itemsize % 16
-        ):
-            raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to 16 bytes")
+        total = size * self.dtype.itemsize
+        access = min(total, VECTOR_BYTES)
+        if sum(i * stride for i, stride in zip(index, self.strides, strict=True)) % access or total % access:
+            raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to {access} bytes")
         return self.values[tuple(row)][first : first + size]
 
     def adjacent(self, index: Index, width: int) -> list[Index]:
@@ -129,6 +156,15 @@ class Thread:
         self.waits_at, self.offer = Meeting(operation, tuple(path)), offer
         return self.greenlet.parent.switch()
 
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Lets the other blocks run until they have made `condition` true."""
+        if self.block.scheduler is None:
+            raise KernelError(f"{self.code.co_name} waits for other blocks, but is not a cooperative kernel")
+        if not condition():
+            self.block.may_go_on = condition
+            self.block.scheduler.switch(self.greenlet)
+            emulation.thread = self
+
     def resume(self, offers: list[Any]) -> None:
         emulation.thread, self.waits_at = self, None
         try:
@@ -141,11 +177,13 @@ class Thread:
 class Block:
     def __init__(self, index: int, blocks: int, warps: int) -> None:
         self.blockIdx, self.gridDim, self.blockDim = Dim3(index, 0, 0), Dim3(blocks, 1, 1), Dim3(warps * WARP, 1, 1)
+        self.scheduler: Any = None
+        self.may_go_on: Callable[[], bool] = lambda: True
         self._order = -1 if index % 2 else 1
         self._shared: dict[SharedArray, list[CheckedArray]] = {}
 
     def shared_array(self, array: SharedArray, warp: int) -> CheckedArray:
-        warps = self.blockDim.x // WARP
+        warps = self.blockDim.x // WARP if array.memory.per_warp else 1
         if not 0 <= warp < warps:
             raise IndexError(f"the shared memory of warp {warp} is out of bounds for a block of {warps}")
         if array not in self._shared:

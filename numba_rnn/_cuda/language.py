@@ -17,6 +17,7 @@ VECTOR_BYTES = 16  # the widest access of one thread, which must be aligned to i
 
 Array: TypeAlias = Any  # in global, shared or local memory; an optional argument may be None
 Number: TypeAlias = Any  # a real or complex scalar of the kernel's working type
+Constant: TypeAlias = int  # known when the kernel is compiled
 Index: TypeAlias = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,7 +29,7 @@ def device_function(function: Function) -> Function:
 
 
 def primitive(twin: Function) -> Function:
-    """Marks the Python twin of the function of the same name in `lowering`."""
+    """Marks the Python twin of the function of the same name in `lowering` or `matrix_lowering`."""
     twin.__dict__["kernel_role"] = "primitive"
     return twin
 
@@ -75,32 +76,36 @@ def poisoned(shape: int | Index, dtype: Any) -> np.ndarray:
 
 
 class SharedArray:
-    """An array in shared memory that each warp has a copy of. In a kernel, calling it with a warp gives that copy."""
+    """An array in shared memory. A kernel calls it to get it: with a warp, if each warp has its own copy."""
 
     def __init__(self, memory: "SharedMemory", offset: int, shape: Index, dtype: Any) -> None:
         self.memory, self.offset, self.shape, self.dtype = memory, offset, shape, np.dtype(dtype)
 
-    def __call__(self, warp: int) -> Array:
+    def __call__(self, warp: int = 0) -> Array:
         return emulation.thread.block.shared_array(self, warp)
 
 
 class SharedMemory:
-    """The layout of one warp's shared memory. Unlike `cuda.shared.array`, it suits any block size and passes 48 KB."""
+    """The layout of one warp's shared memory, or of the block's. Unlike `cuda.shared.array`, it passes 48 KB."""
 
-    def __init__(self) -> None:
-        self.bytes_per_warp = 0
+    def __init__(self, per_warp: bool = True) -> None:
+        self.per_warp, self.bytes = per_warp, 0
 
     def array(self, shape: Index, dtype: Any) -> SharedArray:
-        array = SharedArray(self, self.bytes_per_warp, shape, dtype)
-        self.bytes_per_warp += -(-math.prod(shape) * array.dtype.itemsize // 16) * 16  # aligned for 16-byte accesses
+        array = SharedArray(self, self.bytes, shape, dtype)
+        self.bytes += -(-math.prod(shape) * array.dtype.itemsize // 16) * 16  # aligned for 16-byte accesses
         return array
 
 
 class Kernel(NamedTuple):
     function: Callable[..., None]
-    shared_bytes_per_warp: int = 0
+    shared: SharedMemory = SharedMemory()
     max_warps: int = 8
     min_blocks: int = 1  # the compiler limits registers so that this many of the largest blocks share a multiprocessor
+    cooperative: bool = False  # its blocks wait for each other, so all must be resident: at most one a multiprocessor
+
+    def shared_bytes(self, warps: int) -> int:
+        return self.shared.bytes * (warps if self.shared.per_warp else 1)
 
 
 # Builds the kernel for a variant: a hashable value, with a faithful repr, of all that is fixed at compile time.
@@ -112,9 +117,11 @@ class Machine(Protocol):
 
     multiprocessors: int
     shared_bytes: int  # the most that one block may have
+    capability: tuple[int, int]
+    tf32: bool  # whether the caller lets float32 products run on tensor cores
 
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
-        """Runs a kernel. Arguments are arrays, ints, None, and tuples (named or not) of them."""
+        """Runs a kernel. Arguments are arrays, ints, floats, None, and tuples (named or not) of them."""
 
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
         """Memory that stays valid for the kernels launched until the op returns."""

@@ -11,6 +11,7 @@ import functools
 import importlib.metadata
 import inspect
 import math
+import struct
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from .. import _cache
 from .._interop.checks import Spec
 from .._optional import require
 from . import compiler
-from .language import WARP, Array, Index, KernelFactory
+from .language import WARP, Array, Index, Kernel, KernelFactory
 
 driver = require("cuda.bindings.driver", 'backend="cuda"')
 
@@ -49,7 +50,7 @@ class Device:
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.context = _checked(driver.cuDevicePrimaryCtxRetain(handle))
-        self.kernels: dict[Hashable, tuple[Any, int]] = {}
+        self.kernels: dict[Hashable, tuple[Any, Kernel]] = {}
 
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Makes this device's context current, if another's is, or none yet in this thread."""
@@ -63,15 +64,15 @@ class Device:
         finally:
             driver.cuCtxPopCurrent()
 
-    def load(self, factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...]) -> tuple[Any, int]:
-        """The driver's handle on a kernel, and its shared memory for each warp. This device's context is current."""
+    def load(self, factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...]) -> tuple[Any, Kernel]:
+        """The driver's handle on a kernel, and its description. This device's context is current."""
         kernel = factory(variant)
         module = _checked(driver.cuModuleLoadData(cubin(factory, variant, arguments, self.capability)))
         function = _checked(driver.cuModuleGetFunction(module, kernel.function.__name__.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        most = min(kernel.shared_bytes_per_warp * kernel.max_warps, self.shared_bytes)
+        most = min(kernel.shared_bytes(kernel.max_warps), self.shared_bytes)
         _checked(driver.cuFuncSetAttribute(function, limit, most))
-        return function, kernel.shared_bytes_per_warp
+        return function, kernel
 
 
 device = functools.cache(Device)
@@ -84,12 +85,19 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+    cooperative: bool
     words: "array.array[int]"  # the header of cuLaunchKernel's `extra` list, then the arguments
 
     def send(self, words: "array.array[int]", stream: int) -> None:
-        address, count = words.buffer_info()
+        (address, count), (function, blocks, threads, shared_bytes, cooperative, _) = words.buffer_info(), self
+        if cooperative:  # the driver then starts all blocks together, but wants a pointer to each argument
+            pointers = array.array("q", range(address + 8 * len(_HEADER), address + 8 * count, 8))
+            shape = blocks, 1, 1, threads, 1, 1
+            _checked(
+                driver.cuLaunchCooperativeKernel(function, *shape, shared_bytes, stream, pointers.buffer_info()[0])
+            )
+            return
         words[1], words[3], words[5] = address + 8 * len(_HEADER), address + 8 * 5, 8 * (count - len(_HEADER))
-        function, blocks, threads, shared_bytes, _ = self
         _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, address))
 
 
@@ -125,9 +133,10 @@ class View:
 class Gpu:
     """A `Machine`: the caller's device, stream and allocator, for the length of one call."""
 
-    def __init__(self, index: int, stream: int, allocate: Callable[[Spec, bool], Array]) -> None:
+    def __init__(self, index: int, stream: int, allocate: Callable[[Spec, bool], Array], tf32: bool = False) -> None:
         self._device, self._stream, self._allocate = device(index), stream, allocate
         self.multiprocessors, self.shared_bytes = self._device.multiprocessors, self._device.shared_bytes
+        self.capability, self.tf32 = self._device.capability, tf32
         self._scratch: list[tuple[tuple[Spec, bool], Array]] = []
         self._launches: list[tuple[Launch, dict[int, Array]]] = []
 
@@ -152,8 +161,9 @@ class Gpu:
         with self._device.current():
             if key not in kernels:
                 kernels[key] = self._device.load(factory, variant, arguments)
-            function, shared_bytes = kernels[key]
-            launch = Launch(function, blocks, warps * WARP, warps * shared_bytes, array.array("q", words))
+            function, kernel = kernels[key]
+            shape = blocks, warps * WARP, kernel.shared_bytes(warps)
+            launch = Launch(function, *shape, kernel.cooperative, array.array("q", words))
             launch.send(launch.words, self._stream)
         self._launches.append((launch, arrays))
 
@@ -183,6 +193,9 @@ def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arra
         elif isinstance(value, int):
             words.append(value)
             kinds.append(int)
+        elif isinstance(value, float):
+            words += struct.unpack("q", struct.pack("d", value))
+            kinds.append(float)
         elif isinstance(value, tuple):
             flatten(value, words, kinds, arrays)
         else:

@@ -8,31 +8,35 @@ from llvmlite import ir
 from numba.cuda import cgutils, types
 
 from .._numerics import LN_2, LOG1P_SERIES, LOG2_E
-from .emitter import BIT, BYTE, F32, F64, I32, I64, VOID, Emitter, Type, Value, fetched_type, vector_part, widened_type
-from .language import SharedArray
-
-Lowered: TypeAlias = tuple[Any, Callable[..., Value]] | None
-
-
-def _constants(*arguments: Type) -> bool:
-    return all(isinstance(argument, types.IntegerLiteral) for argument in arguments)
-
-
-def _lowered(signature: Any, emit: Callable[[Emitter], Value]) -> Lowered:
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[Value]) -> Value:
-        result = emit(Emitter(context, builder, signature, arguments))
-        return context.get_dummy_value() if signature.return_type == types.none else result
-
-    return signature, codegen
+from .emitter import (
+    BIT,
+    BYTE,
+    F32,
+    F64,
+    I32,
+    I64,
+    VOID,
+    Emitter,
+    Lowered,
+    Type,
+    Value,
+    constants,
+    fetched_type,
+    lowered,
+    registers,
+    vector_part,
+    widened_type,
+)
+from .language import VECTOR_BYTES, SharedArray
 
 
 def _writing(array: Type, signature: Any, emit: Callable[[Emitter], Value]) -> Lowered:
-    return _lowered(signature, (lambda code: None) if array == types.none else emit)
+    return lowered(signature, (lambda code: None) if array == types.none else emit)
 
 
 def load(typing: Any, array: Type, index: Type, valid: Type) -> Lowered:
     if array == types.none:
-        return _lowered(types.float32(array, index, valid), lambda code: F32(0))
+        return lowered(types.float32(array, index, valid), lambda code: F32(0))
     result = widened_type(array.dtype)
 
     def emit(code: Emitter) -> Value:
@@ -40,7 +44,7 @@ def load(typing: Any, array: Type, index: Type, valid: Type) -> Lowered:
             code.read(array.dtype, code.address(), code.arguments[2]), fetched_type(array.dtype), result
         )
 
-    return _lowered(result(array, index, types.boolean), emit)
+    return lowered(result(array, index, types.boolean), emit)
 
 
 def store(typing: Any, array: Type, index: Type, value: Type, valid: Type) -> Lowered:
@@ -71,7 +75,7 @@ def _loading(arguments: tuple[Type, ...], width: int) -> Lowered:
             values = [part for vector in vectors for part in code.parts(vector)]
         return code.context.make_tuple(code.builder, result, values)
 
-    return _lowered(result(*arguments), emit)
+    return lowered(result(*arguments), emit)
 
 
 def _storing(arguments: tuple[Type, ...], width: int) -> Lowered:
@@ -92,14 +96,14 @@ def _storing(arguments: tuple[Type, ...], width: int) -> Lowered:
 
 
 def load_run(typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type) -> Lowered:
-    return _loading((array, index, axis, direction, count, size), 1) if _constants(axis, size) else None
+    return _loading((array, index, axis, direction, count, size), 1) if constants(axis, size) else None
 
 
 def load_vectors(
     typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type, width: Type
 ) -> Lowered:
     arguments = array, index, axis, direction, count, size, width
-    return _loading(arguments, width.literal_value) if _constants(axis, size, width) else None
+    return _loading(arguments, width.literal_value) if constants(axis, size, width) else None
 
 
 def unpack(typing: Any, values: Type, run: Type) -> Lowered:
@@ -108,13 +112,13 @@ def unpack(typing: Any, values: Type, run: Type) -> Lowered:
         for i, value in enumerate([v for each in registers for v in code.unpacked(each, run.dtype, values.dtype)]):
             code.builder.store(value, code.element(0, i))
 
-    return _lowered(types.none(values, run), emit)
+    return lowered(types.none(values, run), emit)
 
 
 def store_run(
     typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type, values: Type
 ) -> Lowered:
-    return _storing((array, index, axis, direction, count, size, values), 1) if _constants(axis, size) else None
+    return _storing((array, index, axis, direction, count, size, values), 1) if constants(axis, size) else None
 
 
 def store_vectors(
@@ -129,7 +133,108 @@ def store_vectors(
     values: Type,
 ) -> Lowered:
     arguments = array, index, axis, direction, count, size, width, values
-    return _storing(arguments, width.literal_value) if _constants(axis, size, width) else None
+    return _storing(arguments, width.literal_value) if constants(axis, size, width) else None
+
+
+def _accesses(code: Emitter, address: Value, columns: Value, width: int, access: int) -> list[tuple[Value, Value]]:
+    """For each access to a row along the last axis: its address, and whether it lies within `columns`."""
+    builder, array = code.builder, code.types[0]
+    adjacent = access > 1
+    stride = (
+        I64(array.dtype.bitwidth // 8) if adjacent else builder.extract_value(code.array(0).strides, array.ndim - 1)
+    )
+    return [
+        (builder.add(address, builder.mul(stride, I64(j))), builder.icmp_signed(">", columns, I32(j)))
+        for j in range(0, width, access)
+    ]
+
+
+def _access(array: Type, vector: Type) -> int:
+    return min(vector.literal_value, 8 * VECTOR_BYTES // array.dtype.bitwidth)
+
+
+def load_patch(
+    typing: Any,
+    array: Type,
+    index: Type,
+    direction: Type,
+    rows: Type,
+    columns: Type,
+    height: Type,
+    width: Type,
+    vector: Type,
+) -> Lowered:
+    if not constants(height, width, vector):
+        return None
+    arguments, count = (
+        (array, index, direction, rows, columns, height, width, vector),
+        height.literal_value * width.literal_value,
+    )
+    if array == types.none:
+        zeros = types.UniTuple(types.float32, count)
+        return lowered(zeros(*arguments), lambda code: code.context.make_tuple(code.builder, zeros, [F32(0)] * count))
+    access = _access(array, vector)
+    part = vector_part(array.dtype) if access > 1 else fetched_type(array.dtype)
+    result = types.UniTuple(part, count * array.dtype.bitwidth // part.bitwidth if access > 1 else count)
+
+    def emit(code: Emitter) -> Value:
+        builder, address, values = code.builder, code.address(), []
+        distance = builder.mul(builder.extract_value(code.array(0).strides, 1), code.argument(2, types.int64))
+        row_count, column_count = code.argument(3, types.int32), code.argument(4, types.int32)
+        for i in range(height.literal_value):
+            for place, within in _accesses(code, address, column_count, width.literal_value, access):
+                valid = builder.and_(within, builder.icmp_signed(">", row_count, I32(i)))
+                if access > 1:
+                    values += code.parts(code.read_vector(array.dtype, access, place, valid))
+                else:
+                    values.append(code.read(array.dtype, place, valid))
+            address = code.ptx("add.s64 $0, $1, $2;", I64, address, distance)  # see `Emitter.run`
+        return code.context.make_tuple(builder, result, values)
+
+    return lowered(result(*arguments), emit)
+
+
+def store_row(typing: Any, array: Type, index: Type, columns: Type, width: Type, vector: Type, values: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        access = _access(array, vector)
+        places = _accesses(code, code.address(), code.argument(2, types.int32), width.literal_value, access)
+        for i, (place, valid) in enumerate(places):
+            given = [code.builder.load(code.element(5, i * access + j)) for j in range(access)]
+            if access > 1:
+                code.write_vector(array.dtype, place, valid, given, values.dtype)
+            else:
+                code.write(array.dtype, place, valid, given[0], values.dtype)
+
+    signature = types.none(array, index, columns, width, vector, values)
+    return _writing(array, signature, emit) if constants(width, vector) else None
+
+
+def load_fresh(typing: Any, values: Type, array: Type, index: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        kind, count = code.context.get_value_type(values.dtype), 8 * VECTOR_BYTES // values.dtype.bitwidth
+        text = f"ld.relaxed.gpu.global.v{count}.b{values.dtype.bitwidth} {registers(0, count)}, [${count}];"
+        for i, value in enumerate(code.ptx_several(text, [kind] * count, code.builder.ptrtoint(code.pointer(1), I64))):
+            code.builder.store(value, code.element(0, i))
+
+    return lowered(types.none(values, array, index), emit)
+
+
+def signal(typing: Any, counters: Type, index: Type) -> Lowered:
+    text = "red.release.gpu.global.add.u64 [$0], 1;"
+    return lowered(types.none(counters, index), lambda code: code.ptx(text, VOID, code.address(), ordered=True))
+
+
+def wait_for(typing: Any, counters: Type, index: Type, count: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        builder, address, wanted = code.builder, code.address(), code.argument(2, types.int64)
+        poll, done = builder.append_basic_block("poll"), builder.append_basic_block("done")
+        builder.branch(poll)
+        builder.position_at_end(poll)
+        seen = code.ptx("ld.acquire.gpu.global.u64 $0, [$1];", I64, address, ordered=True)
+        builder.cbranch(builder.icmp_signed("<", seen, wanted), poll, done)
+        builder.position_at_end(done)
+
+    return lowered(types.none(counters, index, count), emit)
 
 
 def prefetch(typing: Any, array: Type, index: Type, valid: Type) -> Lowered:
@@ -140,20 +245,20 @@ def prefetch(typing: Any, array: Type, index: Type, valid: Type) -> Lowered:
 
 
 def read_vector(typing: Any, values: Type, shared: Type, index: Type, size: Type) -> Lowered:
-    if not _constants(size) or values.dtype != shared.dtype:
+    if not constants(size) or values.dtype != shared.dtype:
         return None
 
     def emit(code: Emitter) -> None:
         for source, targets in code.vectors(1, 0, size.literal_value):
-            vector = code.builder.load(source, align=16)
+            vector = code.builder.load(source, align=min(VECTOR_BYTES, size.literal_value * values.dtype.bitwidth // 8))
             for j, target in enumerate(targets):
                 code.builder.store(code.builder.extract_element(vector, I32(j)), target)
 
-    return _lowered(types.none(values, shared, index, size), emit)
+    return lowered(types.none(values, shared, index, size), emit)
 
 
 def write_vector(typing: Any, shared: Type, index: Type, size: Type, values: Type) -> Lowered:
-    if not _constants(size) or values.dtype != shared.dtype:
+    if not constants(size) or values.dtype != shared.dtype:
         return None
 
     def emit(code: Emitter) -> None:
@@ -161,9 +266,9 @@ def write_vector(typing: Any, shared: Type, index: Type, size: Type, values: Typ
             vector = target.type.pointee(ir.Undefined)
             for j, source in enumerate(sources):
                 vector = code.builder.insert_element(vector, code.builder.load(source), I32(j))
-            code.builder.store(vector, target, align=16)
+            code.builder.store(vector, target, align=min(VECTOR_BYTES, size.literal_value * values.dtype.bitwidth // 8))
 
-    return _lowered(types.none(shared, index, size, values), emit)
+    return lowered(types.none(shared, index, size, values), emit)
 
 
 def shuffle(typing: Any, value: Type, lane: Type) -> Lowered:
@@ -183,7 +288,7 @@ def shuffle(typing: Any, value: Type, lane: Type) -> Lowered:
 
         return code.joined([moved(part) for part in code.parts(code.arguments[0])])
 
-    return _lowered(value(value, lane), emit)
+    return lowered(value(value, lane), emit)
 
 
 def exp2(typing: Any, x: Type) -> Lowered:
@@ -195,7 +300,7 @@ def exp2(typing: Any, x: Type) -> Lowered:
         half_turns = code.builder.fmul(imaginary[0], real.type(math.log(2) / math.pi))
         return code.joined([code.builder.fmul(size, code.libdevice(name, half_turns)) for name in ("cospi", "sinpi")])
 
-    return _lowered(x(x), emit)
+    return lowered(x(x), emit)
 
 
 def exp(typing: Any, x: Type) -> Lowered:
@@ -203,7 +308,7 @@ def exp(typing: Any, x: Type) -> Lowered:
         [value] = code.arguments
         return code.exp2(code.builder.fmul(value, value.type(LOG2_E)))
 
-    return _lowered(x(x), emit)
+    return lowered(x(x), emit)
 
 
 def log(typing: Any, x: Type) -> Lowered:
@@ -212,7 +317,7 @@ def log(typing: Any, x: Type) -> Lowered:
             return code.libdevice("log", *code.arguments)
         return code.builder.fmul(code.ptx("lg2.approx.ftz.f32 $0, $1;", F32, *code.arguments), F32(LN_2))
 
-    return _lowered(x(x), emit)
+    return lowered(x(x), emit)
 
 
 def log1p_unit(typing: Any, x: Type) -> Lowered:
@@ -225,12 +330,20 @@ def log1p_unit(typing: Any, x: Type) -> Lowered:
             total = code.builder.fadd(code.builder.fmul(total, value), F32(coefficient))
         return code.builder.fmul(total, value)
 
-    return _lowered(x(x), emit)
+    return lowered(x(x), emit)
+
+
+def tanh(typing: Any, x: Type) -> Lowered:
+    return lowered(x(x), lambda code: code.libdevice("tanh", *code.arguments))
+
+
+def rough_tanh(typing: Any, x: Type) -> Lowered:
+    return lowered(types.float32(x), lambda code: code.ptx("tanh.approx.f32 $0, $1;", F32, *code.arguments))
 
 
 def reciprocal(typing: Any, x: Type) -> Lowered:
     text, kind = ("rcp.rn.f64 $0, $1;", F64) if x == types.float64 else ("rcp.approx.ftz.f32 $0, $1;", F32)
-    return _lowered(x(x), lambda code: code.ptx(text, kind, *code.arguments))
+    return lowered(x(x), lambda code: code.ptx(text, kind, *code.arguments))
 
 
 def conjugate(typing: Any, x: Type) -> Lowered:
@@ -238,7 +351,7 @@ def conjugate(typing: Any, x: Type) -> Lowered:
         real, *imaginary = code.parts(code.arguments[0])
         return code.joined([real, *(code.builder.fsub(part.type(-0.0), part) for part in imaginary)])
 
-    return _lowered(x(x), emit)
+    return lowered(x(x), emit)
 
 
 def split(typing: Any, x: Type) -> Lowered:
@@ -259,7 +372,7 @@ def split(typing: Any, x: Type) -> Lowered:
             builder, result, [code.joined([builder.fmul(p, factor) for p in parts]), exponent]
         )
 
-    return _lowered(result(x), emit)
+    return lowered(result(x), emit)
 
 
 def ldexp(typing: Any, x: Type, exponent: Type) -> Lowered:
@@ -269,11 +382,11 @@ def ldexp(typing: Any, x: Type, exponent: Type) -> Lowered:
         whole = code.ptx("max.s32 $0, $1, -4096; min.s32 $0, $0, 4096;", I32, whole)
         return code.joined([code.libdevice("ldexp", part, whole) for part in code.parts(value)])
 
-    return _lowered(x(x, exponent), emit)
+    return lowered(x(x, exponent), emit)
 
 
 def shared_array(array: SharedArray, dtype: Type) -> Callable[..., Lowered]:
-    """The intrinsic that gives a warp's copy of `array`, a window on the block's dynamic shared memory."""
+    """The intrinsic that gives `array`, or a warp's copy of it: a window on the block's dynamic shared memory."""
     result = types.Array(dtype, len(array.shape), "C")
 
     def emit(code: Emitter) -> Value:
@@ -282,9 +395,8 @@ def shared_array(array: SharedArray, dtype: Type) -> Callable[..., Lowered]:
         if memory is None:
             memory = ir.GlobalVariable(builder.module, ir.ArrayType(BYTE, 0), name, addrspace=3)
             memory.linkage, memory.align = "external", 16
-        offset = builder.add(
-            builder.mul(code.argument(0, types.int32), I32(array.memory.bytes_per_warp)), I32(array.offset)
-        )
+        warp = code.argument(0, types.int32) if array.memory.per_warp else I32(0)
+        offset = builder.add(builder.mul(warp, I32(array.memory.bytes)), I32(array.offset))
         start = builder.gep(builder.addrspacecast(memory, BYTE.as_pointer()), [offset], inbounds=True)
         view, itemsize = code.context.make_array(result)(code.context, builder), array.dtype.itemsize
         code.context.populate_array(
@@ -297,4 +409,6 @@ def shared_array(array: SharedArray, dtype: Type) -> Callable[..., Lowered]:
         )
         return view._getvalue()
 
-    return lambda typing, warp: _lowered(result(warp), emit)
+    if array.memory.per_warp:
+        return lambda typing, warp: lowered(result(warp), emit)
+    return lambda typing: lowered(result(), emit)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .language import WARP, Array, Index, Number, emulation, primitive
+from .language import VECTOR_BYTES, WARP, Array, Constant, Index, Number, emulation, primitive
 
 Run: TypeAlias = Any  # values as they were stored, perhaps still on their way from memory
 
@@ -44,7 +44,7 @@ def load_run(array: Array, index: Index, axis: int, direction: int, count: int, 
 @primitive
 def unpack(values: Array, run: Run) -> None:
     """Converts a run to the type of the local array `values`, and puts it there."""
-    values[: len(run)] = run
+    values.reshape(-1)[: len(run)] = run
 
 
 @primitive
@@ -75,6 +75,51 @@ def store_vectors(
 
 
 @primitive
+def load_patch(
+    array: Array,
+    index: Index,
+    direction: int,
+    rows: int,
+    columns: int,
+    height: Constant,
+    width: Constant,
+    vector: Constant,
+) -> Run:
+    """Starts reading `height` rows along axis 1, of `width` real values along the last axis; 0 beyond `rows`, `columns`.
+
+    With `vector` above 1, that many values are adjacent in memory, aligned, and all within `columns` or all beyond.
+    """
+    places = [(i, *place) for i in range(height) for place in _row(array, index, columns * (rows > 0), width, vector)]
+    return [load(array, _moved(place, 1, direction * i), valid and i < rows) for i, place, valid in places]
+
+
+@primitive
+def store_row(array: Array, index: Index, columns: int, width: Constant, vector: Constant, values: Array) -> None:
+    """The reverse of `load_patch`, for one row."""
+    for value, (place, valid) in zip(values.reshape(-1), _row(array, index, columns, width, vector), strict=False):
+        store(array, place, value, valid)
+
+
+@primitive
+def load_fresh(values: Array, array: Array, index: Index) -> None:
+    """Copies 16 aligned bytes, as they are, to a local array. Unlike `load`, it sees what other blocks have written."""
+    raw = array.vector(index, VECTOR_BYTES // array.dtype.itemsize).view(values.dtype)
+    values.reshape(-1)[: len(raw)] = raw
+
+
+@primitive
+def signal(counters: Array, index: Index) -> None:
+    """Adds 1 to an int64 counter, after this thread's earlier writes, and those that it has met at a barrier."""
+    counters[index] += 1
+
+
+@primitive
+def wait_for(counters: Array, index: Index, count: int) -> None:
+    """Waits until the counter reaches `count`, and then sees what came before those signals."""
+    emulation.thread.wait_until(lambda: counters[index] >= count)
+
+
+@primitive
 def prefetch(array: Array, index: Index, valid: bool) -> None:
     """If `valid`, asks for the memory around `array[index]` to be brought into the L2 cache."""
     load(array, index, valid)
@@ -82,14 +127,14 @@ def prefetch(array: Array, index: Index, valid: bool) -> None:
 
 @primitive
 def read_vector(values: Array, shared: Array, index: Index, size: int) -> None:
-    """Copies `size` (a constant) adjacent values from shared memory to a local array, 16 aligned bytes at a time."""
-    values[:size] = shared.vector(index, size)
+    """Copies `size` (a constant) adjacent values from shared memory to a local array, in aligned accesses."""
+    values.reshape(-1)[:size] = shared.vector(index, size)
 
 
 @primitive
 def write_vector(shared: Array, index: Index, size: int, values: Array) -> None:
     """The reverse of `read_vector`."""
-    shared.vector(index, size)[:] = values[:size]
+    shared.vector(index, size)[:] = values.reshape(-1)[:size]
 
 
 @primitive
@@ -123,6 +168,18 @@ def log1p_unit(x: Number) -> Number:
 
 
 @primitive
+def tanh(x: Number) -> Number:
+    """Good to 2 ulp."""
+    return np.tanh(x)
+
+
+@primitive
+def rough_tanh(x: Number) -> Number:
+    """In float32 alone. It is one instruction, with a relative error of 2 ** -11: enough before rounding to a half."""
+    return np.tanh(x)
+
+
+@primitive
 def reciprocal(x: Number) -> Number:
     """1 / x for real x. In float32 it is one instruction, good to 1 ulp."""
     return 1 / x
@@ -153,6 +210,15 @@ def ldexp(x: Number, exponent: Number) -> Number:
 
 def _vector(array: Array, index: Index, width: int, valid: bool) -> list[Index]:
     return array.adjacent(index, width) if array is not None and valid and width > 1 else [index] * width
+
+
+def _row(array: Array, index: Index, columns: int, width: int, vector: int) -> list[tuple[Index, bool]]:
+    """Each value's index, and whether it is reached."""
+    access = 1 if array is None else min(vector, VECTOR_BYTES // array.dtype.itemsize)
+    last = len(index) - 1
+    for first in range(0, min(columns, width), access):
+        _vector(array, _moved(index, last, first), access, True)
+    return [(_moved(index, last, j), j - j % access < columns) for j in range(width)]
 
 
 def _moved(index: Index, axis: int, distance: int) -> Index:

@@ -59,6 +59,14 @@ def as_axis(value: Any) -> int:
     return int(value)
 
 
+def as_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    if value != value:
+        raise ValueError(f"{name} is NaN; expected a number")
+    return float(value)
+
+
 def check_axis(axis: int, name: str, spec: Spec) -> None:
     rank = len(spec.shape)
     if not -rank <= axis < rank:

@@ -37,7 +37,7 @@ def make_plan(op: Op, signatures: tuple[Any, ...], options: Any) -> Plan:
     sequences = describe(*op.extent(inputs, options), cu_seqlens, lengths)
     outputs, saved = op.layout(inputs, sequences, options)
     number = working_type(spec.dtype for spec in (*specs, *outputs) if spec is not None)
-    return Plan(sequences.seqs, sequences.time, number, outputs, saved, inputs, {})
+    return Plan(sequences.seqs, sequences.time, number, outputs, saved, op.gradients(inputs, options), {})
 
 
 _recent_plan = functools.lru_cache(maxsize=1024)(make_plan)
@@ -105,7 +105,7 @@ def _run(
     address = place.address
     addresses = [0 if array is None else address(array) for group in groups for array in group]
     misaligned = functools.reduce(operator.or_, addresses) % VECTOR_BYTES and tuple(a % VECTOR_BYTES for a in addresses)
-    key = direction, place.device, call.reverse, detail, misaligned, _signatures(place, *boundaries)
+    key = direction, place.device, place.tf32(), call.reverse, detail, misaligned, _signatures(place, *boundaries)
     replay = plan.replays.get(key)
     if replay is not None:
         scratch = [place.empty(spec, zeroed) for spec, zeroed in replay.scratch]
@@ -116,7 +116,7 @@ def _run(
         return place.plain(place.empty(spec, zeroed))
 
     gpu, views = (
-        _module("numba_rnn._cuda", "launcher").Gpu(place.device, place.stream(), allocate),
+        _module("numba_rnn._cuda", "launcher").Gpu(place.device, place.stream(), allocate, place.tf32()),
         _plain(place, groups),
     )
     _call_module("cuda", direction, call, plan, views, gpu)
@@ -148,7 +148,7 @@ def _check_backend(backend: str | None, place: Place) -> None:
 def _host_back_end(backend: str | None, place: Place) -> tuple[str, Any]:
     """The name of the op's module for the back end, and the machine that it runs on."""
     if backend == "emulator":
-        return "cuda", _module("numba_rnn._cuda", "emulator").Emulator()
+        return "cuda", _module("numba_rnn._cuda", "emulator").Emulator(tf32=place.tf32())
     if backend == "reference":
         return "reference", None
     return "cpu", _module("numba_rnn._cpu", "threads").Threads(place.threads())

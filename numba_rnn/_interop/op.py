@@ -34,9 +34,10 @@ class Op:
     saved: tuple[str, ...]  # what forward keeps for backward, beside the inputs
     extent: Callable[[Any, Any], tuple[int, int]]  # batch and time, from the inputs' specs and the options
     layout: Callable[[Any, Sequences, Any], tuple[tuple[Spec, ...], tuple[Spec, ...]]]  # checks; outputs and saved
-    # Two ways for an op of one array to let go of it. Backward is given the output in its place;
+    gradients: Callable[[Any, Any], Any] = lambda inputs, options: inputs  # their specs, from backward's inputs
+    # Two ways for an op to let go of its first input. Backward is given the first output in its place;
     reads_output: bool = False
-    # or the op is linear, and this gives the call, less its input, that takes the cotangent to the gradient.
+    # or the op is linear in its one input, and this gives the call, less its input, that takes the cotangent to the gradient.
     transposed: "Callable[[Call], Call] | None" = None
 
     def __post_init__(self) -> None:
@@ -61,7 +62,7 @@ class Call(NamedTuple):
         """What must be kept of this call to differentiate it."""
         if self.op.transposed:
             return self.op.transposed(self).on(None)
-        return self.on(*outputs) if self.op.reads_output else self
+        return self.on(outputs[0], *self.inputs[1:]) if self.op.reads_output else self
 
 
 OPS: dict[str, Op] = {}

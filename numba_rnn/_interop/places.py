@@ -31,6 +31,10 @@ class Place(ABC):
         """How many CPU threads the library was told to use, if it has such a setting."""
         return None
 
+    def tf32(self) -> bool:
+        """Whether the library was told to let float32 products run on tensor cores."""
+        return False
+
     def on_host(self, array: Any) -> bool:
         return isinstance(array, np.ndarray)
 

@@ -17,6 +17,10 @@ class Sequences(NamedTuple):
     lengths: Any
     reverse: bool = False
 
+    def keywords(self) -> dict[str, Any]:
+        """As the public functions and the references take them."""
+        return dict(cu_seqlens=self.cu_seqlens, lengths=self.lengths, reverse=self.reverse)
+
     def slots(self, steps: int) -> int:
         """Room for every sequence's pieces of `steps` steps, at least one each, whatever the lengths turn out to be."""
         if self.cu_seqlens is not None:

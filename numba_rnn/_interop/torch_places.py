@@ -41,6 +41,9 @@ class TorchPlace(Place):
     def threads(self) -> int:
         return torch.get_num_threads()
 
+    def tf32(self) -> bool:
+        return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"  # it reflects every way to set it
+
     def on_host(self, array: torch.Tensor) -> bool:
         return array.is_cpu
 

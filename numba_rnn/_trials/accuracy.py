@@ -1,7 +1,8 @@
 """The one tolerance rule, and the comparison of an op with its reference.
 
 A tensor passes if `|actual - expected| / |expected|`, in the 2-norm, is at most the epsilon of its own type plus 256
-epsilons of the working type. `expected` is computed in float64 from the same, already rounded, inputs.
+epsilons of the working type. `expected` is computed in float64 from the same, already rounded, inputs. An op with
+matrix products may round their operands to its first argument's type, so the rule takes that type if it is coarser.
 """
 
 import math
@@ -31,9 +32,9 @@ class Deviation(NamedTuple):
         return f"{self.tensor}: error {self.error:.1e}, limit {self.limit:.1e}"
 
 
-def deviation(name: str, actual: Any, expected: Any, number: str) -> Deviation:
+def deviation(name: str, actual: Any, expected: Any, number: str, operand: str = "float64") -> Deviation:
     """Takes NumPy arrays or torch tensors. NaN, or a wrong shape, is an infinite error."""
-    limit = _EPSILON[real_type(name_of(actual.dtype))] + 256 * _EPSILON[real_type(number)]
+    limit = max(_EPSILON[real_type(name_of(actual.dtype))], _EPSILON[operand]) + 256 * _EPSILON[real_type(number)]
     if actual.shape != expected.shape:
         return Deviation(name, math.inf, limit)
     distance, size = (math.sqrt((abs(values) ** 2).sum()) for values in (actual - expected, expected))
@@ -47,6 +48,10 @@ def worst(deviations: list[Deviation]) -> Deviation:
 
 def number_of(arguments: Arguments) -> str:
     return working_type(name_of(value.dtype) for value in arguments.values() if hasattr(value, "dtype"))
+
+
+def operand_of(entry: Entry, arguments: Arguments) -> str:
+    return name_of(next(iter(arguments.values())).dtype) if entry.rounds_operands else "float64"
 
 
 def random_like(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -93,4 +98,5 @@ def compare(entry: Entry, arguments: Arguments, backend: str, **options: Any) ->
     found, cotangents = results(entry, arguments, backend, **options)
     expected = by_name(entry.reference.forward(**arguments))
     expected |= {f"d_{name}": value for name, value in entry.reference.backward(*cotangents, **arguments).items()}
-    return [deviation(name, found[name], value, number_of(arguments)) for name, value in expected.items()]
+    types = number_of(arguments), operand_of(entry, arguments)
+    return [deviation(name, found[name], value, *types) for name, value in expected.items()]

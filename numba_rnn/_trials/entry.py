@@ -48,6 +48,7 @@ class Peer(NamedTuple):
     devices: tuple[str, ...]
     prepare: Callable[[Arguments], tuple[Callable[..., Any], Arguments]]
     differentiable: bool = True
+    serves: Callable[[Workload], bool] = lambda workload: True
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,10 @@ class Entry:
     workloads: tuple[Workload, ...]
     peers: tuple[Peer, ...]
     exponentials: Callable[[Workload], int]  # that the forward pass cannot avoid
-    time_axis: int = 1  # of a workload's shape; the channels are the next
+    time_axis: int = 1  # of a workload's shape
+    channel_axis: int = 2
+    rounds_operands: bool = False  # to the first argument's type, which then limits the accuracy of every result
+    bound_by_latency: bool = False  # so that the time of one step tells more than the floor
 
     @property
     def name(self) -> str:

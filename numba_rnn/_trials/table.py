@@ -1,7 +1,8 @@
 """The table of ops."""
 
+from .._ops.rnn import trials as rnn
 from .._ops.scans import trials as scans
 from .._ops.selective_scan import trials as selective_scan
 from .._ops.softmax import trials as softmax
 
-TABLE = {entry.name: entry for entry in (selective_scan.ENTRY, *scans.ENTRIES, softmax.ENTRY)}
+TABLE = {entry.name: entry for entry in (selective_scan.ENTRY, *scans.ENTRIES, softmax.ENTRY, rnn.ENTRY)}

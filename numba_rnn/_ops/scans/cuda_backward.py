@@ -9,9 +9,7 @@ from .cuda_recurrences import RECURRENCES, scalars
 
 
 def backward_kernel(variant: Variant) -> Kernel:
-    shared_bytes, find_work, fetch, receive, send, idle_past_end, get, put, read, write, scan, scan_back = skeleton(
-        variant
-    )
+    shared, find_work, fetch, receive, send, idle_past_end, get, put, read, write, scan, scan_back = skeleton(variant)
     forward, _, _, adjoint, mirrored, linearised, gradients = RECURRENCES[variant.recurrence](variant.number)
     (parts, empty, advance, _), (_, _, retreat, join_back) = forward, adjoint
     (_, number), steps, steady = scalars(variant.number), variant.steps, variant.steady
@@ -102,4 +100,4 @@ def backward_kernel(variant: Variant) -> Kernel:
         if steady:
             store(d_gate, (*column, work.slot * seat.segments + seat.segment), d_steady, work.active)
 
-    return Kernel(scan_backward, shared_bytes, variant.max_warps, variant.min_blocks)
+    return Kernel(scan_backward, shared, variant.max_warps, variant.min_blocks)

@@ -9,7 +9,7 @@ Parts = tuple[Array, Array, Array]  # an array for each part of a summary, or No
 
 
 def forward_kernel(variant: Variant) -> Kernel:
-    shared_bytes, find_work, fetch, receive, send, idle_past_end, get, put, read, write, scan, _ = skeleton(variant)
+    shared, find_work, fetch, receive, send, idle_past_end, get, put, read, write, scan, _ = skeleton(variant)
     (parts, empty, advance, join), _, output, *_ = RECURRENCES[variant.recurrence](variant.number)
     (_, number), width, steps = scalars(variant.number), variant.width, variant.steps
     held = steps * width
@@ -77,4 +77,4 @@ def forward_kernel(variant: Variant) -> Kernel:
             write(summary, (*work.outer, work.inner + w, work.slot), get(carried, w), writes)
             write((final, None, None), (*work.outer, work.inner + w, work.state), get(carried, w), writes & ends)
 
-    return Kernel(scan_forward, shared_bytes, variant.max_warps, variant.min_blocks)
+    return Kernel(scan_forward, shared, variant.max_warps, variant.min_blocks)

@@ -73,7 +73,7 @@ def checkpoint_index(work: Work, w: int, step: int) -> tuple[Index, bool]:
 class Skeleton(NamedTuple):
     """The device functions of one variant, which `skeleton` describes."""
 
-    shared_bytes: int
+    shared: SharedMemory
     find_work: Any
     fetch: Any
     receive: Any
@@ -249,4 +249,4 @@ def skeleton(variant: Variant) -> Skeleton:
 
     scan_back = recurrence.adjoint and scanner(recurrence.adjoint, backwards=True)
     tools = find_work, fetch, receive, send, idle_past_end, get, put, read, write
-    return Skeleton(shared.bytes_per_warp, *tools, scanner(recurrence.forward, backwards=False), scan_back)
+    return Skeleton(shared, *tools, scanner(recurrence.forward, backwards=False), scan_back)

@@ -62,6 +62,7 @@ def _prefix_entry(function: Callable[..., Any], exponentials: int, *workloads: W
         peers=(COPY, torch_peer(function.__name__)),
         exponentials=lambda work: exponentials * math.prod(work.shape),
         time_axis=2,
+        channel_axis=3,
     )
 
 

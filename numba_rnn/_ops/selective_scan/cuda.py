@@ -144,9 +144,9 @@ def _backward_warps(machine: Machine, grid: Grid, slots: int, shared_bytes_per_w
 @functools.cache
 def _placed(factory: KernelFactory, variant: Variant, shared_bytes: int) -> tuple[Variant, int]:
     """Keeps the table in shared memory while two warps fit. Returns the variant, and its bytes for each warp."""
-    if 2 * factory(variant).shared_bytes_per_warp > shared_bytes:
+    if 2 * factory(variant).shared_bytes(1) > shared_bytes:
         variant = variant._replace(resident=False)
-    return variant, factory(variant).shared_bytes_per_warp
+    return variant, factory(variant).shared_bytes(1)
 
 
 def _launch(

@@ -279,4 +279,4 @@ def backward_kernel(variant: Variant) -> Kernel:
         store(channel_partials, (0, slot, channel, states), d_skip, active)
         store(channel_partials, (0, slot, channel, states + 1), d_bias, active)
 
-    return Kernel(selective_scan_backward, shared.bytes_per_warp, MAX_WARPS, min_blocks=2)
+    return Kernel(selective_scan_backward, shared, MAX_WARPS, min_blocks=2)

@@ -104,4 +104,4 @@ def forward_kernel(variant: Variant) -> Kernel:
 
         write_states(leaving, slot, strip, hs, 0, ring, states)
 
-    return Kernel(selective_scan_forward, shared.bytes_per_warp, max_warps=1, min_blocks=8)
+    return Kernel(selective_scan_forward, shared, max_warps=1, min_blocks=8)

@@ -108,7 +108,7 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
         write_states(summaries, slot, strip, values, 0, ring, states)
         store(elapsed, (slot, strip.channel), total, active)
 
-    return Kernel(selective_scan_summary, shared.bytes_per_warp, max_warps=1, min_blocks=12)
+    return Kernel(selective_scan_summary, shared, max_warps=1, min_blocks=12)
 
 
 def carry_kernel(variant: Variant) -> Kernel:

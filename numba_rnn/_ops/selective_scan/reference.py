@@ -30,5 +30,4 @@ def backward(
 
 
 def _arguments(inputs: Inputs, sequences: Sequences, options: Options) -> dict[str, Any]:
-    division = dict(cu_seqlens=sequences.cu_seqlens, lengths=sequences.lengths, reverse=sequences.reverse)
-    return inputs._asdict() | division | dict(delta_softplus=options.delta_softplus)
+    return inputs._asdict() | sequences.keywords() | dict(delta_softplus=options.delta_softplus)

@@ -171,4 +171,4 @@ def softmax_kernel(variant: Variant) -> Kernel:
             finish(values, d, own, join_segments(own, seat))
             store_vectors(out, index, axis, spacing, count, accesses, width, values)
 
-    return Kernel(softmax, shared.bytes_per_warp, MAX_WARPS, variant.min_blocks)
+    return Kernel(softmax, shared, MAX_WARPS, variant.min_blocks)

@@ -30,4 +30,5 @@ ENTRY = Entry(
     peers=(COPY, torch_peer("softmax")),
     exponentials=lambda work: math.prod(work.shape),
     time_axis=2,
+    channel_axis=3,
 )

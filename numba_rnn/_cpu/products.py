@@ -1,0 +1,73 @@
+"""Small matrix products inside a kernel. LLVM's vectoriser does not keep a block of sums in registers by itself."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .jit import OPTIONS
+
+PANEL_BYTES = 64  # of adjacent columns, that are summed together
+ROWS = 4
+
+
+def padded(columns: int, dtype: Any) -> int:
+    """The next count of columns that `add_product` takes."""
+    panel = PANEL_BYTES // np.dtype(dtype).itemsize
+    return -(-columns // panel) * panel
+
+
+@intrinsic(prefer_literal=True)
+def _add_block(typing: Any, target: Any, left: Any, right: Any, row: Any, column: Any, depth: Any, rows: Any) -> Any:
+    if not isinstance(rows, types.IntegerLiteral):
+        return None
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first_row, first_column, count = arguments[3:6]
+        scalar, lanes = context.get_value_type(target.dtype), 8 * PANEL_BYTES // target.dtype.bitwidth
+        vector, alignment = ir.VectorType(scalar, lanes), target.dtype.bitwidth // 8
+
+        def pointer(position: int, index: list[Any], kind: ir.Type) -> Any:
+            array = context.make_array(signature.args[position])(context, builder, arguments[position])
+            element = cgutils.get_item_pointer(context, builder, signature.args[position], array, index)
+            return builder.bitcast(element, kind.as_pointer())
+
+        block = [builder.add(first_row, first_row.type(i)) for i in range(rows.literal_value)]
+        sums = [cgutils.alloca_once_value(builder, vector([0.0] * lanes)) for _ in block]
+        with cgutils.for_range(builder, count) as loop:
+            panel = builder.load(pointer(2, [loop.index, first_column], vector), align=alignment)
+            for i, total in zip(block, sums, strict=True):
+                one = builder.insert_element(
+                    vector(ir.Undefined), builder.load(pointer(1, [i, loop.index], scalar)), cgutils.int32_t(0)
+                )
+                spread = builder.shuffle_vector(one, one, ir.VectorType(cgutils.int32_t, lanes)([0] * lanes))
+                product = builder.fmul(spread, panel, flags=("contract",))
+                builder.store(builder.fadd(builder.load(total), product, flags=("contract",)), total)
+        for i, total in zip(block, sums, strict=True):
+            place = pointer(0, [i, first_column], vector)
+            builder.store(
+                builder.fadd(builder.load(place, align=alignment), builder.load(total)), place, align=alignment
+            )
+
+    return types.void(target, left, right, types.int64, types.int64, types.int64, rows), codegen
+
+
+add_block: Any = _add_block
+
+
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, **OPTIONS)
+def add_product(target: Any, left: Any, right: Any, rows: int, columns: int, depth: int) -> None:
+    """`target[:rows, :columns] += left[:rows, :depth] @ right[:depth, :columns]`, all of one type.
+
+    `left` may have any strides. The rows of the other two must be contiguous, and as long as `padded(columns)`.
+    """
+    whole = rows - rows % ROWS
+    for column in range(0, columns, PANEL_BYTES // target.itemsize):
+        for row in range(0, whole, ROWS):
+            add_block(target, left, right, row, column, depth, ROWS)
+        for row in range(whole, rows):
+            add_block(target, left, right, row, column, depth, 1)

@@ -1,0 +1,84 @@
+"""Chooses and launches the RNN's kernels."""
+
+import math
+from typing import Any
+
+from ..._cuda import teams
+from ..._cuda.language import Array, Machine
+from ..._cuda.matrix import QUADS, operand_type
+from ..._cuda.sums import add_groups
+from ..._cuda.views import in_vectors, permuted
+from ..._interop.dtypes import name_of
+from ..._interop.sequences import Sequences
+from . import cuda_narrow, cuda_weight
+from .contract import Inputs, Loop, Options
+from .cuda_cell import Cell
+from .cuda_narrow import Narrow, narrow_kernel
+from .cuda_wide import Wide, wide_kernel
+
+
+def forward(
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Machine
+) -> None:
+    loop = Loop(inputs.x, None, inputs.initial_state, *outputs)
+    _run(machine, loop, inputs.weight, sequences, math.inf, number)
+
+
+def backward(
+    inputs: Inputs,
+    sequences: Sequences,
+    options: Options,
+    saved: Any,
+    cotangents: Any,
+    gradients: Inputs,
+    number: str,
+    machine: Machine,
+) -> None:
+    y, shares_inputs = inputs.x, gradients.x.shape != inputs.x.shape
+    d_x = machine.scratch(y.shape, name_of(y.dtype), sequences.lengths is not None) if shares_inputs else gradients.x
+    loop = Loop(cotangents[0], y, cotangents[1], d_x, gradients.initial_state)
+    _run(machine, loop, permuted(machine, inputs.weight, 0, 2, 1), sequences, options.limit, number)
+    if shares_inputs:
+        add_groups(machine, gradients.x, d_x, 2, number)
+    if gradients.weight.size:
+        _weight_gradient(machine, gradients.weight, inputs, d_x, sequences, number)
+
+
+def _run(machine: Machine, loop: Loop, matrix: Array, sequences: Sequences, limit: float, number: str) -> None:
+    _, _, heads, size = loop.results.shape
+    if sequences.seqs * heads * size == 0:
+        return
+    operand = operand_type(name_of(loop.results.dtype), number, machine)
+    aligned = in_vectors(machine, 4, loop.given, loop.y, loop.results)
+    cell = Cell(loop.y is not None, limit < math.inf, number, operand, aligned)
+    rest = sequences, 1 if loop.given is None else heads // loop.given.shape[2], limit
+    if size <= cuda_narrow.LARGEST[operand]:
+        narrow = Narrow.of(cell, size)
+        machine.launch(
+            narrow_kernel, narrow, -(-sequences.seqs // narrow.sequences) * heads, narrow.warps, loop, matrix, *rest
+        )
+    else:
+        team, space, blocks = teams.prepare(machine, matrix, operand, number, heads, sequences.seqs)
+        machine.launch(wide_kernel, Wide(cell, team), blocks, teams.WARPS, loop, space, *rest)
+
+
+def _weight_gradient(
+    machine: Machine, gradient: Array, inputs: Inputs, d_x: Array, sequences: Sequences, number: str
+) -> None:
+    y, (batch, time, heads, size) = inputs.x, inputs.x.shape
+    operand, width = operand_type(name_of(y.dtype), number, machine), 2 if size <= 16 else 4
+    tiles = heads * (-(-size // (QUADS * width))) ** 2
+    # As many shares as fill the card once, each with several chunks, so that uneven ones even out.
+    shares = max(machine.multiprocessors * cuda_weight.WARPS * cuda_weight.MIN_BLOCKS // tiles, 1)
+    chunk_steps = 256 if batch * time >= 1024 * shares else 64
+    slots = sequences.slots(chunk_steps)
+    shares = max(min(shares, slots), 1)
+
+    partials = machine.scratch((heads * shares, size, size), number)
+    by_head = machine.view(partials, (heads, shares, size, size), (shares * partials.strides[0], *partials.strides))
+    variant = cuda_weight.Outer(number, operand, in_vectors(machine, 4, y, d_x), width)
+    arguments = y, d_x, inputs.initial_state, by_head, sequences, chunk_steps, slots
+    machine.launch(
+        cuda_weight.weight_kernel, variant, -(-tiles * shares // cuda_weight.WARPS), cuda_weight.WARPS, *arguments
+    )
+    add_groups(machine, gradient, partials, 0, number)
