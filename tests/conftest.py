@@ -36,3 +36,11 @@ def tf32():
 def device(request):
     """A torch device."""
     return request.param
+
+
+@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def launch(request):
+    """Runs a kernel on host arrays, and returns them afterwards."""
+    from helpers import launched
+
+    return functools.partial(launched, request.param)

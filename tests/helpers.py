@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import numba_rnn as nr
+from numba_rnn._cuda.emulator import Emulator
 from numba_rnn._trials import accuracy
 from numba_rnn._trials.table import TABLE
 
@@ -70,6 +71,14 @@ def to_host(array):
     return array.get() if hasattr(array, "get") else array
 
 
+def launched(backend, factory, variant, *arguments, blocks=1, warps=1):
+    moved = list(to_backend(dict(enumerate(arguments)), backend).values())
+    if backend == "cuda":
+        from numba_rnn._cuda.launcher import Gpu
+    (Gpu(0, 0, None) if backend == "cuda" else Emulator()).launch(factory, variant, blocks, warps, *moved)
+    return [to_host(value) for value in moved]
+
+
 def to_torch(arguments, device="cpu"):
     import torch
 
@@ -91,6 +100,32 @@ def training_step(entry, arguments, **options):
 
 def same_bits(first, second):
     return all(one.equal(other) for one, other in zip(first, second, strict=True))
+
+
+def assert_repeats(entry, arguments, fresh):
+    """The same bits on a GPU: again, on a side stream, and from a graph captured on `arguments`."""
+    import torch
+
+    first = entry.activations[0]
+    expected = training_step(entry, fresh)
+    assert all(same_bits(expected, training_step(entry, fresh)) for _ in range(10))
+
+    late = torch.zeros_like(fresh[first], requires_grad=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would run now, and see zeros
+        late.detach().copy_(fresh[first].detach())
+        found = training_step(entry, fresh | {first: late})
+    torch.cuda.synchronize()
+    assert same_bits(found, expected)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = training_step(entry, arguments)
+    for name in (name for name, value in arguments.items() if isinstance(value, torch.Tensor)):
+        arguments[name].detach().copy_(fresh[name].detach())
+    graph.replay()
+    assert same_bits(found, expected)
 
 
 def run_python(code, without=(), **options):

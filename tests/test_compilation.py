@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, SCAN, SOFTMAX, assert_passes, run_python
+from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SOFTMAX, assert_passes, run_python
 
 import numba_rnn as nr
 from numba_rnn._cuda import compiler, emulator
@@ -110,6 +110,28 @@ def test_scans_and_softmax_compile(launches, capability, entry, shape, options):
         ptx, binary = compiled(launch, capability)
         assert binary.cubin.startswith(b"\x7fELF") and ".local" not in ptx
         assert (".f64" in ptx) == (options.get("dtype") == "complex128")
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("capability", "size", "dtype", "instruction"),
+    [
+        ((7, 5), 48, "float16", "m16n8k8.row.col.f32.f16"),
+        ((7, 5), 7, "bfloat16", "fma.rn.f32"),
+        ((7, 5), 300, "float16", "m16n8k8.row.col.f32.f16"),
+        ((8, 0), 16, "bfloat16", "m16n8k16.row.col.f32.bf16"),
+        ((8, 0), 100, "float64", "fma.rn.f64"),
+        ((9, 0), 36, "float32", "fma.rn.f32"),
+        ((9, 0), 300, "bfloat16", "m16n8k16.row.col.f32.bf16"),
+    ],
+)
+def test_rnn_compiles(launches, capability, size, dtype, instruction):
+    arguments = RNN.arguments(1, 3, 2, size, dtype=dtype, initial_state=True, gradient_clipping=1, cu_seqlens=[0, 3])
+    for launch in {each[0]: each for each in launches(arguments, capability, op=nr.rnn)}.values():  # the last of each
+        ptx, binary = compiled(launch, capability)
+        assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)
+        assert instruction in ptx or "rnn" not in launch[0].__module__.split(".")[2:]
+        assert dtype == "float64" or not re.search(r"(?<!param)(?<!f32)(?<!reg )\.f64", ptx)  # a setting comes as one
 
 
 @needs_compiler

@@ -5,7 +5,7 @@ import pytest
 
 from numba_rnn._cuda.emulator import Emulator, KernelError
 from numba_rnn._cuda.language import Kernel, SharedMemory, cuda, device_function
-from numba_rnn._cuda.primitives import load, read_vector, shuffle, store
+from numba_rnn._cuda.primitives import load, read_vector, shuffle, store, wait_for
 
 SHARED = SharedMemory()
 ROW = SHARED.array((32,), np.float32)
@@ -86,6 +86,16 @@ def test_missing_barrier_shows_as_nan(synchronised, writer):
     y = np.zeros((2, 32), np.float32)
     launch(pass_on, y, blocks=2)
     assert (y == 1).all() if synchronised else np.isnan(y).any()
+
+
+@pytest.mark.parametrize(
+    ("cooperative", "blocks", "message"),
+    [(True, 2, "block 0 waits for ever"), (False, 2, "not a cooperative kernel"), (True, 3, "needs 3 blocks resident")],
+)
+def test_blocks_that_would_hang(cooperative, blocks, message):
+    kernel = Kernel(lambda counter: wait_for(counter, (0,), 1), cooperative=cooperative)
+    with pytest.raises(KernelError, match=message):
+        Emulator().launch(lambda _: kernel, None, blocks, 1, np.zeros(1, np.int64))
 
 
 def test_launch_beyond_the_card():

@@ -10,8 +10,8 @@ from helpers import (
     SOFTMAX,
     assert_close,
     assert_passes,
+    assert_repeats,
     for_entries,
-    same_bits,
     to_torch,
     training_step,
 )
@@ -79,23 +79,4 @@ def test_an_axis_of_more_than_two_billion_steps():
 @every_op
 @pytest.mark.parametrize("shape", [SHORT, LONG])
 def test_repeats_side_stream_and_graph_replay(entry, shape):
-    arguments, fresh = (to_torch(arguments_of(entry, shape, seed=seed), "cuda") for seed in range(2))
-    expected = training_step(entry, fresh)
-    assert all(same_bits(expected, training_step(entry, fresh)) for _ in range(10))
-
-    late = torch.zeros_like(fresh["x"], requires_grad=True)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would run now, and see zeros
-        late.detach().copy_(fresh["x"].detach())
-        found = training_step(entry, fresh | dict(x=late))
-    torch.cuda.synchronize()
-    assert same_bits(found, expected)
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        found = training_step(entry, arguments)
-    for name in entry.activations:
-        arguments[name].detach().copy_(fresh[name].detach())
-    graph.replay()
-    assert same_bits(found, expected)
+    assert_repeats(entry, *(to_torch(arguments_of(entry, shape, seed=seed), "cuda") for seed in range(2)))

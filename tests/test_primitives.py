@@ -3,7 +3,6 @@
 import numba
 import numpy as np
 import pytest
-from helpers import KERNEL_BACKENDS, to_backend, to_host
 
 from numba_rnn._cpu import primitives as cpu
 from numba_rnn._cuda import activations, primitives
@@ -31,20 +30,6 @@ from numba_rnn._interop.sequences import Sequences
 from numba_rnn._trials.accuracy import random_like
 
 WORKING = ("float32", "float64", *COMPLEX)
-
-
-@pytest.fixture(params=KERNEL_BACKENDS)
-def launch(request):
-    """Runs a kernel on host arrays, and returns them afterwards."""
-
-    def run(factory, variant, *arguments, blocks=1, warps=1):
-        moved = list(to_backend(dict(enumerate(arguments)), request.param).values())
-        if request.param == "cuda":
-            from numba_rnn._cuda.launcher import Gpu
-        (Gpu(0, 0, None) if request.param == "cuda" else Emulator()).launch(factory, variant, blocks, warps, *moved)
-        return [to_host(value) for value in moved]
-
-    return run
 
 
 def random(shape, dtype):

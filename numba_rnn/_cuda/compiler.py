@@ -89,6 +89,10 @@ def _rebound(function: Any, capability: Capability) -> Any:
 
 
 def _meaning(value: Any, capability: Capability) -> Any:
+    from .loops import unrolled_range
+
+    if value is language.unrolled:
+        return unrolled_range
     if value is language.cuda:
         return numba_cuda.load()
     if isinstance(value, SharedArray) or (isinstance(value, python.FunctionType) and "kernel_role" in vars(value)):

@@ -167,11 +167,12 @@ class Emitter:
 
     def unpacked(self, value: Value, fetched: Type, wanted: Type) -> list[Value]:
         """The one or two elements in a fetched register."""
-        for half, pair in _HALF_PAIRS.items():
-            if fetched == pair:
-                return [
-                    self.widened(bits, _HALF_BITS[half], wanted) for bits in (value, self.builder.lshr(value, I32(16)))
-                ]
+        if fetched == _HALF_PAIRS[types.bfloat16]:
+            high = self.widened(self.ptx("and.b32 $0, $1, 0xffff0000;", F32, value), types.float32, wanted)
+            return [self.widened(value, _HALF_BITS[types.bfloat16], wanted), high]
+        if fetched == _HALF_PAIRS[types.float16]:
+            halves = value, self.builder.lshr(value, I32(16))
+            return [self.widened(bits, _HALF_BITS[types.float16], wanted) for bits in halves]
         return [self.widened(value, fetched, wanted)]
 
     def widened(self, value: Value, fetched: Type, wanted: Type) -> Value:

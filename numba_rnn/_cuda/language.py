@@ -34,6 +34,11 @@ def primitive(twin: Function) -> Function:
     return twin
 
 
+def unrolled(*bounds: Constant) -> range:
+    """A `range` that is written out in full however long its body, so that what it indexes stays in registers."""
+    return range(*bounds)
+
+
 class _Emulation(threading.local):
     thread: Any = None  # the emulated thread that is running
 

@@ -1,8 +1,8 @@
 """The instructions behind `primitives`, as numba intrinsics. Each function types a call and says how to emit it."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from llvmlite import ir
 from numba.cuda import cgutils, types
@@ -106,6 +106,14 @@ def load_vectors(
     return _loading(arguments, width.literal_value) if constants(axis, size, width) else None
 
 
+def clear(typing: Any, values: Type, count: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        for i in range(count.literal_value):
+            code.builder.store(code.context.get_constant_null(values.dtype), code.element(0, i))
+
+    return lowered(types.none(values, count), emit) if constants(count) else None
+
+
 def unpack(typing: Any, values: Type, run: Type) -> Lowered:
     def emit(code: Emitter) -> None:
         registers = cgutils.unpack_tuple(code.builder, code.arguments[1])
@@ -136,17 +144,17 @@ def store_vectors(
     return _storing(arguments, width.literal_value) if constants(axis, size, width) else None
 
 
-def _accesses(code: Emitter, address: Value, columns: Value, width: int, access: int) -> list[tuple[Value, Value]]:
-    """For each access to a row along the last axis: its address, and whether it lies within `columns`."""
-    builder, array = code.builder, code.types[0]
-    adjacent = access > 1
-    stride = (
-        I64(array.dtype.bitwidth // 8) if adjacent else builder.extract_value(code.array(0).strides, array.ndim - 1)
-    )
-    return [
-        (builder.add(address, builder.mul(stride, I64(j))), builder.icmp_signed(">", columns, I32(j)))
-        for j in range(0, width, access)
-    ]
+def _patch(code: Emitter, access: int) -> Iterator[tuple[Value, Value]]:
+    """For a call that opens as `load_patch` does, the address of each access, and whether it is to be made."""
+    builder, array, address, strides = code.builder, code.types[0], code.address(), code.array(0).strides
+    down = builder.mul(builder.extract_value(strides, 1), code.argument(2, types.int64))
+    across = I64(array.dtype.bitwidth // 8) if access > 1 else builder.extract_value(strides, array.ndim - 1)
+    rows, columns = code.argument(3, types.int32), code.argument(4, types.int32)
+    for i in range(code.types[5].literal_value):
+        for j in range(0, code.types[6].literal_value, access):
+            valid = builder.and_(builder.icmp_signed(">", rows, I32(i)), builder.icmp_signed(">", columns, I32(j)))
+            yield builder.add(address, builder.mul(across, I64(j))), valid
+        address = code.ptx("add.s64 $0, $1, $2;", I64, address, down)  # in PTX for the reason given in `Emitter.run`
 
 
 def _access(array: Type, vector: Type) -> int:
@@ -178,35 +186,39 @@ def load_patch(
     result = types.UniTuple(part, count * array.dtype.bitwidth // part.bitwidth if access > 1 else count)
 
     def emit(code: Emitter) -> Value:
-        builder, address, values = code.builder, code.address(), []
-        distance = builder.mul(builder.extract_value(code.array(0).strides, 1), code.argument(2, types.int64))
-        row_count, column_count = code.argument(3, types.int32), code.argument(4, types.int32)
-        for i in range(height.literal_value):
-            for place, within in _accesses(code, address, column_count, width.literal_value, access):
-                valid = builder.and_(within, builder.icmp_signed(">", row_count, I32(i)))
-                if access > 1:
-                    values += code.parts(code.read_vector(array.dtype, access, place, valid))
-                else:
-                    values.append(code.read(array.dtype, place, valid))
-            address = code.ptx("add.s64 $0, $1, $2;", I64, address, distance)  # see `Emitter.run`
-        return code.context.make_tuple(builder, result, values)
+        values = []
+        for place in _patch(code, access):
+            values += code.parts(
+                code.read_vector(array.dtype, access, *place) if access > 1 else code.read(array.dtype, *place)
+            )
+        return code.context.make_tuple(code.builder, result, values)
 
     return lowered(result(*arguments), emit)
 
 
-def store_row(typing: Any, array: Type, index: Type, columns: Type, width: Type, vector: Type, values: Type) -> Lowered:
+def store_patch(
+    typing: Any,
+    array: Type,
+    index: Type,
+    direction: Type,
+    rows: Type,
+    columns: Type,
+    height: Type,
+    width: Type,
+    vector: Type,
+    values: Type,
+) -> Lowered:
     def emit(code: Emitter) -> None:
         access = _access(array, vector)
-        places = _accesses(code, code.address(), code.argument(2, types.int32), width.literal_value, access)
-        for i, (place, valid) in enumerate(places):
-            given = [code.builder.load(code.element(5, i * access + j)) for j in range(access)]
+        for i, place in enumerate(_patch(code, access)):
+            given = [code.builder.load(code.element(-1, i * access + j)) for j in range(access)]
             if access > 1:
-                code.write_vector(array.dtype, place, valid, given, values.dtype)
+                code.write_vector(array.dtype, *place, given, values.dtype)
             else:
-                code.write(array.dtype, place, valid, given[0], values.dtype)
+                code.write(array.dtype, *place, given[0], values.dtype)
 
-    signature = types.none(array, index, columns, width, vector, values)
-    return _writing(array, signature, emit) if constants(width, vector) else None
+    signature = types.none(array, index, direction, rows, columns, height, width, vector, values)
+    return _writing(array, signature, emit) if constants(height, width, vector) else None
 
 
 def load_fresh(typing: Any, values: Type, array: Type, index: Type) -> Lowered:

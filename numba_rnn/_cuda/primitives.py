@@ -42,6 +42,12 @@ def load_run(array: Array, index: Index, axis: int, direction: int, count: int, 
 
 
 @primitive
+def clear(values: Array, count: Constant) -> None:
+    """Sets the first `count` values of a local array, of any shape, to 0."""
+    values.reshape(-1)[:count] = 0
+
+
+@primitive
 def unpack(values: Array, run: Run) -> None:
     """Converts a run to the type of the local array `values`, and puts it there."""
     values.reshape(-1)[: len(run)] = run
@@ -85,18 +91,30 @@ def load_patch(
     width: Constant,
     vector: Constant,
 ) -> Run:
-    """Starts reading `height` rows along axis 1, of `width` real values along the last axis; 0 beyond `rows`, `columns`.
+    """Starts reading `height` rows along axis 1, each `width` real values along the last axis.
 
-    With `vector` above 1, that many values are adjacent in memory, aligned, and all within `columns` or all beyond.
+    Those beyond `rows` or `columns` are 0. With `vector` above 1, that many values are adjacent in memory, aligned, and
+    all within `columns` or all beyond.
     """
-    places = [(i, *place) for i in range(height) for place in _row(array, index, columns * (rows > 0), width, vector)]
-    return [load(array, _moved(place, 1, direction * i), valid and i < rows) for i, place, valid in places]
+    return [load(array, *place) for place in _patch(array, index, direction, rows, columns, height, width, vector)]
 
 
 @primitive
-def store_row(array: Array, index: Index, columns: int, width: Constant, vector: Constant, values: Array) -> None:
-    """The reverse of `load_patch`, for one row."""
-    for value, (place, valid) in zip(values.reshape(-1), _row(array, index, columns, width, vector), strict=False):
+def store_patch(
+    array: Array,
+    index: Index,
+    direction: int,
+    rows: int,
+    columns: int,
+    height: Constant,
+    width: Constant,
+    vector: Constant,
+    values: Array,
+) -> None:
+    """The reverse of `load_patch`."""
+    for value, (place, valid) in zip(
+        values.flat, _patch(array, index, direction, rows, columns, height, width, vector), strict=False
+    ):
         store(array, place, value, valid)
 
 
@@ -212,13 +230,19 @@ def _vector(array: Array, index: Index, width: int, valid: bool) -> list[Index]:
     return array.adjacent(index, width) if array is not None and valid and width > 1 else [index] * width
 
 
-def _row(array: Array, index: Index, columns: int, width: int, vector: int) -> list[tuple[Index, bool]]:
+def _patch(
+    array: Array, index: Index, direction: int, rows: int, columns: int, height: int, width: int, vector: int
+) -> list[tuple[Index, bool]]:
     """Each value's index, and whether it is reached."""
     access = 1 if array is None else min(vector, VECTOR_BYTES // array.dtype.itemsize)
-    last = len(index) - 1
-    for first in range(0, min(columns, width), access):
-        _vector(array, _moved(index, last, first), access, True)
-    return [(_moved(index, last, j), j - j % access < columns) for j in range(width)]
+    places = []
+    for i in range(height):
+        *row, column = _moved(index, 1, direction * i)
+        for first in range(0, width, access):
+            valid = i < rows and first < columns
+            _vector(array, (*row, column + first), access, valid)  # for its check of the alignment
+            places += [((*row, column + first + j), valid) for j in range(access)]
+    return places
 
 
 def _moved(index: Index, axis: int, distance: int) -> Index:

@@ -4,8 +4,8 @@ A *team* of blocks runs a few sequences. The weight is cut into *slabs* of colum
 in shared memory. In each step a member reads the whole state from a *board* in global memory, which stays in the L2
 cache; multiplies; posts its columns of the next state on a second board; and signals. Only a team's own members meet.
 
-Within a block, each warp takes every eighth *piece* of the depth, 64 bytes of a state. What does not fit in shared memory
-is read from global memory in every step, and where there are more slabs than multiprocessors a member takes several.
+Within a block, each warp takes every eighth *piece* of the depth, 64 bytes of a state. What does not fit in shared
+memory is read from global memory in every step. Given more slabs than multiprocessors, a member takes several.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,20 @@ import numpy as np
 from numpy import float32, uint32
 
 from .chunks import quotient
-from .language import VECTOR_BYTES, WARP, Array, Kernel, Machine, SharedMemory, cuda, device_function
+from .language import VECTOR_BYTES, WARP, Array, Kernel, Machine, SharedMemory, cuda, device_function, unrolled
 from .matrix import KINDS, QUAD, QUADS, mma, per_word, to_tf32
-from .primitives import load, load_fresh, read_vector, shuffle, signal, store, store_row, wait_for, write_vector
+from .primitives import (
+    clear,
+    load,
+    load_fresh,
+    read_vector,
+    shuffle,
+    signal,
+    store,
+    store_patch,
+    wait_for,
+    write_vector,
+)
 
 WARPS = 8
 SHAPES = ((8, 16), (16, 16), (16, 32), (32, 32))  # sequences of a team, and columns of a slab
@@ -66,7 +77,7 @@ def _per_vector(operand: str) -> int:
 def prepare(
     machine: Machine, matrix: Array, operand: str, number: str, heads: int, seqs: int
 ) -> tuple[Team, Workspace, int]:
-    """Plans the teams for `matrix`, (weight heads, depth, columns), and arranges it. Also gives the number of blocks."""
+    """Plans the teams for `matrix`, (weight heads, depth, columns), and arranges it. Also counts the blocks."""
     weight_heads, depth, all_columns = matrix.shape
     vector = _per_vector(operand)
 
@@ -133,7 +144,7 @@ def team_functions(team: Team) -> Functions:
     word, words = (uint32, 4) if on_tensor_cores else (real, vector)
     kind, rounds, fits = KINDS.get(operand, 0), operand == "tf32", resident == pieces
     tall, wide, eighths, held = columns // 16, rows // QUADS, columns // QUADS, 4 if on_tensor_cores else 16
-    shared = SharedMemory()
+    cells, shared = tall * wide * held, SharedMemory()
     slab_copy = shared.array((resident, eighths, WARP * words), word)
     partials = shared.array((rows, columns + 4), real)
 
@@ -171,8 +182,8 @@ def team_functions(team: Team) -> Functions:
     def add_by_multiply_add(sums: Array, state: Array, space: Workspace, head: int, slab: int, piece: int) -> None:
         """A lane holds a quarter of the piece for one sequence of each eight, and sums it for every column."""
         weights = cuda.local.array(words, word)
-        for part in range(eighths):
-            for quad in range(QUADS):
+        for part in unrolled(eighths):
+            for quad in unrolled(QUADS):
                 read_weights(weights, space, head, slab, piece, part, quad * QUAD + (cuda.threadIdx.x & (QUAD - 1)))
                 for n in range(wide):
                     for i in range(words):
@@ -189,20 +200,19 @@ def team_functions(team: Team) -> Functions:
         warp, lane = cuda.threadIdx.x >> 5, cuda.threadIdx.x & (WARP - 1)
         quad, place, board = lane // QUAD, lane % QUAD, 2 * team + (meeting & 1)
         sums, state = cuda.local.array((tall, wide, held), sum_type), cuda.local.array((ahead, wide, words), word)
-        for i in range(tall * wide * held):
-            sums[i // (wide * held), i // held % wide, i % held] = 0
+        clear(sums, cells)
         for first in range(0, pieces, ahead):
-            for i in range(ahead):
+            for i in unrolled(ahead):
                 for n in range(wide):
                     load_fresh(
                         state[i, n], space.boards, (board, (first + i) * WARPS + warp, n * QUADS + quad, place * vector)
                     )
-            for i in range(ahead):
+            for i in unrolled(ahead):
                 add_piece(sums, state[i], space, head, slab, first + i)
 
-        for m in range(tall):
-            for n in range(wide):
-                for i in range(held):
+        for m in unrolled(tall):
+            for n in unrolled(wide):
+                for i in unrolled(held):
                     value = sums[m, n, i]
                     if on_tensor_cores:
                         partials(warp)[n * QUADS + 2 * place + i % 2, 16 * m + i // 2 * QUADS + quad] = value
@@ -225,6 +235,6 @@ def team_functions(team: Team) -> Functions:
         for i in range(width):
             operands[i] = to_tf32(values[i]) if rounds else values[i]
         index = 2 * team + (meeting & 1), piece, row, unit - piece * QUAD * vector
-        store_row(space.boards, index, width if row < rows else 0, width, width, operands)
+        store_patch(space.boards, index, 1, 1, width if row < rows else 0, 1, width, width, operands)
 
     return Functions(shared, seat, load_slab, multiply, post)

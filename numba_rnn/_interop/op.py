@@ -37,7 +37,7 @@ class Op:
     gradients: Callable[[Any, Any], Any] = lambda inputs, options: inputs  # their specs, from backward's inputs
     # Two ways for an op to let go of its first input. Backward is given the first output in its place;
     reads_output: bool = False
-    # or the op is linear in its one input, and this gives the call, less its input, that takes the cotangent to the gradient.
+    # or the op is linear in it, and this gives the call, less its input, that takes the cotangent to the gradient.
     transposed: "Callable[[Call], Call] | None" = None
 
     def __post_init__(self) -> None:

@@ -27,7 +27,7 @@ def rnn(
 
         y[t] = h = tanh(h @ weight + x[t]), for each head
 
-    `heads` is the larger of the two counts below. The smaller must divide it, and each of its heads serves adjacent ones.
+    `heads` is the larger of the two counts below. The smaller must divide it, and its heads serve adjacent ones.
 
     Args:
         x: (batch, time, input_heads, size), already projected. `y` is (batch, time, heads, size), in its type.

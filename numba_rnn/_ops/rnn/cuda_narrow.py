@@ -7,12 +7,12 @@ the next steps are already on their way, and the state crosses shared memory at 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numpy import float32, uint32
+from numpy import float32, int32, uint32
 
 from ..._cuda.chunks import Chunk, longest_in_warp, quotient
-from ..._cuda.language import WARP, Array, Kernel, SharedMemory, cuda, device_function
+from ..._cuda.language import WARP, Array, Kernel, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.matrix import KINDS, QUAD, QUADS, mma, pack, per_word
-from ..._cuda.primitives import Run, load, load_patch, read_vector, store_row, unpack, write_vector
+from ..._cuda.primitives import Run, clear, load, load_patch, read_vector, store_patch, unpack, write_vector
 from ..._interop.sequences import Sequences
 from .contract import Loop
 from .cuda_cell import Cell, cell_functions
@@ -56,15 +56,16 @@ class Product(NamedTuple):
 
 
 def _on_tensor_cores(variant: Narrow, shared: SharedMemory) -> Product:
-    """A quad of lanes owns a sequence: the upper half of an `mma`'s rows, since fewer sequences mean a shorter step.
+    """A quad of lanes owns a sequence, so a block has eight: fewer sequences mean a shorter step.
 
-    The depth and the columns are ordered so that a lane's results are adjacent units, and also its next operands.
+    The depth and the columns are ordered so that a lane's results are adjacent units, and also its next operands. Four
+    words of the state, as read, fill all 16 rows of a left operand. One `mma` then has the weights for the upper rows'
+    words and another those for the lower rows', and the other half of each result is dropped.
     """
     width, warps, kind, per = variant.width, variant.warps, KINDS[variant.cell.operand], per_word(variant.cell.operand)
-    words, tiles, piece = width // per, width // 2, 2 * per
-    turns = words // 2  # the `mma`s that it takes to use up one warp's units
-    chains = 2 if warps * turns >= 4 else 1  # independent sums, to shorten the wait for each other
-    board = shared.array((2, warps, WARP, words), uint32)
+    words, tiles, piece, cells = width // per, width // 2, 2 * per, 4 * width
+    groups, odd = divmod(warps * words // 2, 2)  # of four words; and whether two are left over
+    board = shared.array((2, groups + odd, WARP, 4), uint32)
 
     @device_function
     def seat() -> tuple[int, int]:
@@ -75,36 +76,39 @@ def _on_tensor_cores(variant: Narrow, shared: SharedMemory) -> Product:
     def load_weights(weights: Array, matrix: Array, head: int) -> None:
         warp, lane, size = cuda.threadIdx.x >> 5, cuda.threadIdx.x & (WARP - 1), matrix.shape[1]
         quad, values = lane // QUAD, cuda.local.array(piece, float32)
-        for turn in range(warps * turns):
-            row = (turn // turns * QUAD + lane % QUAD) * width + turn % turns * piece
+        for turn in unrolled(2 * groups + odd):
             for tile in range(tiles):
                 column = (warp * QUAD + quad // 2) * width + 2 * tile + quad % 2
                 for i in range(piece):
-                    values[i] = load(matrix, (head, row + i, column), (row + i < size) & (column < size))
+                    word = turn // 2 * 4 + turn % 2 + i // per * (2 if turn < 2 * groups else 1)
+                    row = (word // words * QUAD + lane % QUAD) * width + word % words * per + i % per
+                    values[i] = load(matrix, (head, row, column), (row < size) & (column < size))
                 pack(kind, weights[2 * (turn * tiles + tile) :], values, piece)
 
     @device_function
     def multiply(totals: Array, values: Array, weights: Array, parity: int) -> None:
         warp, lane = cuda.threadIdx.x >> 5, cuda.threadIdx.x & (WARP - 1)
-        state, left = cuda.local.array(words, uint32), cuda.local.array(4, uint32)
-        sums = cuda.local.array((chains, tiles, 4), float32)
-        for i in range(chains * tiles * 4):
-            sums[i // (tiles * 4), i // 4 % tiles, i % 4] = 0
+        state, sums = cuda.local.array(8, uint32), cuda.local.array((2, tiles, 4), float32)
+        clear(sums, cells)
         pack(kind, state, values, width)
         if warps > 1:
-            write_vector(board(), (parity, warp, lane, 0), words, state)
+            write_vector(board(), (parity, warp * words // 4, lane, warp * words % 4), words, state)
             cuda.syncthreads()
-        for turn in range(warps * turns):
-            if warps > 1 and turn % turns == 0:
-                read_vector(state, board(), (parity, turn // turns, lane, 0), words)
-            left[0], left[1], left[2], left[3] = state[turn % turns * 2], 0, state[turn % turns * 2 + 1], 0
-            mma(kind, sums[turn % chains], left, weights[2 * turn * tiles :], 1, tiles)
+        for group in unrolled(groups):
+            left = state if warps > 1 else state[4 * group :]
+            if warps > 1:
+                read_vector(left, board(), (parity, group, lane, 0), 4)
+            for half in range(2):
+                mma(kind, sums[half], left, weights[2 * (2 * group + half) * tiles :], 1, tiles)
+        if odd:
+            if warps > 1:
+                read_vector(state, board(), (parity, groups, lane, 0), 2)
+            state[1], state[2], state[3] = 0, state[1], 0
+            mma(kind, sums[0], state, weights[4 * groups * tiles :], 1, tiles)
         for i in range(width):
-            totals[i] = (
-                sums[0, i // 2, i % 2] + sums[chains - 1, i // 2, i % 2] if chains > 1 else sums[0, i // 2, i % 2]
-            )
+            totals[i] = sums[0, i // 2, i % 2] + sums[1, i // 2, 2 + i % 2] if groups else sums[0, i // 2, i % 2]
 
-    return Product(seat, (warps * turns * tiles * 2, uint32), load_weights, multiply)
+    return Product(seat, (warps * words * tiles, uint32), load_weights, multiply)
 
 
 def _by_multiply_add(variant: Narrow, shared: SharedMemory) -> Product:
@@ -130,7 +134,7 @@ def _by_multiply_add(variant: Narrow, shared: SharedMemory) -> Product:
             cuda.syncthreads()
         else:
             cuda.syncwarp()
-        for first in range(0, size, 4):
+        for first in unrolled(0, size, 4):
             read_vector(state, board(), (parity, sequence, first), 4)
             for i in range(4):
                 sums[i] = state[i] * weights[first + i] + sums[i] if first else state[i] * weights[i]
@@ -161,11 +165,7 @@ def narrow_kernel(variant: Narrow) -> Kernel:
 
         weights = cuda.local.array(share, word)
         load_weights(weights, matrix, quotient(head, quotient(heads, matrix.shape[0])))
-        state, totals, values = (
-            cuda.local.array(width, real),
-            cuda.local.array(width, real),
-            cuda.local.array(width, real),
-        )
+        state, totals = cuda.local.array(width, real), cuda.local.array(width, real)
         state_units = units if sequence < sequences.seqs else 0
         unpack(state, load_patch(loop.start, (sequence, head, unit), 1, 1, state_units, 1, width, 1))
         if backward:
@@ -175,19 +175,22 @@ def narrow_kernel(variant: Narrow) -> Kernel:
             multiply(totals, state, weights, 1)
 
         given, y = cuda.local.array((steps, width), real), cuda.local.array((steps, width), real)
-        for first in range(0, longest_in_warp(chunk.steps), steps):
+        values, longest = cuda.local.array((steps, width), real), longest_in_warp(chunk.steps)
+        for first in range(0, longest, steps):
             unpack(given, next_given)
             unpack(y, next_y)
-            next_given = fetch(loop.given, chunk, first + steps, input_head, unit, units)
-            next_y = fetch(loop.y, chunk, first + steps, head, unit, units)
-            for step in range(steps):
-                running, time = step < chunk.steps - first, chunk.origin + chunk.direction * (first + step)
+            if first + steps < longest:  # the branch also stops the assembler from putting these loads off
+                next_given = fetch(loop.given, chunk, first + steps, input_head, unit, units)
+                next_y = fetch(loop.y, chunk, first + steps, head, unit, units)
+            left = int32(chunk.steps - first)
+            for step in unrolled(steps):
                 for i in range(width):
-                    values[i] = activate(totals[i] + given[step, i], y[step, i], bound)
-                multiply(totals, values, weights, step & 1)
-                store_row(loop.results, (chunk.row, time, head, unit), units if running else 0, width, vector, values)
+                    values[step, i] = activate(totals[i] + given[step, i], y[step, i], bound)
+                multiply(totals, values[step], weights, step & 1)
                 for i in range(width):
-                    state[i] = (totals[i] if backward else values[i]) if running else state[i]
-        store_row(loop.finish, (sequence, head, unit), state_units, width, 1, state)
+                    state[i] = (totals[i] if backward else values[step, i]) if step < left else state[i]
+            index = chunk.row, chunk.origin + chunk.direction * first, head, unit
+            store_patch(loop.results, index, chunk.direction, left, units, steps, width, vector, values)
+        store_patch(loop.finish, (sequence, head, unit), 1, 1, state_units, 1, width, 1, state)
 
     return Kernel(rnn_narrow, shared, max_warps=variant.warps)

@@ -9,9 +9,9 @@ import numpy as np
 from numpy import float32, uint32
 
 from ..._cuda.chunks import Chunk, chunk_in_slot, quotient
-from ..._cuda.language import WARP, Array, Kernel, cuda, device_function
+from ..._cuda.language import WARP, Array, Kernel, cuda, device_function, unrolled
 from ..._cuda.matrix import KINDS, QUAD, QUADS, mma, pack, per_word
-from ..._cuda.primitives import load_patch, store_row, unpack
+from ..._cuda.primitives import clear, load_patch, store_patch, unpack
 from ..._interop.sequences import Sequences
 
 WARPS, MIN_BLOCKS = 4, 4
@@ -29,7 +29,7 @@ def weight_kernel(variant: Outer) -> Kernel:
     on_tensor_cores, kind, per = variant.operand in KINDS, KINDS.get(variant.operand, 0), per_word(variant.operand)
     side, tiles, double, piece = QUADS * width, width // 2, 2 * width, 2 * per
     steps = 32 // width // (1 if per == 2 and variant.aligned else 2)  # that a lane loads at once
-    operand_values = piece * width
+    operand_values, cells = piece * width, width * double
 
     @device_function
     def add_outer(sums: Array, before: Array, after: Array) -> None:
@@ -52,7 +52,7 @@ def weight_kernel(variant: Outer) -> Kernel:
             after,
             load_patch(d_x, (chunk.row, time, head, column), direction, count, size - column, steps, double, vector),
         )
-        for i in range(steps):
+        for i in unrolled(steps):
             add_outer(sums, before[i], after[i])
 
     @device_function
@@ -70,7 +70,7 @@ def weight_kernel(variant: Outer) -> Kernel:
         )
         tall, wide = cuda.local.array((tiles, 2, 2, per), float32), cuda.local.array((width, piece), float32)
         tall_words, wide_words = cuda.local.array(double, uint32), cuda.local.array(double, uint32)
-        for start in range(0, steps, piece):
+        for start in unrolled(0, steps, piece):
             for i in range(piece):
                 for j in range(width):
                     tall[j // 2, i // per, j % 2, i % per], wide[j, i] = before[start + i, j], after[start + i, j]
@@ -93,8 +93,7 @@ def weight_kernel(variant: Outer) -> Kernel:
         row, column = top + lane // QUAD * width, left + lane % QUAD * double
 
         sums, values = cuda.local.array((tiles, width, 4), real), cuda.local.array(double, real)
-        for i in range(width * double):
-            sums[i // (4 * width), i // 4 % width, i % 4] = 0
+        clear(sums, cells)
         for slot in range(share, slots if share < shares else 0, shares):
             chunk = chunk_in_slot(sequences, slot, chunk_steps)
             opens = chunk.first_step == 0
@@ -110,6 +109,6 @@ def weight_kernel(variant: Outer) -> Kernel:
             for j in range(double):
                 values[j] = sums[i // 2, j % width, i % 2 * 2 + j // width]
             count = size - column if (row + i < size) & (share < shares) else 0
-            store_row(partials, (head, share, row + i, column), count, double, vector, values)
+            store_patch(partials, (head, share, row + i, column), 1, 1, count, 1, double, vector, values)
 
     return Kernel(rnn_weight_gradient, max_warps=WARPS, min_blocks=MIN_BLOCKS if real == float32 else 2)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..._cuda.chunks import longest_in_warp, quotient
 from ..._cuda.language import WARP, Kernel, cuda
-from ..._cuda.primitives import load_patch, store_row, unpack
+from ..._cuda.primitives import load_patch, store_patch, unpack
 from ..._cuda.teams import WARPS, Team, Workspace, arrive, team_functions, wait_for_team
 from ..._interop.sequences import Sequences
 from .contract import Loop
@@ -62,14 +62,14 @@ def wide_kernel(variant: Wide) -> Kernel:
                     unpack(given, next_given)
                     unpack(y, next_y)
                     if backward:
-                        store_row(loop.finish, end, units if turn == chunk.steps else 0, width, 1, totals)
+                        store_patch(loop.finish, end, 1, 1, units if turn == chunk.steps else 0, 1, width, 1, totals)
                     if step >= 0:
                         for i in range(width):
                             totals[i] = activate(totals[i] + given[i], y[i], bound)
                     post(space, number, meetings + 1, unit, totals)
-                    store_row(loop.results, place, live, width, vector, totals)
+                    store_patch(loop.results, place, 1, 1, live, 1, width, vector, totals)
                     if not backward:
-                        store_row(loop.finish, end, units if turn == chunk.steps else 0, width, 1, totals)
+                        store_patch(loop.finish, end, 1, 1, units if turn == chunk.steps else 0, 1, width, 1, totals)
                 arrive(space, number)
                 meetings += 1
 
