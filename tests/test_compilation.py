@@ -47,6 +47,11 @@ def shaped(batch, time, channels, states, **options):
     return small | {name: np.broadcast_to(a.flat[0], [sizes[n] for n in a.shape]) for name, a in arrays.items()}
 
 
+def computes_in_doubles(ptx):
+    """Beyond taking a setting as one, and rounding it."""
+    return ".f64" in re.sub(r"(param ?|reg |cvt\.rn\.f32)\.f64", "", ptx)
+
+
 def compiled(launch, capability):
     factory, variant, _, arguments = launch
     ptx = compiler.compile_ptx(factory(variant), arguments, capability)
@@ -131,7 +136,7 @@ def test_rnn_compiles(launches, capability, size, dtype, instruction):
         ptx, binary = compiled(launch, capability)
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)
         assert instruction in ptx or "rnn" not in launch[0].__module__.split(".")[2:]
-        assert dtype == "float64" or not re.search(r"(?<!param)(?<!f32)(?<!reg )\.f64", ptx)  # a setting comes as one
+        assert dtype == "float64" or not computes_in_doubles(ptx)
 
 
 @needs_compiler

@@ -68,10 +68,11 @@ def sent(monkeypatch):
 
     def load(factory, variant, arguments):
         loaded.append(factory.__name__)
-        return factory.__name__, 0
+        return factory.__name__, factory(variant)
 
     loaded = []
-    card = SimpleNamespace(multiprocessors=4, shared_bytes=2**17, kernels={}, current=contextlib.nullcontext, load=load)
+    traits = dict(multiprocessors=4, shared_bytes=2**17, capability=(9, 0))
+    card = SimpleNamespace(**traits, kernels={}, current=contextlib.nullcontext, load=load)
     monkeypatch.setattr(launcher, "device", lambda index: card)
     monkeypatch.setattr(launcher.driver, "cuLaunchKernel", launch)
     execute._recent_plan.cache_clear()

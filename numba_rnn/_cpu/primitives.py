@@ -66,6 +66,26 @@ def copy_row(target: Any, source: Any) -> None:
             target[i] = source[i]
 
 
+@intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word, pointer = cgutils.int32_t, builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+        builder.call(
+            builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind),
+            [pointer, word(0), word(2), word(1)],
+        )
+
+    return types.void(types.int64), codegen
+
+
+@helper
+def prefetch_row(row: Any, distance: int) -> None:
+    """Warms the cache with the memory `distance` bytes from the start of a row. That need not exist."""
+    for offset in range(0, min(len(row) * row.itemsize, 512), 64):  # the processor follows a longer row by itself
+        _prefetch(np.int64(row.ctypes.data) + distance + offset)
+
+
 def exp2(x: Any) -> Any:
     """2 ** x, real or complex. In float32 it is good to 2 ulp, and flushes subnormals."""
     return np.exp2(x)

@@ -153,7 +153,7 @@ class Emitter:
 
     def write_vector(self, dtype: Type, address: Value, valid: Value | None, values: list[Value], source: Type) -> None:
         if dtype in _HALF_PAIRS:
-            parts = [self.paired(*values[i : i + 2], source, dtype) for i in range(0, len(values), 2)]
+            parts = [self.paired(values[i], values[i + 1], source, dtype) for i in range(0, len(values), 2)]
         else:
             parts = [self.narrowed(value, source, dtype) for value in values]
         text = f"st.global{_vector_text(parts[0].type, len(parts))} [$0], {registers(1, len(parts))};"

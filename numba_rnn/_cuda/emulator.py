@@ -73,9 +73,10 @@ def _take_turns(blocks: list["Block"], function: Any, arguments: tuple[Any, ...]
     for block in blocks:
         block.scheduler = greenlet.getcurrent()
     while paused:
-        block = next((block for block in paused if block.may_go_on()), None)  # the first runs ahead as far as it can
-        if block is None:
+        ready = [block for block in paused if block.may_go_on()]
+        if not ready:
             raise KernelError(f"{function.__name__}: block {next(iter(paused)).blockIdx.x} waits for ever")
+        block = ready[0]  # it runs ahead as far as it can, which shows a missing wait
         stopped_at = paused[block].switch()
         if stopped_at is None:
             del paused[block]

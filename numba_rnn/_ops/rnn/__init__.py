@@ -45,7 +45,7 @@ def rnn(
     ([0.762, 0.234, 0.645], (1, 1, 1))
     """
     limit = math.inf if gradient_clipping is None else abs(as_number("gradient_clipping", gradient_clipping))
-    shape = getattr(x, "shape", ())
+    shape: Any = getattr(x, "shape", ())
     options = Options(limit, shape[2] if len(shape) == 4 else 0)
     y, final_state = call(Call(OP, Inputs(x, weight, initial_state), cu_seqlens, lengths, reverse, options, backend))
     return y, final_state

@@ -8,9 +8,10 @@ import numpy as np
 from numba import types
 
 from ..._cpu.jit import array, compile_kernel
-from ..._cpu.primitives import copy_row, tanh
+from ..._cpu.primitives import copy_row, prefetch_row, tanh
 from ..._cpu.products import ROWS, add_product
 
+AHEAD = 3  # steps at which the cache is warmed: a head's rows lie too far apart for the processor to guess
 CHUNK_STEPS = 64  # of the weight's gradient
 
 
@@ -26,7 +27,7 @@ def loop_kernel(number: str, backward: bool) -> Callable[..., None]:
 
         `panels` is the weight, (heads, panels, size, columns), so that the product reads it from front to back.
         """
-        (_, heads, size), panel = start.shape, panels.shape[3]
+        (_, heads, size), panel, ahead = start.shape, panels.shape[3], AHEAD * direction
         shape = ROWS, panels.shape[1] * panel
         state, totals, outputs = np.zeros(shape, real), np.zeros(shape, real), np.zeros(shape, real)
         flat_state, flat_totals, flat_outputs = state.ravel(), totals.ravel(), outputs.ravel()
@@ -47,8 +48,11 @@ def loop_kernel(number: str, backward: bool) -> Callable[..., None]:
 
                 for i in range(running):
                     row, time = spans[mine[i], 0], spans[mine[i], 1] + direction * step
+                    prefetch_row(given[row, time, input_head], ahead * given.strides[1])
+                    prefetch_row(results[row, time, head], ahead * results.strides[1])
                     copy_row(state[i], given[row, time, input_head])
                     if backward:
+                        prefetch_row(y[row, time, head], ahead * y.strides[1])
                         copy_row(outputs[i], y[row, time, head])
                 for k in range(running * shape[1]):
                     total = flat_totals[k] + flat_state[k]

@@ -182,7 +182,7 @@ def narrow_kernel(variant: Narrow) -> Kernel:
             if first + steps < longest:  # the branch also stops the assembler from putting these loads off
                 next_given = fetch(loop.given, chunk, first + steps, input_head, unit, units)
                 next_y = fetch(loop.y, chunk, first + steps, head, unit, units)
-            left = int32(chunk.steps - first)
+            left: Any = int32(chunk.steps - first)
             for step in unrolled(steps):
                 for i in range(width):
                     values[step, i] = activate(totals[i] + given[step, i], y[step, i], bound)

@@ -60,7 +60,7 @@ def _cudnn(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
     import torch
 
     x, size = given["x"], given["x"].shape[3]
-    layer = torch.nn.RNN(size, size, bias=False, batch_first=True, device=x.device, dtype=x.dtype)
+    layer: Any = torch.nn.RNN(size, size, bias=False, batch_first=True, device=x.device, dtype=x.dtype)
     with torch.no_grad():
         layer.weight_ih_l0.copy_(torch.eye(size))
         layer.weight_hh_l0.copy_(given["weight"][0].T)
