@@ -8,7 +8,8 @@ from ._interop.vjp import vjp
 from ._ops.rnn import rnn
 from ._ops.scans import cumsum, linear_scan, logcumsumexp
 from ._ops.selective_scan import selective_scan
+from ._ops.slot_attention import gated_slot_attention
 from ._ops.softmax import softmax
 
 __version__ = "0.1.0"
-__all__ = ["cumsum", "linear_scan", "logcumsumexp", "rnn", "selective_scan", "softmax", "vjp"]
+__all__ = ["cumsum", "gated_slot_attention", "linear_scan", "logcumsumexp", "rnn", "selective_scan", "softmax", "vjp"]

@@ -19,3 +19,8 @@ def walks(
 def walks_along(length: int, cu_seqlens: np.ndarray | None, reverse: bool) -> list[range]:
     """The positions of each sequence on an axis that all other axes share."""
     return [positions for _, positions in walks(1, length, cu_seqlens, None, reverse)]
+
+
+def filled(shape: tuple[int, ...], values: np.ndarray | None) -> np.ndarray:
+    """A copy in double precision; for None, zeros."""
+    return np.zeros(shape) if values is None else values.astype(np.float64)

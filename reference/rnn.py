@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._sequences import walks
+from ._sequences import filled, walks
 
 Array = np.ndarray
 
@@ -21,7 +21,7 @@ def forward(
     heads = max(x.shape[2], len(weight))
     x, weight = _for_each_head(x, 2, heads), _for_each_head(weight, 0, heads)
     sequences = walks(len(x), x.shape[1], cu_seqlens, lengths, reverse)
-    y, h = np.zeros_like(x), _filled((len(sequences), *x.shape[2:]), initial_state)
+    y, h = np.zeros_like(x), filled((len(sequences), *x.shape[2:]), initial_state)
 
     for sequence, (row, positions) in enumerate(sequences):
         for t in positions:
@@ -47,7 +47,7 @@ def backward(
         y, _ = forward(x, weight, initial_state=initial_state, cu_seqlens=cu_seqlens, lengths=lengths, reverse=reverse)
     y, sequences = y.astype(np.float64), walks(len(x), x.shape[1], cu_seqlens, lengths, reverse)
     matrices, state_shape = _for_each_head(weight, 0, y.shape[2]), (len(sequences), *y.shape[2:])
-    d_y, start, d_h = _filled(y.shape, d_y), _filled(state_shape, initial_state), _filled(state_shape, d_final_state)
+    d_y, start, d_h = filled(y.shape, d_y), filled(state_shape, initial_state), filled(state_shape, d_final_state)
     d_x, d_weight = np.zeros_like(y), np.zeros_like(matrices)
     limit = np.inf if gradient_clipping is None else abs(gradient_clipping)
 
@@ -69,7 +69,3 @@ def _for_each_head(array: Array, axis: int, heads: int) -> Array:
 def _over_shared_heads(gradient: Array, axis: int, count: int) -> Array:
     shape = gradient.shape
     return gradient.reshape(*shape[:axis], count, shape[axis] // max(count, 1), *shape[axis + 1 :]).sum(axis + 1)
-
-
-def _filled(shape: tuple[int, ...], values: Array | None) -> Array:
-    return np.zeros(shape) if values is None else values.astype(np.float64)

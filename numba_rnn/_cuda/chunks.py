@@ -60,6 +60,13 @@ def whole_sequence(sequences: Sequences, sequence: int) -> Chunk:
 
 
 @device_function
+def piece_of(whole: Chunk, number: int, steps: int) -> Chunk:
+    first = number * steps
+    count: Any = int32(min(whole.steps - first, steps))
+    return Chunk(whole.sequence, first, count, whole.row, whole.origin + whole.direction * first, whole.direction)
+
+
+@device_function
 def backwards(chunk: Chunk) -> Chunk:
     """The same positions, from the last to the first."""
     last = chunk.origin + chunk.direction * (chunk.steps - 1)

@@ -80,6 +80,9 @@ class Emitter:
         """The address of `array[index]`, for a call that opens with those two."""
         return self.builder.ptrtoint(self.pointer(0), I64)
 
+    def shared_address(self, pointer: Value) -> Value:
+        return self.builder.ptrtoint(self.builder.addrspacecast(pointer, pointer.type.pointee.as_pointer(3)), I32)
+
     def run(self, access: Callable[[int, Value, Value | None], Value]) -> list[Value]:
         """Calls `access(i, address, valid)` for each value, for a call that opens as `load_run` does.
 

@@ -15,7 +15,7 @@ import numpy as np
 from .._interop.columns import host_view
 from .._interop.dtypes import numpy_dtype
 from .._optional import require
-from .language import VECTOR_BYTES, WARP, Array, Index, KernelFactory, SharedArray, emulation, poisoned
+from .language import VECTOR_BYTES, WARP, Array, Index, KernelFactory, SharedArray, SharedMemory, emulation, poisoned
 
 greenlet = require("greenlet", 'backend="emulator"')
 
@@ -31,12 +31,12 @@ class Dim3(NamedTuple):
 
 
 class Emulator:
-    """A `Machine` for NumPy arrays. By default it is a small card with the instructions of an A100."""
+    """A `Machine` for NumPy arrays. By default it is an Ampere card with two multiprocessors."""
 
     def __init__(
         self,
         multiprocessors: int = 2,
-        shared_bytes: int = 64 * 1024,
+        shared_bytes: int = 99 * 1024,
         capability: tuple[int, int] = (8, 0),
         tf32: bool = False,
     ) -> None:
@@ -98,7 +98,9 @@ class CheckedArray:
                 raise IndexError(f"index {tuple(map(int, index))} is out of bounds for shape {self.shape}")
         return index
 
-    def __getitem__(self, index: int | Index) -> Any:
+    def __getitem__(self, index: int | Index | slice) -> Any:
+        if isinstance(index, slice):
+            return CheckedArray(self.values[self._checked(index.start)[0] :])
         item = self.values[self._checked(index)]
         return CheckedArray(item) if isinstance(item, np.ndarray) else item
 
@@ -146,6 +148,7 @@ class Thread:
         self.code = function.__code__
         self.waits_at: Meeting | None = None
         self.offer: Any = None
+        self.copies: list[list[tuple[np.ndarray, np.ndarray]]] = [[]]  # groups of those that have yet to arrive
 
     def meet(self, operation: str, offer: Any = None) -> list[Any]:
         """Waits for the other threads of the warp, or of the block, and returns what each lane offered."""
@@ -181,6 +184,7 @@ class Block:
         self.scheduler: Any = None
         self.may_go_on: Callable[[], bool] = lambda: True
         self._order = -1 if index % 2 else 1
+        self._memory: dict[SharedMemory, np.ndarray] = {}
         self._shared: dict[SharedArray, list[CheckedArray]] = {}
 
     def shared_array(self, array: SharedArray, warp: int) -> CheckedArray:
@@ -188,7 +192,12 @@ class Block:
         if not 0 <= warp < warps:
             raise IndexError(f"the shared memory of warp {warp} is out of bounds for a block of {warps}")
         if array not in self._shared:
-            self._shared[array] = [CheckedArray(poisoned(array.shape, array.dtype)) for _ in range(warps)]
+            if array.memory not in self._memory:
+                self._memory[array.memory] = poisoned((warps, array.memory.bytes), np.uint8)
+            copies = self._memory[array.memory]
+            self._shared[array] = [
+                CheckedArray(np.ndarray(array.shape, array.dtype, copy, array.offset)) for copy in copies
+            ]
         return self._shared[array][warp]
 
     def run(self, function: Any, arguments: tuple[Any, ...]) -> None:

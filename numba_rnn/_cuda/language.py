@@ -96,9 +96,11 @@ class SharedMemory:
     def __init__(self, per_warp: bool = True) -> None:
         self.per_warp, self.bytes = per_warp, 0
 
-    def array(self, shape: Index, dtype: Any) -> SharedArray:
-        array = SharedArray(self, self.bytes, shape, dtype)
-        self.bytes += -(-math.prod(shape) * array.dtype.itemsize // 16) * 16  # aligned for 16-byte accesses
+    def array(self, shape: Index, dtype: Any, over: SharedArray | None = None) -> SharedArray:
+        """With `over`, it reuses the memory of that array, which must be the last so far."""
+        array = SharedArray(self, over.offset if over else self.bytes, shape, dtype)
+        end = array.offset + math.prod(shape) * array.dtype.itemsize
+        self.bytes = max(self.bytes, -(-end // VECTOR_BYTES) * VECTOR_BYTES)
         return array
 
 

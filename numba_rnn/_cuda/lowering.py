@@ -221,6 +221,34 @@ def store_patch(
     return _writing(array, signature, emit) if constants(height, width, vector) else None
 
 
+def copy_async(
+    typing: Any, array: Type, index: Type, direction: Type, rows: Type, columns: Type, height: Type, width: Type,
+    shared: Type, column: Type, rows_apart: Type,
+) -> Lowered:  # fmt: skip
+    def emit(code: Emitter) -> None:
+        builder, target = code.builder, code.array(7)
+        for i, (address, valid) in enumerate(_patch(code, width.literal_value)):
+            place = [I64(i * rows_apart.literal_value), code.argument(8, types.int64)]
+            pointer = cgutils.get_item_pointer(code.context, builder, shared, target, place)
+            size = builder.select(valid, I32(VECTOR_BYTES), I32(0))  # the rest is filled with zeros
+            text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
+            code.ptx(text, VOID, code.shared_address(pointer), address, size, ordered=True)
+
+    signature = types.none(array, index, direction, rows, columns, height, width, shared, column, rows_apart)
+    return lowered(signature, emit) if constants(height, width, rows_apart) else None
+
+
+def commit_copies(typing: Any) -> Lowered:
+    return lowered(types.none(), lambda code: code.ptx("cp.async.commit_group;", VOID, ordered=True))
+
+
+def wait_for_copies(typing: Any, pending: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        code.ptx(f"cp.async.wait_group {pending.literal_value};", VOID, ordered=True)
+
+    return lowered(types.none(pending), emit) if constants(pending) else None
+
+
 def load_fresh(typing: Any, values: Type, array: Type, index: Type) -> Lowered:
     def emit(code: Emitter) -> None:
         kind, count = code.context.get_value_type(values.dtype), 8 * VECTOR_BYTES // values.dtype.bitwidth

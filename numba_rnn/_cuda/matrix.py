@@ -1,4 +1,4 @@
-"""The primitives of the tensor cores. The bodies here run in the emulator; `matrix_lowering` has the instructions.
+"""The primitives of matrix products. The bodies here run in the emulator; `matrix_lowering` has the instructions.
 
 Operands are 32-bit *words*, each two halves or one TF32 value. One `mma` multiplies 16 rows by 8 columns, over a depth
 of 8 words. With `quad = lane // 4` and `place = lane % 4`, a lane holds
@@ -12,7 +12,7 @@ Any order of the depth gives the same product, if both operands use it. Kernels 
 
 import numpy as np
 
-from .language import WARP, Array, Constant, Machine, Number, emulation, primitive
+from .language import WARP, Array, Constant, Index, Machine, Number, emulation, primitive
 
 BFLOAT16, FLOAT16, TF32 = range(3)
 KINDS = {"bfloat16": BFLOAT16, "float16": FLOAT16, "tf32": TF32}
@@ -25,6 +25,10 @@ def operand_type(dtype: str, number: str, machine: Machine) -> str:
     if number == "float64" or (machine.capability < (8, 0) and dtype != "float16"):
         return number
     return dtype if dtype in KINDS else "tf32" if machine.tf32 else number
+
+
+def stored_type(operand: str) -> str:
+    return "float32" if operand == "tf32" else operand
 
 
 def per_word(operand: str) -> int:
@@ -53,6 +57,20 @@ def pack(kind: Constant, words: Array, values: Array, count: Constant) -> None:
 
 
 @primitive
+def load_matrices(words: Array, shared: Array, index: Index, transposed: Constant) -> None:
+    """Reads four matrices of 8 by 8 halves from shared memory. All lanes of the warp must make the call.
+
+    Each lane points at a row: lanes 0 to 7 at those of the first matrix, and so on. It gets word `place` of row `quad`
+    of each matrix, or of its transpose.
+    """
+    offers = emulation.thread.meet("load_matrices", shared.vector(index, 4).copy())
+    if len(offers) == WARP:
+        halves = np.array(offers).view(np.uint16).reshape(4, 8, 8)
+        offers.append((halves.mT if transposed else halves).copy().view(np.uint32).reshape(4, WARP).T)
+    words[:4] = offers[WARP][emulation.thread.threadIdx.x % WARP]
+
+
+@primitive
 def mma(kind: Constant, sums: Array, left: Array, right: Array, rows: Constant, columns: Constant) -> None:
     """Adds a product of `rows` by `columns` tiles to `sums`. All lanes of the warp must make the call.
 
@@ -69,6 +87,29 @@ def mma(kind: Constant, sums: Array, left: Array, right: Array, rows: Constant, 
         product = (tall @ wide).reshape(QUADS, rows, 2, QUAD, 2, columns)
         offers.append(product.transpose(0, 3, 1, 5, 2, 4).reshape(WARP, -1))
     sums.reshape(-1)[: 4 * rows * columns] += offers[WARP][emulation.thread.threadIdx.x % WARP]
+
+
+@primitive
+def read_rows(
+    values: Array,
+    shared: Array,
+    first: int,
+    apart: Constant,
+    depth: int,
+    rows: Constant,
+    count: Constant,
+    down: Constant,
+) -> None:
+    """`values[i, j] = shared[first + i * apart, depth + j]`, `rows` by `count` times; with `down`, of the transpose."""
+    last = first + (rows - 1) * apart, depth + count - 1
+    shared[last[::-1] if down else last]  # for its check
+    values[...] = (shared.values.T if down else shared.values)[first : last[0] + 1 : apart, depth : depth + count]
+
+
+@primitive
+def multiply_add(sums: Array, left: Array, right: Array, rows: Constant, columns: Constant, depth: Constant) -> None:
+    """`sums += left @ right.T` within one thread's local arrays, with no rounding of the operands."""
+    sums += left.reshape(rows, depth) @ right.reshape(columns, depth).T
 
 
 def _numbers(kind: int, words: np.ndarray) -> np.ndarray:

@@ -1,10 +1,11 @@
 """The instructions behind `matrix`, as numba intrinsics."""
 
+import itertools
 from typing import Any
 
-from numba.cuda import types
+from numba.cuda import cgutils, types
 
-from .emitter import F32, I32, Emitter, Lowered, Type, Value, constants, lowered, registers
+from .emitter import F32, I32, I64, Emitter, Lowered, Type, Value, constants, lowered, registers
 from .matrix import BFLOAT16, FLOAT16, TF32
 
 _HALVES = {BFLOAT16: types.bfloat16, FLOAT16: types.float16}
@@ -41,6 +42,14 @@ def pack(typing: Any, kind: Type, words: Type, values: Type, count: Type) -> Low
     return lowered(types.none(kind, words, values, count), emit) if constants(kind, count) else None
 
 
+def load_matrices(typing: Any, words: Type, shared: Type, index: Type, transposed: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed.literal_value}.shared.b16 {registers(0, 4)}, [$4];"
+        _assign(code, 0, 0, code.ptx_several(text, [I32] * 4, code.shared_address(code.pointer(1))))
+
+    return lowered(types.none(words, shared, index, transposed), emit) if constants(transposed) else None
+
+
 def _multiplied(code: Emitter, kind: int, sums: list[Value], left: list[Value], right: list[Value]) -> list[Value]:
     depth, name = _SHAPES[kind]
     if code.capability < (8, 0) and len(right) == 2:  # Turing's instruction is half as deep
@@ -61,3 +70,32 @@ def mma(typing: Any, kind: Type, sums: Type, left: Type, right: Type, rows: Type
                 _assign(code, 1, tile, _multiplied(code, kind.literal_value, *operands))
 
     return lowered(types.none(kind, sums, left, right, rows, columns), emit) if constants(kind, rows, columns) else None
+
+
+def read_rows(
+    typing: Any, values: Type, shared: Type, first: Type, apart: Type, depth: Type, rows: Type, count: Type, down: Type
+) -> Lowered:
+    def emit(code: Emitter) -> None:
+        builder, source, read = code.builder, code.array(1), []
+        for i, j in itertools.product(range(rows.literal_value), range(count.literal_value)):
+            row = builder.add(code.argument(2, types.int64), I64(i * apart.literal_value))
+            index = [row, builder.add(code.argument(4, types.int64), I64(j))][:: -1 if down.literal_value else 1]
+            read.append(builder.load(cgutils.get_item_pointer(code.context, builder, shared, source, index)))
+        _assign(code, 0, 0, read)
+
+    signature = types.none(values, shared, first, apart, depth, rows, count, down)
+    return lowered(signature, emit) if constants(apart, rows, count, down) else None
+
+
+def multiply_add(typing: Any, sums: Type, left: Type, right: Type, rows: Type, columns: Type, depth: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        width, count = columns.literal_value, depth.literal_value
+        for i, j in itertools.product(range(rows.literal_value), range(width)):
+            [total] = _values(code, 0, i * width + j, 1)
+            for one, other in zip(_values(code, 1, i * count, count), _values(code, 2, j * count, count), strict=True):
+                total = code.builder.fadd(total, code.builder.fmul(one, other))
+            _assign(code, 0, i * width + j, [total])
+
+    return (
+        lowered(types.none(sums, left, right, rows, columns, depth), emit) if constants(rows, columns, depth) else None
+    )

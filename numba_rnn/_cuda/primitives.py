@@ -119,6 +119,39 @@ def store_patch(
 
 
 @primitive
+def copy_async(
+    array: Array, index: Index, direction: int, rows: int, columns: int, height: Constant, width: Constant,
+    shared: Array, column: int, rows_apart: Constant,
+) -> None:  # fmt: skip
+    """Starts copying a patch (see `load_patch`), 16 aligned bytes wide, to every `rows_apart`th row of shared memory.
+
+    It needs compute capability 8.0. Until `wait_for_copies`, the target holds nothing that can be relied on.
+    """
+    _patch(array, index, direction, rows, columns, height, width, width)  # for its checks
+    for i in range(height):
+        target = shared.vector((i * rows_apart, column), VECTOR_BYTES // shared.dtype.itemsize).view(np.uint8)
+        valid = i < rows and columns > 0
+        source = array.vector(_moved(index, 1, direction * i), width).view(np.uint8).copy() if valid else 0
+        emulation.thread.copies[-1].append((target, source))
+        target[:] = 255
+
+
+@primitive
+def commit_copies() -> None:
+    """Makes one group of the copies that this thread has started since the last."""
+    emulation.thread.copies.append([])
+
+
+@primitive
+def wait_for_copies(pending: Constant) -> None:
+    """Waits for all of this thread's groups but the last `pending`."""
+    groups = emulation.thread.copies
+    while len(groups) > pending + 1:
+        for target, source in groups.pop(0):
+            target[:] = source
+
+
+@primitive
 def load_fresh(values: Array, array: Array, index: Index) -> None:
     """Copies 16 aligned bytes, as they are, to a local array. Unlike `load`, it sees what other blocks have written."""
     raw = array.vector(index, VECTOR_BYTES // array.dtype.itemsize).view(values.dtype)

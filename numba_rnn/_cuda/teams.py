@@ -16,7 +16,7 @@ from numpy import float32, uint32
 
 from .chunks import quotient
 from .language import VECTOR_BYTES, WARP, Array, Kernel, Machine, SharedMemory, cuda, device_function, unrolled
-from .matrix import KINDS, QUAD, QUADS, mma, per_word, to_tf32
+from .matrix import KINDS, QUAD, QUADS, mma, per_word, stored_type, to_tf32
 from .primitives import (
     clear,
     load,
@@ -66,10 +66,6 @@ class Functions(NamedTuple):
     post: Callable[..., None]
 
 
-def _stored(operand: str) -> str:
-    return "float32" if operand == "tf32" else operand
-
-
 def _per_vector(operand: str) -> int:
     return 2 if operand == "float64" else 4 * per_word(operand)
 
@@ -96,7 +92,7 @@ def prepare(
 
     shapes = SHAPES if operand in KINDS else SHAPES[: 2 if number == "float64" else 3]  # plain sums take more registers
     _, team, slabs, members, count = min(plan(*shape) for shape in shapes)
-    pieces, stored = WARPS * team.pieces, _stored(operand)
+    pieces, stored = WARPS * team.pieces, stored_type(operand)
     weights = machine.scratch((weight_heads, slabs, pieces, team.columns // QUADS, WARP * vector), stored)
     machine.launch(arranging_kernel, operand, weight_heads * slabs * pieces, team.columns // QUADS, matrix, weights)
     boards = machine.scratch((2 * count, pieces, team.rows, QUAD * vector), stored, zeroed=True)

@@ -67,6 +67,18 @@ def as_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def as_parts(name: str, value: Any, *parts: str) -> tuple[Any, ...]:
+    """A state of several arrays, or its cotangent. None stands for None in each place."""
+    if value is None:
+        return (None,) * len(parts)
+    expected = f"expected ({', '.join(parts)})"
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"{name} is of type {type(value).__name__}; {expected}")
+    if len(value) != len(parts):
+        raise ValueError(f"{name} has length {len(value)}; {expected}")
+    return tuple(value)
+
+
 def check_axis(axis: int, name: str, spec: Spec) -> None:
     rank = len(spec.shape)
     if not -rank <= axis < rank:

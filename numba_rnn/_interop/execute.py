@@ -64,7 +64,7 @@ def forward(call: Call, place: Place, save: bool, state: Any = None) -> tuple[li
     outputs = [place.empty(spec, padded) for spec in (plan.outputs if state is None else plan.outputs[:-1])]
     if state is not None:
         outputs.append(state)
-    saved = [place.empty(spec) if save else None for spec in plan.saved]
+    saved = [place.empty(spec, padded) if save else None for spec in plan.saved]
     _run("forward", call, place, plan, boundaries, (outputs, saved), (save, state is None))
     return outputs, saved
 

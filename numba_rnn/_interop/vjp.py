@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import execute
-from .checks import Spec, check_dtype
+from .checks import Spec, as_parts, check_dtype
 from .dispatch import tape
 from .dtypes import COMPLEX, REAL, name_of
 from .op import PUBLIC
@@ -16,8 +16,9 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     """Runs `op(*args, **kwargs)` on NumPy or CuPy arrays, and returns `(result, pullback)`.
 
     `pullback(d_output, d_state=None)` takes the cotangents of the result, where None is zeros, and returns the
-    gradient of each array argument by name. It may be called many times, and reads the arguments (for softmax,
-    the result) again each time: leave them unchanged until then.
+    gradient of each array argument by name. It may be called many times, and reads the arguments (for softmax and rnn,
+    the result) again each time: leave them unchanged until then. Where the state is a tuple, so are `d_state` and
+    the gradient of `initial_state`.
 
     >>> import numpy as np, numba_rnn as nr
     >>> ones = np.ones((1, 3, 1), np.float32)
@@ -41,7 +42,9 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     def pullback(d_output: Any, d_state: Any = None) -> dict[str, Any]:
         if d_state is not None and len(specs) == 1:
             raise TypeError(f"d_state was given, but {call.op.name} has no state; expected d_output alone")
-        cotangents = (d_output, d_state)[: len(specs)]
+        state_parts = call.op.outputs[1:]
+        d_states = as_parts("d_state", d_state, *state_parts) if len(state_parts) > 1 else (d_state,)
+        cotangents = (d_output, *d_states)[: len(specs)]
         for name, cotangent, spec in zip(call.op.outputs, cotangents, specs, strict=True):
             if cotangent is not None:
                 _check_cotangent(name, cotangent, spec, home)
@@ -50,8 +53,11 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
             found, _ = execute.forward(call.on(d_output), place, save=False)
         else:
             found = execute.backward(call, place, saved, cotangents)
-        gradients = zip(call.inputs._fields, found, strict=True)
-        return {name: gradient for name, gradient in gradients if gradient is not None}
+        gradients = dict(zip(call.inputs._fields, found, strict=True))
+        if len(state_parts) > 1:
+            parts = tuple(gradients.pop(f"initial_{name}") for name in state_parts)
+            gradients["initial_state"] = parts if any(part is not None for part in parts) else None
+        return {name: gradient for name, gradient in gradients.items() if gradient is not None}
 
     return result, pullback
 

@@ -47,7 +47,7 @@ def worst(deviations: list[Deviation]) -> Deviation:
 
 
 def number_of(arguments: Arguments) -> str:
-    return working_type(name_of(value.dtype) for value in arguments.values() if hasattr(value, "dtype"))
+    return working_type(name_of(value.dtype) for value in flat(arguments).values() if hasattr(value, "dtype"))
 
 
 def operand_of(entry: Entry, arguments: Arguments) -> str:
@@ -76,27 +76,59 @@ def _undo(order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(np.argsort(order).tolist())
 
 
+def flat(named: Arguments) -> Arguments:
+    """With the parts of a tuple under names of their own: `state.0`, `state.1`."""
+    return {
+        key: part
+        for name, value in named.items()
+        for key, part in (
+            [(f"{name}.{i}", part) for i, part in enumerate(value)] if isinstance(value, tuple) else [(name, value)]
+        )
+        if part is not None
+    }
+
+
+def nested(named: Arguments) -> Arguments:
+    """The reverse of `flat`."""
+    whole: Arguments = {}
+    for key, value in named.items():
+        name, dot, _ = key.partition(".")
+        whole[name] = (*whole.get(name, ()), value) if dot else value
+    return whole
+
+
 def by_name(result: Any) -> Arguments:
     """What an op returned: an array, or an output and a state."""
-    return dict(zip(("output", "state"), result, strict=True)) if isinstance(result, tuple) else dict(output=result)
+    return (
+        flat(dict(zip(("output", "state"), result, strict=True))) if isinstance(result, tuple) else dict(output=result)
+    )
 
 
-def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> tuple[Arguments, list[np.ndarray]]:
+def gradients_by_name(gradients: Arguments) -> Arguments:
+    return {f"d_{name}": gradient for name, gradient in flat(gradients).items()}
+
+
+def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> tuple[Arguments, list[Any]]:
     """An op's outputs and gradients on a back end, by name and on the host, and the random cotangents behind them."""
     there, back = (to_gpu, _to_host) if backend == "cuda" else (np.asarray, np.asarray)
-    moved = {name: there(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
-    outputs, pullback = vjp(entry.function, **moved, backend=backend, **options)
+
+    def moved(named: Arguments) -> Arguments:
+        return nested(
+            {name: there(value) if isinstance(value, np.ndarray) else value for name, value in flat(named).items()}
+        )
+
+    outputs, pullback = vjp(entry.function, **moved(arguments), backend=backend, **options)
     found = {name: back(output) for name, output in by_name(outputs).items()}
     rng = np.random.default_rng(1)
-    cotangents = [random_like(output, rng) for output in found.values()]
-    found |= {f"d_{name}": back(gradient) for name, gradient in pullback(*map(there, cotangents)).items()}
-    return found, cotangents
+    cotangents = nested({name: random_like(output, rng) for name, output in found.items()})
+    found |= {name: back(value) for name, value in gradients_by_name(pullback(*moved(cotangents).values())).items()}
+    return found, list(cotangents.values())
 
 
 def compare(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> list[Deviation]:
     """How far each output and gradient on a back end is from the reference's."""
     found, cotangents = results(entry, arguments, backend, **options)
     expected = by_name(entry.reference.forward(**arguments))
-    expected |= {f"d_{name}": value for name, value in entry.reference.backward(*cotangents, **arguments).items()}
+    expected |= gradients_by_name(entry.reference.backward(*cotangents, **arguments))
     types = number_of(arguments), operand_of(entry, arguments)
     return [deviation(name, found[name], value, *types) for name, value in expected.items()]

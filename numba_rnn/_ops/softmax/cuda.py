@@ -19,7 +19,7 @@ LONGEST_CHUNK = 2**30  # its steps are counted in 32 bits
 def forward(
     inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Machine
 ) -> None:
-    _run(inputs.x, None, outputs[0], options.axis, number, machine, backward=False)
+    run(inputs.x, None, outputs[0], options.axis, number, machine, backward=False)
 
 
 def backward(
@@ -32,7 +32,7 @@ def backward(
     number: str,
     machine: Machine,
 ) -> None:
-    _run(inputs.x, cotangents[0], gradients.x, options.axis, number, machine, backward=True)
+    run(inputs.x, cotangents[0], gradients.x, options.axis, number, machine, backward=True)
 
 
 def _tuning(x: Array, number: str, backward: bool) -> tuple[int, int]:
@@ -42,7 +42,7 @@ def _tuning(x: Array, number: str, backward: bool) -> tuple[int, int]:
     return (32, 1) if x.itemsize == 2 and not backward else (16, 2)
 
 
-def _run(x: Array, d_y: Array, out: Array, axis: int, number: str, machine: Machine, backward: bool) -> None:
+def run(x: Array, d_y: Array, out: Array, axis: int, number: str, machine: Machine, backward: bool) -> None:
     if not x.size:
         return
     arrays = out, x, d_y = as_columns([out, x, d_y], axis % x.ndim, False, 1, machine.view)
