@@ -1,7 +1,6 @@
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import numba_rnn as nr
@@ -11,7 +10,7 @@ from numba_rnn._trials.table import TABLE
 
 SCAN, LINEAR, SOFTMAX = TABLE["selective_scan"], TABLE["linear_scan"], TABLE["softmax"]
 CUMSUM, LOGCUMSUMEXP = TABLE["cumsum"], TABLE["logcumsumexp"]
-RNN = TABLE["rnn"]
+RNN, SLOTS = TABLE["rnn"], TABLE["gated_slot_attention"]
 KERNEL_BACKENDS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Every way that the shipped code can compute an op: (backend, algorithm).
 PATHS = [
@@ -32,8 +31,8 @@ def for_entries(*entries):
 def outputs_and_gradients_of(entry, arguments, backend, cotangents, **options):
     """On the host, by name, for the given cotangents."""
     result, pullback = nr.vjp(entry.function, **to_backend(arguments, backend), backend=backend, **options)
-    gradients = pullback(*to_backend(dict(enumerate(cotangents)), backend).values())
-    found = accuracy.by_name(result) | {f"d_{name}": value for name, value in gradients.items()}
+    gradients = pullback(*to_backend(tuple(cotangents), backend))
+    found = accuracy.by_name(result) | accuracy.gradients_by_name(gradients)
     return {name: to_host(value) for name, value in found.items()}
 
 
@@ -60,11 +59,7 @@ def detached(value):
 
 
 def to_backend(arguments, backend):
-    if backend != "cuda":
-        return arguments
-    return {
-        name: accuracy.to_gpu(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()
-    }
+    return accuracy.mapped(accuracy.to_gpu, arguments) if backend == "cuda" else arguments
 
 
 def to_host(array):
@@ -72,7 +67,7 @@ def to_host(array):
 
 
 def launched(backend, factory, variant, *arguments, blocks=1, warps=1):
-    moved = list(to_backend(dict(enumerate(arguments)), backend).values())
+    moved = to_backend(arguments, backend)
     if backend == "cuda":
         from numba_rnn._cuda.launcher import Gpu
     (Gpu(0, 0, None) if backend == "cuda" else Emulator()).launch(factory, variant, blocks, warps, *moved)
@@ -85,7 +80,11 @@ def to_torch(arguments, device="cpu"):
     def tensor(array):
         return torch.from_numpy(array.copy(order="K")).to(device).requires_grad_(array.dtype.kind in "fc")
 
-    return {name: tensor(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
+    return accuracy.mapped(tensor, arguments)
+
+
+def in_doubles(arguments):
+    return accuracy.mapped(lambda array: array if array.dtype.kind in "iu" else array.astype(float), arguments)
 
 
 def training_step(entry, arguments, **options):
@@ -93,7 +92,7 @@ def training_step(entry, arguments, **options):
     import torch
 
     outputs = list(accuracy.by_name(entry.function(**arguments, **options)).values())
-    leaves = [value for value in arguments.values() if getattr(value, "requires_grad", False)]
+    leaves = [value for value in accuracy.flat(arguments).values() if getattr(value, "requires_grad", False)]
     values = [output.detach() for output in outputs]
     return *values, *torch.autograd.grad(outputs, leaves, values)
 
@@ -122,8 +121,9 @@ def assert_repeats(entry, arguments, fresh):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         found = training_step(entry, arguments)
-    for name in (name for name, value in arguments.items() if isinstance(value, torch.Tensor)):
-        arguments[name].detach().copy_(fresh[name].detach())
+    for name, value in accuracy.flat(arguments).items():
+        if isinstance(value, torch.Tensor):
+            value.detach().copy_(accuracy.flat(fresh)[name].detach())
     graph.replay()
     assert same_bits(found, expected)
 

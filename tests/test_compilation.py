@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SOFTMAX, assert_passes, run_python
+from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, assert_passes, run_python
 
 import numba_rnn as nr
 from numba_rnn._cuda import compiler, emulator
@@ -137,6 +137,30 @@ def test_rnn_compiles(launches, capability, size, dtype, instruction):
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)
         assert instruction in ptx or "rnn" not in launch[0].__module__.split(".")[2:]
         assert dtype == "float64" or not computes_in_doubles(ptx)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("capability", "time", "options", "kernels"),
+    [
+        ((7, 5), 9, dict(gated=False), {"attention_sweep", "attention_gates_backward"}),
+        ((7, 5), 1, dict(initial_state=True), {"attention_token"}),
+        ((8, 0), 9, dict(cu_seqlens=[0, 9]), {"attention_states", "attention_scores", "attention_outputs"}),
+        ((8, 0), 1, dict(group=2), {"attention_token"}),
+        ((9, 0), 9, dict(initial_state=True), {"attention_states", "attention_scores", "attention_outputs"}),
+        ((9, 0), 1, dict(gated=False), {"attention_token"}),
+        ((8, 0), 2, {}, {"attention_sweep"}),
+        ((9, 0), 2, {}, {"attention_sweep"}),
+    ],
+)
+def test_slot_attention_compiles(launches, capability, time, options, kernels):
+    arguments = SLOTS.arguments(1, time, 1, 8, 8, dtype="bfloat16", **options)
+    seen = launches(arguments, capability, backward=time > 2, op=nr.gated_slot_attention)
+    last = {each[0](each[1]).function.__name__: each for each in seen if "slot_attention" in each[0].__module__}
+    assert kernels <= last.keys()
+    for launch in last.values():
+        ptx, binary = compiled(launch, capability)
+        assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx) and not computes_in_doubles(ptx)
 
 
 @needs_compiler

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import RNN, assert_close, assert_repeats, outputs_and_gradients_of, to_torch, training_step
+from helpers import RNN, assert_close, assert_repeats, in_doubles, outputs_and_gradients_of, to_torch, training_step
 
 from numba_rnn._trials.accuracy import results
 
@@ -22,12 +22,7 @@ pytestmark = pytest.mark.gpu
 def test_many_sequences_heads_and_steps(shape, options):
     arguments = RNN.arguments(*shape, **options)
     found, cotangents = results(RNN, arguments, "cuda")
-    doubles = {
-        name: value.astype(float) if value.dtype.kind == "f" else value
-        for name, value in arguments.items()
-        if name != "reverse"
-    }
-    expected = outputs_and_gradients_of(RNN, arguments | doubles, "cpu", cotangents)
+    expected = outputs_and_gradients_of(RNN, in_doubles(arguments), "cpu", cotangents)
     assert_close(found, expected, operand=options.get("dtype", "float32"))
 
 

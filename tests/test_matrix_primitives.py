@@ -7,10 +7,12 @@ from helpers import launched
 
 from numba_rnn._cpu import primitives as cpu
 from numba_rnn._cpu.products import add_product, padded
-from numba_rnn._cuda.language import Kernel, cuda, unrolled
-from numba_rnn._cuda.matrix import KINDS, mma, pack, per_word, to_tf32
+from numba_rnn._cuda.language import Kernel, SharedMemory, cuda, unrolled
+from numba_rnn._cuda.matrix import KINDS, load_matrices, mma, multiply_add, pack, per_word, read_rows, to_tf32
 from numba_rnn._cuda.primitives import (
     clear,
+    commit_copies,
+    copy_async,
     load,
     load_fresh,
     load_patch,
@@ -21,6 +23,7 @@ from numba_rnn._cuda.primitives import (
     tanh,
     unpack,
     wait_for,
+    wait_for_copies,
 )
 from numba_rnn._interop.dtypes import REAL, numpy_dtype
 
@@ -100,6 +103,57 @@ def test_patches_stop_at_their_edges(launch, dtype, vector):
     within = (2 - row < lane % 5 - 1) & (column < lane % 3 * 4)
     assert np.array_equal(loaded, np.where(within, source.astype(float), 0))
     assert np.array_equal(stored.astype(float), np.where(within, source.astype(float), 1))
+
+
+def copying_kernel(transposed):
+    shared = SharedMemory()
+    rows = shared.array((32, 4), np.uint32)
+
+    def copying(halves, found):
+        lane, words = cuda.threadIdx.x, cuda.local.array(4, np.uint32)
+        copy_async(halves, (0, lane, 0), 1, 30 - lane, 8, 1, 8, rows()[lane:], 0, 1)
+        commit_copies()
+        wait_for_copies(0)
+        cuda.syncwarp()
+        load_matrices(words, rows(), (lane, 0), transposed)
+        for i in range(4):
+            store(found, (i, lane), words[i], True)
+
+    return Kernel(copying, shared)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_copied_rows_come_back_as_matrices(launch, transposed):
+    halves = np.arange(1, 257, dtype=np.float16).reshape(1, 32, 8)
+    _, found = launch(copying_kernel, transposed, halves, np.zeros((4, 32), np.uint32))
+    expected = np.where(np.arange(32)[:, None] < 30, halves[0], 0).reshape(4, 8, 8)
+    assert np.array_equal(found.view(np.float16).reshape(4, 8, 8), expected.mT if transposed else expected)
+
+
+def plain_product_kernel(_):
+    shared = SharedMemory()
+    square = shared.array((8, 8), np.float32)
+
+    def plain_product(matrix, result):
+        left, right = cuda.local.array((2, 4), np.float32), cuda.local.array((3, 4), np.float32)
+        sums = cuda.local.array((2, 3), np.float32)
+        for i in range(cuda.threadIdx.x, 64, 32):
+            square()[i // 8, i % 8] = load(matrix, (i // 8, i % 8), True)
+        cuda.syncwarp()
+        read_rows(left, square(), 1, 4, 4, 2, 4, 0)
+        read_rows(right, square(), 0, 2, 0, 3, 4, 1)
+        clear(sums, 6)
+        multiply_add(sums, left, right, 2, 3, 4)
+        for i in range(6):
+            store(result, (i // 3, i % 3), sums[i // 3, i % 3], cuda.threadIdx.x == 0)
+
+    return Kernel(plain_product, shared)
+
+
+def test_a_product_within_one_thread(launch):
+    matrix = np.arange(64, dtype=np.float32).reshape(8, 8)
+    _, result = launch(plain_product_kernel, None, matrix, np.zeros((2, 3), np.float32))
+    assert np.array_equal(result, matrix[1::4, 4:] @ matrix[:4, :6:2])
 
 
 def relay_kernel(_):

@@ -59,12 +59,12 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 def test_public_names():
     from numba_rnn import nn
-    from numba_rnn.compat import fla_legacy, mamba, xma
+    from numba_rnn.compat import fla, fla_legacy, mamba, xma
 
     def public(module):
         return {name for name in vars(module) if not name.startswith("_")} - {"nn", "compat"}
 
-    for module in (numba_rnn, nn, mamba, fla_legacy, xma):
+    for module in (numba_rnn, nn, mamba, fla, fla_legacy, xma):
         assert public(module) == set(module.__all__)
 
 

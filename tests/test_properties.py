@@ -10,6 +10,7 @@ from helpers import (
     LOGCUMSUMEXP,
     RNN,
     SCAN,
+    SLOTS,
     SOFTMAX,
     assert_close,
     for_entries,
@@ -19,8 +20,9 @@ from helpers import (
 
 import numba_rnn as nr
 from numba_rnn._cpu.threads import Threads
-from numba_rnn._trials.accuracy import random_like, results
+from numba_rnn._trials.accuracy import flat, mapped, random_like, results
 
+RECURRENCES = SCAN, RNN, SLOTS
 seeds = pytest.mark.parametrize("seed", range(3))
 every_recurrence = pytest.mark.parametrize(
     ("entry", "backend", "algorithm"),
@@ -32,124 +34,142 @@ every_recurrence = pytest.mark.parametrize(
             id=f"{entry.name}-{backend}-{algorithm}",
             marks=[pytest.mark.gpu] * (backend == "cuda"),
         )
-        for entry in (SCAN, RNN)
+        for entry in RECURRENCES
         for backend in ("cpu", "emulator", "cuda")
         for algorithm in (entry.algorithms if entry.algorithms and backend != "cpu" else [None])
     ],
 )
-TIMED = {"output", *(prefix + name for entry in (SCAN, RNN) for name in entry.activations for prefix in ("", "d_"))}
+TIMED = {"output", *(prefix + name for entry in RECURRENCES for name in entry.activations for prefix in ("", "d_"))}
 PER_SEQUENCE = {"state", "initial_state", "d_initial_state"}
 
 
-def random_case(entry, seed, batch=1, **division):
+def random_case(entry, seed, backend="cpu", batch=1, **division):
+    if backend == "emulator" and entry is SLOTS and seed:
+        pytest.skip("one seed is as much as the emulator has time for")
     rng = np.random.default_rng(seed)
     time, channels = rng.integers(34, 70), rng.integers(2, 9)
     division = {name: make(rng, time) for name, make in division.items()}
-    sizes, options = ((channels, 4), dict(gated=True)) if entry is SCAN else ((1, channels), {})
+    sizes, options = {
+        SCAN.name: ((channels, 4), dict(gated=True)),
+        RNN.name: ((1, channels), {}),
+        SLOTS.name: ((1, channels, 3), {}),
+    }[entry.name]
     return rng, time, entry.arguments(batch, time, *sizes, seed=seed, initial_state=True, **options, **division)
 
 
-def forcing(algorithm):
-    return dict(algorithm=algorithm) if algorithm else {}
+def differentiate(entry, arguments, backend, algorithm, **options):
+    """The output and the state, and a pullback, all on the host."""
+    options |= dict(algorithm=algorithm) if algorithm else {}
+    result, pullback = nr.vjp(entry.function, **to_backend(arguments, backend), backend=backend, **options)
+
+    def gradients(*cotangents):
+        found = mapped(to_host, pullback(*to_backend(cotangents, backend)))
+        return {f"d_{name}": value for name, value in found.items()}
+
+    return dict(zip(("output", "state"), mapped(to_host, result), strict=True)), gradients
 
 
-def differentiate(entry, arguments, backend, algorithm):
-    """The outputs by name, and a pullback, both on the host."""
-    outputs, pullback = nr.vjp(entry.function, **to_backend(arguments, backend), backend=backend, **forcing(algorithm))
+def with_cotangents(entry, arguments, backend, algorithm, **options):
+    outputs, gradients = differentiate(entry, arguments, backend, algorithm, **options)
+    rng = np.random.default_rng(1)
+    cotangents = mapped(lambda output: random_like(output, rng), outputs).values()
+    return outputs | gradients(*cotangents), cotangents
 
-    def gradients(d_y, d_state):
-        found = pullback(**to_backend(dict(d_output=d_y, d_state=d_state), backend))
-        return {f"d_{name}": to_host(value) for name, value in found.items()}
 
-    return dict(output=to_host(outputs[0]), state=to_host(outputs[1])), gradients
+def during(positions, value):
+    return mapped(lambda array: array[:, positions], value)
+
+
+def of_sequence(i, value):
+    return mapped(lambda array: array[i : i + 1], value)
 
 
 def cut(arrays, positions):
-    return {name: value[:, positions] if name in TIMED else value for name, value in arrays.items()}
+    return {name: during(positions, value) if name in TIMED else value for name, value in arrays.items()}
 
 
 def joined(parts):
-    def join(name):
-        values = [part[name] for part in parts]
+    def join(name, values):
+        if isinstance(values[0], tuple):
+            return tuple(join(name, each) for each in zip(*values, strict=True))
         return np.concatenate(values, int(name in TIMED)) if name in TIMED | PER_SEQUENCE else sum(values)
 
-    return {name: join(name) for name in parts[0]}
+    return {name: join(name, [part[name] for part in parts]) for name in parts[0]}
 
 
 @every_recurrence
 @seeds
 def test_pieces_equal_the_whole(entry, seed, backend, algorithm):
-    rng, time, arguments = random_case(entry, seed)
-    whole, (d_y, d_state) = results(entry, arguments, backend, **forcing(algorithm))
+    rng, time, arguments = random_case(entry, seed, backend)
+    whole, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm)
     middle = rng.integers(1, time)
     head, head_gradients = differentiate(entry, cut(arguments, slice(middle)), backend, algorithm)
     rest = cut(arguments, slice(middle, None)) | dict(initial_state=head["state"])
     tail, tail_gradients = differentiate(entry, rest, backend, algorithm)
-    tail |= tail_gradients(d_y[:, middle:], d_state)
-    head |= head_gradients(d_y[:, :middle], tail["d_initial_state"])
-    assert_close(joined([head, tail]) | dict(state=tail["state"], d_initial_state=head["d_initial_state"]), whole)
+    tail |= tail_gradients(during(slice(middle, None), d_y), d_state)
+    head |= head_gradients(during(slice(middle), d_y), tail["d_initial_state"])
+    found = joined([head, tail]) | dict(state=tail["state"], d_initial_state=head["d_initial_state"])
+    assert_close(flat(found), flat(whole))
 
 
 @every_recurrence
 @seeds
 def test_packed_equals_separate(entry, seed, backend, algorithm):
     _, _, arguments = random_case(
-        entry, seed, cu_seqlens=lambda rng, time: [0, *sorted(rng.integers(0, time, 2)), time]
+        entry, seed, backend, cu_seqlens=lambda rng, time: [0, *sorted(rng.integers(0, time, 2)), time]
     )
-    packed, (d_y, d_state) = results(entry, arguments, backend, **forcing(algorithm))
+    packed, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm)
     parts = []
     for i, (start, end) in enumerate(pairwise(arguments.pop("cu_seqlens"))):
-        alone = cut(arguments, slice(start, end)) | dict(initial_state=arguments["initial_state"][i : i + 1])
+        alone = cut(arguments, slice(start, end)) | dict(initial_state=of_sequence(i, arguments["initial_state"]))
         outputs, gradients = differentiate(entry, alone, backend, algorithm)
-        parts.append(outputs | gradients(d_y[:, start:end], d_state[i : i + 1]))
-    assert_close(joined(parts), packed)
+        parts.append(outputs | gradients(during(slice(start, end), d_y), of_sequence(i, d_state)))
+    assert_close(flat(joined(parts)), flat(packed))
 
 
 @every_recurrence
 @seeds
 def test_reversed_equals_flipped(entry, seed, backend, algorithm):
-    _, _, arguments = random_case(entry, seed)
-    backwards, (d_y, d_state) = results(entry, arguments, backend, reverse=True, **forcing(algorithm))
+    _, _, arguments = random_case(entry, seed, backend)
+    backwards, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm, reverse=True)
     flip = slice(None, None, -1)
     outputs, gradients = differentiate(entry, cut(arguments, flip), backend, algorithm)
-    assert_close(cut(outputs | gradients(d_y[:, flip], d_state), flip), backwards)
+    assert_close(flat(cut(outputs | gradients(during(flip, d_y), d_state), flip)), flat(backwards))
 
 
 @every_recurrence
 @pytest.mark.parametrize("reverse", [False, True])
 def test_padding_affects_nothing(entry, backend, algorithm, reverse):
-    rng, time, arguments = random_case(
+    _, time, arguments = random_case(
         entry, 0, batch=2, lengths=lambda rng, time: [time - 1, 7], reverse=lambda *_: reverse
     )
     padding = np.arange(time) >= arguments["lengths"][:, None]
-    d_y, d_state = random_like(arguments[entry.activations[0]], rng), random_like(arguments["initial_state"], rng)
-    clean, gradients = differentiate(entry, arguments, backend, algorithm)
-    clean |= gradients(d_y, d_state)
-    for array in (d_y, *(arguments[name] for name in entry.activations)):
+    clean, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm)
+    for array in flat(dict(output=d_y) | {name: arguments[name] for name in entry.activations}).values():
         array[padding] = np.nan
     dirty, gradients = differentiate(entry, arguments, backend, algorithm)
-    for name, value in (dirty | gradients(d_y, d_state)).items():
-        assert np.array_equal(value, clean[name]), name
-        assert name not in TIMED or not value[padding].any(), name
+    for name, value in flat(dirty | gradients(d_y, d_state)).items():
+        assert np.array_equal(value, flat(clean)[name]), name
+        assert name.partition(".")[0] not in TIMED or not value[padding].any(), name
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "emulator"])
-@for_entries(SCAN, RNN)
+@for_entries(*RECURRENCES)
 def test_inputs_are_never_written(entry, backend):
     _, _, arguments = random_case(entry, 0)
+    arguments = cut(arguments, slice(5))
     expected, _ = results(entry, arguments, backend)
-    for value in arguments.values():
-        if isinstance(value, np.ndarray):
-            value.flags.writeable = False
+    mapped(lambda array: array.setflags(write=False), arguments)
     assert_close(results(entry, arguments, backend)[0], expected)
 
 
-@for_entries(SCAN, RNN)
-def test_cpu_results_do_not_depend_on_the_threads(monkeypatch, entry):
-    arguments, runs = (
-        SCAN.arguments(3, 200, 200, 16, gated=True) if entry is SCAN else entry.arguments(9, 300, 5, 40),
-        [],
-    )
+@pytest.mark.parametrize(
+    ("entry", "shape", "options"),
+    [(SCAN, (3, 200, 200, 16), dict(gated=True)), (RNN, (9, 300, 5, 40), {}), (SLOTS, (3, 200, 2, 40, 16), {})],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_cpu_results_do_not_depend_on_the_threads(monkeypatch, entry, shape, options):
+    arguments, runs = entry.arguments(*shape, **options), []
     for count in (1, 2, 5):
         monkeypatch.setattr(Threads, "__init__", lambda self, _, count=count: setattr(self, "count", count))
         runs.append(results(entry, arguments, "cpu")[0])

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SOFTMAX, run_python
+from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, run_python
 
-from numba_rnn._trials.accuracy import by_name, random_like
+from numba_rnn._trials.accuracy import by_name, flat, mapped, random_like, replaced
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,8 @@ def test_selective_scan_backward_matches_finite_differences(shape, options):
         (LINEAR, (2, 5, 3), dict(dtype="complex128", gate_shape=(3,), initial_state=True)),
         (RNN, (2, 5, 4, 3), dict(input_heads=2, initial_state=True, lengths=[3, 0])),
         (RNN, (1, 6, 4, 3), dict(weight_heads=2, initial_state=True, cu_seqlens=[0, 2, 2, 6], reverse=True)),
+        (SLOTS, (2, 5, 2, 3, 4), dict(values=2, group=2, initial_state=True, lengths=[3, 0])),
+        (SLOTS, (1, 6, 1, 3, 2), dict(gated=False, cu_seqlens=[0, 2, 2, 6], reverse=True)),
     ],
 )
 def test_backward_matches_finite_differences(entry, shape, options):
@@ -40,20 +42,20 @@ def test_backward_matches_finite_differences(entry, shape, options):
 
 
 def assert_matches_finite_differences(entry, arguments):
-    def forward(**changed):
-        return by_name(entry.reference.forward(**arguments | changed)).values()
+    def loss(name, nudge):
+        result = entry.reference.forward(**replaced(arguments, {name: given[name] + nudge}))
+        return sum(np.vdot(by_name(cotangents)[key], value).real for key, value in by_name(result).items())
 
-    def loss(**changed):
-        return sum(np.vdot(*pair).real for pair in zip(cotangents, forward(**changed), strict=True))
-
-    rng = np.random.default_rng(0)
-    cotangents = [random_like(output, rng) for output in forward()]
-    gradients = entry.reference.backward(*cotangents, **arguments)
-    assert gradients.keys() == {name for name, value in arguments.items() if np.asarray(value).dtype.kind in "fc"}
+    rng, given = np.random.default_rng(0), flat(arguments)
+    cotangents = mapped(lambda output: random_like(output, rng), entry.reference.forward(**arguments))
+    gradients = flat(
+        entry.reference.backward(*(cotangents if isinstance(cotangents, tuple) else [cotangents]), **arguments)
+    )
+    assert gradients.keys() == {name for name, value in given.items() if np.asarray(value).dtype.kind in "fc"}
     for name, gradient in gradients.items():
         for _ in range(3):
             nudge = 1e-6 * random_like(gradient, rng)
-            slope = (loss(**{name: arguments[name] + nudge}) - loss(**{name: arguments[name] - nudge})) / 2
+            slope = (loss(name, nudge) - loss(name, -nudge)) / 2
             assert slope == pytest.approx(np.vdot(gradient, nudge).real, rel=1e-6, abs=1e-14), name
 
 

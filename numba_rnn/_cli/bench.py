@@ -78,6 +78,9 @@ def _run_workload(
             step = Times(*(1e6 * ms / workload.shape[entry.time_axis] for ms in record["ms"].values()))
             record["ns_per_step"] = step._asdict()
             print(f"  each step   {_pair(step)} ns")
+        if trial.on_gpu and workload.shape[entry.time_axis] == 1:
+            replayed = record["forward_in_graph_ms"] = trial.time_in_graph()
+            print(f"  in a graph  {replayed:#.3g} forward")
         _time_peers(record, entry, workload, trial)
         _recall_peer(record, workload)
         if scaling:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .._interop.dtypes import name_of
-from .._trials.accuracy import Deviation, deviation, number_of, worst
+from .._trials.accuracy import Deviation, by_name, deviation, flat, mapped, number_of, replaced, worst
 from .._trials.entry import Arguments, Entry, Times, Workload
 
 RUNS = 15
@@ -25,27 +25,35 @@ def tensors_for(entry: Entry, workload: Workload) -> Arguments:
         shared = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if half else torch.from_numpy(array)
         return shared.to(workload.device).requires_grad_()
 
-    arguments = entry.arguments(*workload.shape, dtype=workload.dtype, **workload.options)
-    return {name: tensor(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
+    return mapped(tensor, entry.arguments(*workload.shape, dtype=workload.dtype, **workload.options))
 
 
 class Trial:
     """A function on its arguments, with a fixed random cotangent on its first output."""
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments, cotangent: Any = None) -> None:
-        self.function, self.arguments = function, arguments
-        self.inputs = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+        self.function, self.arguments, self._cotangent = function, arguments, cotangent
+        self.inputs = {name: value for name, value in flat(arguments).items() if isinstance(value, torch.Tensor)}
         self._leaves = list(self.inputs.values())
-        self.cotangent = torch.randn_like(self._leaves[0]) if cotangent is None else cotangent
-        self.on_gpu = self.cotangent.is_cuda
+        self.on_gpu = self._leaves[0].is_cuda
+
+    @property
+    def cotangent(self) -> torch.Tensor:
+        if self._cotangent is None:
+            self.with_backward()
+        return self._cotangent
 
     def forward(self) -> torch.Tensor:
         result = self.function(**self.arguments)
-        return result[0] if isinstance(result, tuple) else result
+        while isinstance(result, tuple):
+            result = result[0]
+        return result
 
     def with_backward(self) -> tuple[torch.Tensor, ...]:
         output = self.forward()
-        return output, *torch.autograd.grad(output, self._leaves, self.cotangent)
+        if self._cotangent is None:
+            self._cotangent = torch.randn_like(output)
+        return output, *torch.autograd.grad(output, self._leaves, self._cotangent)
 
     def times(self, compiles: bool = True, backward: bool = True) -> Times:
         with torch.no_grad():
@@ -56,6 +64,13 @@ class Trial:
         """Of forward and backward, without the hand-over to torch's autograd thread, which some hosts make slow."""
         with torch.autograd.set_multithreading_enabled(False):
             return milliseconds(self.with_backward, self.on_gpu, compiles=True)
+
+    def time_in_graph(self) -> float:
+        """Of the forward pass, replayed from a CUDA graph."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.no_grad(), torch.cuda.graph(graph):
+            self.forward()
+        return milliseconds(graph.replay, on_gpu=True)
 
     def peak_mebibytes(self) -> float:
         """Of forward and backward, beyond the inputs and the cotangent."""
@@ -80,7 +95,9 @@ class Trial:
         return (scratch + sum(tensor.nbytes for tensor in kept if tensor.data_ptr() not in given)) / 2**20
 
     def forward_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self._leaves, self.cotangent))
+        with torch.no_grad():
+            outputs = by_name(self.function(**self.arguments))
+        return sum(tensor.nbytes for tensor in (*self._leaves, *outputs.values()))
 
     def oracle(self) -> list[torch.Tensor]:
         """The output and the gradients in float64.
@@ -88,7 +105,7 @@ class Trial:
         They come from the reference, or at a GPU's sizes from the CPU back end, which `check` ties to the reference.
         """
         doubles = {name: tensor.detach().double().cpu().requires_grad_() for name, tensor in self.inputs.items()}
-        arguments = self.arguments | doubles | dict(backend="cpu" if self.on_gpu else "reference")
+        arguments = replaced(self.arguments, doubles) | dict(backend="cpu" if self.on_gpu else "reference")
         return [t.detach() for t in Trial(self.function, arguments, self.cotangent.double().cpu()).with_backward()]
 
     def accuracy(self, expected: list[torch.Tensor], operand: str) -> Deviation:
@@ -103,23 +120,25 @@ class Trial:
             [deviation(name, ours.detach(), theirs.to(ours.device), number, operand) for name, ours, theirs in triples]
         )
 
-    def changed(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> "Trial":
-        """A trial on `change(name, tensor)` of each input. The cotangent changes as the first input does."""
+    def changed(self, change: Callable[[str, torch.Tensor], torch.Tensor], cotangent: Any = None) -> "Trial":
+        """A trial on `change(name, tensor)` of each input."""
         inputs = {name: change(name, tensor.detach()).requires_grad_() for name, tensor in self.inputs.items()}
-        return Trial(self.function, self.arguments | inputs, change(next(iter(inputs)), self.cotangent))
+        return Trial(self.function, replaced(self.arguments, inputs), cotangent)
 
 
 def with_time_last(entry: Entry, trial: Trial) -> Trial:
     """The same values, with time contiguous in memory."""
-    return trial.changed(
-        lambda name, t: t.movedim(1, -1).contiguous().movedim(-1, 1) if name in entry.activations else t
-    )
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    return trial.changed(lambda name, t: moved(t) if name in entry.activations else t, moved(trial.cotangent))
 
 
 def resized(entry: Entry, workload: Workload, trial: Trial, shape: tuple[int, ...]) -> Trial:
     """The same values, repeated to fill another shape. Drawing billions of new ones would take minutes."""
     sizes = dict(enumerate(shape, start=2))  # a tiny call shows which axes of an argument follow which size
-    probe = entry.arguments(*sizes, **workload.options)
+    probe = flat(entry.arguments(*sizes, **workload.options))
 
     def repeated(name: str, tensor: torch.Tensor) -> torch.Tensor:
         for axis, key in enumerate(probe[name].shape):

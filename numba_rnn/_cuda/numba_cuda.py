@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 from collections.abc import Iterator
 from types import ModuleType, SimpleNamespace
@@ -41,7 +42,11 @@ def targeting(capability: tuple[int, int]) -> Iterator[None]:
     with global_compiler_lock:
         original = dispatcher.get_current_device
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        collecting = gc.isenabled()
+        gc.disable()  # the compiler's many small objects would set off collection after collection
         try:
             yield
         finally:
             dispatcher.get_current_device = original
+            if collecting:
+                gc.enable()

@@ -6,6 +6,7 @@ matrix products may round their operands to its first argument's type, so the ru
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,25 +77,31 @@ def _undo(order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(np.argsort(order).tolist())
 
 
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `change` applied to each array in it, through dicts and tuples."""
+    if isinstance(value, dict):
+        return {name: mapped(change, part) for name, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(mapped(change, part) for part in value)
+    return change(value) if hasattr(value, "shape") and not isinstance(value, np.generic) else value
+
+
 def flat(named: Arguments) -> Arguments:
-    """With the parts of a tuple under names of their own: `state.0`, `state.1`."""
+    """With the parts of a tuple under names of their own: `state.0`, `state.1`. What is None is left out."""
+    parts: Arguments = {}
+    for name, value in named.items():
+        parts |= {f"{name}.{i}": part for i, part in enumerate(value)} if isinstance(value, tuple) else {name: value}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def replaced(named: Arguments, parts: Arguments) -> Arguments:
+    """`named` with new values for some parts, which are named as by `flat`."""
     return {
-        key: part
+        name: tuple(parts.get(f"{name}.{i}", part) for i, part in enumerate(value))
+        if isinstance(value, tuple)
+        else parts.get(name, value)
         for name, value in named.items()
-        for key, part in (
-            [(f"{name}.{i}", part) for i, part in enumerate(value)] if isinstance(value, tuple) else [(name, value)]
-        )
-        if part is not None
     }
-
-
-def nested(named: Arguments) -> Arguments:
-    """The reverse of `flat`."""
-    whole: Arguments = {}
-    for key, value in named.items():
-        name, dot, _ = key.partition(".")
-        whole[name] = (*whole.get(name, ()), value) if dot else value
-    return whole
 
 
 def by_name(result: Any) -> Arguments:
@@ -108,21 +115,13 @@ def gradients_by_name(gradients: Arguments) -> Arguments:
     return {f"d_{name}": gradient for name, gradient in flat(gradients).items()}
 
 
-def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> tuple[Arguments, list[Any]]:
+def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> tuple[Arguments, Any]:
     """An op's outputs and gradients on a back end, by name and on the host, and the random cotangents behind them."""
     there, back = (to_gpu, _to_host) if backend == "cuda" else (np.asarray, np.asarray)
-
-    def moved(named: Arguments) -> Arguments:
-        return nested(
-            {name: there(value) if isinstance(value, np.ndarray) else value for name, value in flat(named).items()}
-        )
-
-    outputs, pullback = vjp(entry.function, **moved(arguments), backend=backend, **options)
-    found = {name: back(output) for name, output in by_name(outputs).items()}
-    rng = np.random.default_rng(1)
-    cotangents = nested({name: random_like(output, rng) for name, output in found.items()})
-    found |= {name: back(value) for name, value in gradients_by_name(pullback(*moved(cotangents).values())).items()}
-    return found, list(cotangents.values())
+    result, pullback = vjp(entry.function, **mapped(there, arguments), backend=backend, **options)
+    result, rng = mapped(back, result), np.random.default_rng(1)
+    cotangents = mapped(lambda output: random_like(output, rng), result if isinstance(result, tuple) else (result,))
+    return by_name(result) | gradients_by_name(mapped(back, pullback(*mapped(there, cotangents)))), cotangents
 
 
 def compare(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> list[Deviation]:

@@ -8,10 +8,10 @@ from ..._cuda.squares import SIDE, VECTOR, WARPS, Squares
 from ..._cuda.views import in_vectors, permuted
 from ..._interop.dtypes import name_of
 from ..._interop.sequences import Sequences
-from .contract import Inputs
+from .contract import Inputs, Sweep
 from .cuda_gates import Side, gates_kernel
 from .cuda_scores import Operands, Scoring, scores_kernel
-from .cuda_states import GATE_WARPS, Direction, outputs_kernel, states_kernel, weights_kernel
+from .cuda_states import GATE_WARPS, Walk, outputs_kernel, states_kernel, weights_kernel
 
 SHARED_BYTES = 90 * 1024  # of the largest kernel
 
@@ -50,21 +50,21 @@ class Chunks:
         weights, mixing = (self.for_each_step(heads, size, self.stored) for size in (self.slots, self.down * SIDE))
         return Operands(weights, mixing, self.for_each_step(heads, self.slots, "float32") if plain else None)
 
-    def states(
-        self, weights: Array, channels: Array, start: Array, finish: Array, of_keys: bool, back: bool = False
-    ) -> Array:
-        """The state before each chunk, or its gradient after each."""
-        size, axes = channels.shape[3], (0, 3, 1, 2) if of_keys else (0, 2, 1, 3)
-        states = self.machine.scratch((self.count, self.slots, self.heads, _padded(size)), self.stored)
-        start, finish = (None if state is None else permuted(self.machine, state, *axes) for state in (start, finish))
-        blocks, arrays = (
-            self.sequences.seqs * self.heads * self.down * _squares(size),
-            (self.decays, start, states, finish),
+    def states(self, keys: Sweep, values: Sweep, back: bool = False) -> tuple[Array, Array]:
+        """hk and hv before each chunk, or their gradients after each."""
+        machine, nothing = self.machine, self.machine.scratch((0, 0, 0, 0), "float32")
+
+        def walk(sweep: Sweep, *axes: int) -> Walk:
+            start, finish = (nothing if end is None else permuted(machine, end, *axes) for end in sweep[3:])
+            shape = self.count, self.slots, self.heads, _padded(sweep.channels.shape[3])
+            return Walk(sweep.weights, sweep.channels, start, machine.scratch(shape, self.stored), finish)
+
+        walks = walk(keys, 0, 3, 1, 2), walk(values, 0, 2, 1, 3)
+        split, rest = (self.sequences.seqs * self.heads * self.down * _squares(each.states.shape[3]) for each in walks)
+        machine.launch(
+            states_kernel, self.squares, split + rest, WARPS, *walks, self.decays, self.sequences, split, back
         )
-        self.machine.launch(
-            states_kernel, Direction(self.squares, back), blocks, WARPS, weights, channels, *arrays, self.sequences
-        )
-        return states
+        return walks[0].states, walks[1].states
 
     def score(self, readers: Array, channels: Array, states: Array, found: Array, *rest: Any, scale: float) -> None:
         heads, variant = readers.shape[2], Scoring(self.squares, rest[0] is not None, self.down > 1)
@@ -77,7 +77,7 @@ class Chunks:
         self, weights: Array, states: Array, mixing: Array, channels: Array, out: Array, back: bool = False
     ) -> None:
         blocks, arrays = self.count * out.shape[2] * _squares(out.shape[3]), (weights, states, mixing, channels, out)
-        self.machine.launch(outputs_kernel, Direction(self.squares, back), blocks, WARPS, *arrays, self.sequences)
+        self.machine.launch(outputs_kernel, self.squares, blocks, WARPS, *arrays, self.sequences, back)
 
 
 def _squares(size: int) -> int:
@@ -91,14 +91,11 @@ def _padded(size: int) -> int:
 def forward(
     machine: Machine, inputs: Inputs, sequences: Sequences, scale: float, outputs: Any, scores: Array, number: str
 ) -> None:
-    (q, k, v, _, _, initial_hk, initial_hv), (o, final_hk, final_hv) = inputs, outputs
+    (q, k, v, _, g, initial_hk, initial_hv), (o, final_hk, final_hv) = inputs, outputs
     chunks = Chunks(machine, inputs, sequences, o)
-    hk, probabilities = (
-        chunks.states(chunks.weights, k, initial_hk, final_hk, of_keys=True),
-        chunks.operands(plain=False),
-    )
+    weights, probabilities = chunks.weights, chunks.operands(plain=False)
+    hk, hv = chunks.states(Sweep(k, weights, g, initial_hk, final_hk), Sweep(v, weights, g, initial_hv, final_hv))
     chunks.score(q, k, hk, scores, None, probabilities, None, None, scale=scale)
-    hv = chunks.states(chunks.weights, v, initial_hv, final_hv, of_keys=False)
     chunks.combine(probabilities.weights, hv, probabilities.mixing, v, o)
 
 
@@ -116,15 +113,14 @@ def backward(
     chunks = Chunks(machine, inputs, sequences, d_o, *gradients[:3])
     probabilities, d_scores = chunks.operands(plain=True), chunks.operands(plain=True)
     taken = chunks.for_each_step(q.shape[2], chunks.slots, "float32")
-    hv = chunks.states(chunks.weights, v, initial_hv, None, of_keys=False)
+    hk, hv = chunks.states(Sweep(k, chunks.weights, g, initial_hk, None), Sweep(v, chunks.weights, g, initial_hv, None))
     chunks.score(d_o, v, hv, None, scores, probabilities, d_scores, taken, scale=scale)
-    d_hv = chunks.states(probabilities.weights, d_o, d_final_hv, gradients.initial_hv, of_keys=False, back=True)
-    chunks.combine(chunks.weights, d_hv, probabilities.mixing, d_o, gradients.v, back=True)
-
-    hk = chunks.states(chunks.weights, k, initial_hk, None, of_keys=True)
     chunks.combine(d_scores.weights, hk, d_scores.mixing, k, gradients.q)
-    d_hk = chunks.states(d_scores.weights, q, d_final_hk, gradients.initial_hk, of_keys=True, back=True)
+
+    keys = Sweep(q, d_scores.weights, g, d_final_hk, gradients.initial_hk)
+    d_hk, d_hv = chunks.states(keys, Sweep(d_o, probabilities.weights, g, d_final_hv, gradients.initial_hv), back=True)
     chunks.combine(chunks.weights, d_hk, d_scores.mixing, q, gradients.k, back=True)
+    chunks.combine(chunks.weights, d_hv, probabilities.mixing, d_o, gradients.v, back=True)
 
     sides = Side(k, q, d_scores.plain, hk, d_hk), Side(v, d_o, probabilities.plain, hv, d_hv)
     arrays = *sides, s, g, taken, gradients.s, gradients.g

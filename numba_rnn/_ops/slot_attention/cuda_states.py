@@ -13,7 +13,7 @@ from typing import NamedTuple
 from numpy import float32
 
 from ..._cuda.chunks import backwards, chunk_in_slot, first_slot, piece_of, quotient, whole_sequence
-from ..._cuda.language import WARP, Array, Kernel, SharedMemory, cuda, unrolled
+from ..._cuda.language import WARP, Array, Kernel, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.matrix import QUAD, QUADS
 from ..._cuda.primitives import exp, load, load_patch, store, store_patch, unpack
 from ..._cuda.squares import PITCH, SIDE, SUMS, VECTOR, WARPS, Squares, block_of_rows, clear_sums, pipeline, sender
@@ -22,9 +22,14 @@ from ..._interop.sequences import Sequences
 GATE_WARPS = SIDE // WARP
 
 
-class Direction(NamedTuple):
-    squares: Squares
-    back: bool
+class Walk(NamedTuple):
+    """One state's way through the chunks, or its gradient's. The last three are (seqs or chunks, slots, heads, ·)."""
+
+    weights: Array
+    channels: Array
+    start: Array  # this and `finish` have no sequences where there is none, so that one kernel serves every pass
+    states: Array
+    finish: Array
 
 
 def weights_kernel(_: None) -> Kernel:
@@ -48,27 +53,19 @@ def weights_kernel(_: None) -> Kernel:
     return Kernel(attention_weights, max_warps=GATE_WARPS)
 
 
-def states_kernel(variant: Direction) -> Kernel:
-    shared, back, stages = SharedMemory(per_warp=False), variant.back, variant.squares.stages(2)
-    (_, fetch, advance, multiplier), send = pipeline(variant.squares, shared, stages), sender(VECTOR)
+def states_kernel(squares: Squares) -> Kernel:
+    shared, stages = SharedMemory(per_warp=False), squares.stages(2)
+    (_, fetch, advance, multiplier), send = pipeline(squares, shared, stages), sender(VECTOR)
     staging, multiply, ahead = shared.array((SIDE, PITCH), float32), multiplier(1, 1), stages - 1
 
-    def attention_states(
-        weights: Array, channels: Array, decays: Array, start: Array, states: Array, finish: Array, sequences: Sequences
-    ) -> None:
-        """A block owns a square of one head's state, and writes it out before each chunk of one sequence.
-
-        States are (seqs or chunks, slots, heads, channels). On the way back, all of a head's query heads add to it.
-        """
+    @device_function
+    def walk(arrays: Walk, decays: Array, sequences: Sequences, block: int, back: bool) -> None:
+        weights, channels, start, states, finish = arrays
         (_, slots, heads, _), size, lane = states.shape, channels.shape[3], cuda.threadIdx.x & (WARP - 1)
         across, down, group = (size + SIDE - 1) // SIDE, (slots + SIDE - 1) // SIDE, quotient(channels.shape[2], heads)
-        band = quotient(cuda.blockIdx.x, across)
+        band = quotient(block, across)
         both = quotient(band, down)
-        sequence, left, top = (
-            quotient(both, heads),
-            (cuda.blockIdx.x - band * across) * SIDE,
-            (band - both * down) * SIDE,
-        )
+        sequence, left, top = quotient(both, heads), (block - band * across) * SIDE, (band - both * down) * SIDE
         head, whole, first = (
             both - sequence * heads,
             whole_sequence(sequences, sequence),
@@ -77,10 +74,10 @@ def states_kernel(variant: Direction) -> Kernel:
         slot, column = top + (cuda.threadIdx.x >> 5) * 16 + lane // QUAD, left + lane % QUAD * 2
         chunks, own_slots = (whole.steps + SIDE - 1) // SIDE, (slots - slot + QUADS - 1) // QUADS
 
-        sums = cuda.local.array(SUMS, float32)
+        sums, given = cuda.local.array(SUMS, float32), own_slots if start.shape[0] else 0
         for i in unrolled(SUMS[0]):
             at = column + i * QUADS
-            unpack(sums[i], load_patch(start, (sequence, slot, head, at), QUADS, own_slots, size - at, 2, 2, 1))
+            unpack(sums[i], load_patch(start, (sequence, slot, head, at), QUADS, given, size - at, 2, 2, 1))
         for turn in range(chunks * group + ahead):
             coming, due = quotient(turn, group), quotient(max(turn - ahead, 0), group)
             opens, number = turn - ahead == due * group, first + (chunks - 1 - due if back else due)
@@ -101,21 +98,32 @@ def states_kernel(variant: Direction) -> Kernel:
             advance()
             if turn >= ahead:
                 multiply(sums, turn - ahead)
+        wanted = own_slots if finish.shape[0] else 0
         for i in unrolled(SUMS[0]):
             at = column + i * QUADS
-            store_patch(finish, (sequence, slot, head, at), QUADS, own_slots, size - at, 2, 2, 1, sums[i])
+            store_patch(finish, (sequence, slot, head, at), QUADS, wanted, size - at, 2, 2, 1, sums[i])
+
+    def attention_states(keys: Walk, values: Walk, decays: Array, sequences: Sequences, split: int, back: bool) -> None:
+        """A block owns a square of one head's hk, or from block `split` on of its hv, through one sequence.
+
+        It writes the square out before each chunk. On the way back, all of a head's query heads add to it.
+        """
+        if cuda.blockIdx.x < split:
+            walk(keys, decays, sequences, cuda.blockIdx.x, back)
+        else:
+            walk(values, decays, sequences, cuda.blockIdx.x - split, back)
 
     return Kernel(attention_states, shared, WARPS)
 
 
-def outputs_kernel(variant: Direction) -> Kernel:
-    shared, stages = SharedMemory(per_warp=False), variant.squares.stages(1)
-    tiles, fetch, advance, multiplier = pipeline(variant.squares, shared, stages)
-    staging, send = shared.array((SIDE, PITCH), float32, over=tiles), sender(VECTOR if variant.squares.aligned else 1)
-    multiply_state, multiply_within, ahead = multiplier(0, 1), multiplier(int(variant.back), 1), stages - 1
+def outputs_kernel(squares: Squares) -> Kernel:
+    shared, stages = SharedMemory(per_warp=False), squares.stages(1)
+    tiles, fetch, advance, multiplier = pipeline(squares, shared, stages)
+    staging, send = shared.array((SIDE, PITCH), float32, over=tiles), sender(VECTOR if squares.aligned else 1)
+    multiply, multiply_transposed, ahead = multiplier(0, 1), multiplier(1, 1), stages - 1
 
     def attention_outputs(
-        weights: Array, states: Array, mixing: Array, channels: Array, out: Array, sequences: Sequences
+        weights: Array, states: Array, mixing: Array, channels: Array, out: Array, sequences: Sequences, back: bool
     ) -> None:
         """A block owns a square of `weights @ states + mixing @ channels`: one chunk of one head of `out`.
 
@@ -141,10 +149,10 @@ def outputs_kernel(variant: Direction) -> Kernel:
                 fetch(turn, 0, mixing, chunk, member, top)
                 fetch(turn, 1, channels, chunk, member if members > 1 else state_head, left)
             advance()
-            if turn - ahead >= down:
-                multiply_within(sums, turn - ahead)
+            if back and turn - ahead >= down:
+                multiply_transposed(sums, turn - ahead)
             elif turn >= ahead:
-                multiply_state(sums, turn - ahead)
+                multiply(sums, turn - ahead)
         cuda.syncthreads()
         send(out, chunk, head, left, sums, staging())
 

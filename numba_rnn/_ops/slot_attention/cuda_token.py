@@ -139,8 +139,8 @@ def forward(
 ) -> None:
     o, heads = outputs[0], inputs.k.shape[2]
     group, states = inputs.q.shape[2] // heads, (*inputs[5:], *outputs[1:])
-    sizes = [power_above(max(array.shape[3], WIDTH)) for array in (inputs.k, inputs.v, inputs.s)]
-    variant = Token(number, *sizes, min(power_above(group), WARPS), in_vectors(machine, WIDTH, *states))
+    keys, values, slots = (power_above(max(array.shape[3], WIDTH)) for array in inputs[1:4])
+    variant = Token(number, keys, values, slots, min(power_above(group), WARPS), in_vectors(machine, WIDTH, *states))
     while token_kernel(variant).shared_bytes(WARPS) > machine.shared_bytes:
         variant = variant._replace(queries=variant.queries // 2)
     old_hk, old_hv, hk, hv = (None if state is None else permuted(machine, state, 0, 2, 1, 3) for state in states)

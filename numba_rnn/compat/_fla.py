@@ -1,0 +1,48 @@
+"""Gated slot attention as flash-linear-attention 0.6 calls it."""
+
+from typing import Any
+
+from .._interop.checks import as_flag, as_parts
+from .._ops.slot_attention import attend
+from .._ops.slot_attention.contract import Inputs
+
+
+def fused_recurrent_gsa(
+    q: Any,
+    k: Any,
+    v: Any,
+    s: Any,
+    g: Any = None,
+    scale: float | None = None,
+    initial_state: Any = None,
+    output_final_state: bool | None = False,
+    reverse: bool | None = False,
+    cu_seqlens: Any = None,
+) -> tuple[Any, list[Any]]:
+    """Returns `(o, [hk, hv])`, with `[None, None]` unless `output_final_state`. Arrays are (batch, time, heads, ·).
+
+    Despite its name it runs the fastest form. With `g=None`, the first step does not decay `initial_state`.
+    """
+    wants_state = as_flag("output_final_state", output_final_state or False)
+    inputs = Inputs(q, k, v, s, g, *as_parts("initial_state", initial_state, "hk", "hv"))
+    o, state = attend(inputs, scale, cu_seqlens, None, reverse or False, "auto", None)
+    return o, list(state) if wants_state else [None, None]
+
+
+def chunk_gsa(
+    q: Any,
+    k: Any,
+    v: Any,
+    s: Any,
+    g: Any = None,
+    scale: float | None = None,
+    initial_state: Any = None,
+    output_final_state: bool | None = False,
+    checkpoint_level: int | None = 2,
+    cu_seqlens: Any = None,
+    cu_seqlens_cpu: Any = None,
+) -> tuple[Any, list[Any]]:
+    """As `fused_recurrent_gsa`. Backward always recomputes the states, and `cu_seqlens_cpu` is not needed."""
+    if checkpoint_level not in (None, 0, 1, 2):
+        raise ValueError(f"checkpoint_level is {checkpoint_level!r}; expected 0, 1 or 2")
+    return fused_recurrent_gsa(q, k, v, s, g, scale, initial_state, output_final_state, False, cu_seqlens)
