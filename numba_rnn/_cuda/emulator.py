@@ -6,9 +6,10 @@ barrier or a read of unwritten memory shows in the result. A bad index or a dive
 The blocks of a cooperative kernel take turns: each runs until it has to wait for another.
 """
 
+import operator
 import sys
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -93,9 +94,8 @@ class CheckedArray:
 
     def _checked(self, index: int | Index) -> Index:
         index = index if isinstance(index, tuple) else (index,)
-        for position, extent in zip(index, self.shape, strict=False):
-            if not 0 <= position < extent:
-                raise IndexError(f"index {tuple(map(int, index))} is out of bounds for shape {self.shape}")
+        if min(index) < 0 or any(map(operator.ge, index, self.shape)):
+            raise IndexError(f"index {tuple(map(int, index))} is out of bounds for shape {self.shape}")
         return index
 
     def __getitem__(self, index: int | Index | slice) -> Any:
@@ -107,18 +107,25 @@ class CheckedArray:
     def __setitem__(self, index: int | Index, value: Any) -> None:
         self.values[self._checked(index)] = value
 
+    def line(self, index: Index, size: int) -> np.ndarray:
+        """`size` values from `index` on along the last axis."""
+        first = self._checked(index)[-1]
+        if first + size > self.shape[-1]:
+            self._checked((*index[:-1], first + size - 1))
+        return self.values[index[:-1]][first : first + size]
+
     def vector(self, index: Index, size: int) -> np.ndarray:
-        *row, first = self._checked(index)
-        self._checked((*row, first + size - 1))
-        total = size * self.dtype.itemsize
+        """A `line` that is aligned within the array."""
+        values, total = self.line(index, size), size * self.dtype.itemsize
         access = min(total, VECTOR_BYTES)
-        if sum(i * stride for i, stride in zip(index, self.strides, strict=True)) % access or total % access:
+        if sum(map(operator.mul, map(int, index), self.strides)) % access or total % access:
             raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to {access} bytes")
-        return self.values[tuple(row)][first : first + size]
+        return values
 
     def adjacent(self, index: Index, width: int) -> list[Index]:
         """The indices of the `width` values in memory from `index` on, which must be aligned to their joint size."""
-        itemsize, start = self.dtype.itemsize, self.values.ctypes.data + np.dot(index, self.strides)
+        itemsize = self.dtype.itemsize
+        start = self.values.ctypes.data + sum(map(operator.mul, map(int, index), self.strides))
         axes = [axis for axis in range(self.ndim) if self.strides[axis] == itemsize and self.shape[axis] >= width]
         if not axes or start % (width * itemsize):
             raise IndexError(f"{width} values at index {index} of shape {self.shape} are not adjacent and aligned")
@@ -131,14 +138,16 @@ def _guarded(value: Any) -> Any:
     return CheckedArray(value) if isinstance(value, np.ndarray) else value
 
 
-class Meeting(NamedTuple):
-    """Where a thread waits: the operation, and the source line of each call on the way to it."""
+# Where a thread waits: the operation, then the code and the instruction of each call on the way to it.
+Meeting: TypeAlias = list[Any]
 
-    operation: str
-    path: tuple[tuple[str, int], ...]
 
-    def __str__(self) -> str:
-        return f"{self.operation} in " + " from ".join(f"{name} (line {line})" for name, line in self.path)
+def _describe(meeting: Meeting) -> str:
+    def line(code: Any, instruction: int) -> int:
+        return next(number for start, end, number in code.co_lines() if start <= instruction < end)
+
+    calls = zip(meeting[1::2], meeting[2::2], strict=True)
+    return f"{meeting[0]} in " + " from ".join(f"{code.co_name} (line {line(code, at)})" for code, at in calls)
 
 
 class Thread:
@@ -153,11 +162,11 @@ class Thread:
     def meet(self, operation: str, offer: Any = None) -> list[Any]:
         """Waits for the other threads of the warp, or of the block, and returns what each lane offered."""
         frame = sys._getframe(2)
-        path = [(frame.f_code.co_name, frame.f_lineno)]
+        meeting = [operation, frame.f_code, frame.f_lasti]
         while frame.f_code is not self.code and frame.f_back:
             frame = frame.f_back
-            path.append((frame.f_code.co_name, frame.f_lineno))
-        self.waits_at, self.offer = Meeting(operation, tuple(path)), offer
+            meeting += frame.f_code, frame.f_lasti
+        self.waits_at, self.offer = meeting, offer
         return self.greenlet.parent.switch()
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
@@ -215,7 +224,7 @@ class Block:
             for thread in lanes[:: self._order]:
                 thread.resume(offers)
             meeting = self._meeting(lanes)
-            if meeting is None or meeting.operation == "syncthreads":
+            if meeting is None or meeting[0] == "syncthreads":
                 return
 
     def _meeting(self, threads: list[Thread]) -> Meeting | None:
@@ -225,7 +234,7 @@ class Block:
             if other.waits_at != first.waits_at:
                 states = [
                     f"thread {thread.threadIdx.x} "
-                    + (f"waits at {thread.waits_at}" if thread.waits_at else "has returned")
+                    + (f"waits at {_describe(thread.waits_at)}" if thread.waits_at else "has returned")
                     for thread in (first, other)
                 ]
                 place = f"{first.code.co_name}, block {self.blockIdx.x}"

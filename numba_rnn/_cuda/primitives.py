@@ -38,7 +38,8 @@ def load_run(array: Array, index: Index, axis: int, direction: int, count: int, 
     Nothing waits for memory until `unpack`, so work placed between the two hides the latency.
     `axis` and `size` are constants; `direction` is the signed distance from each value to the next.
     """
-    return [load(array, _moved(index, axis, direction * i), i < count) for i in range(size)]
+    found = [load(array, _moved(index, axis, direction * i), True) for i in range(min(count, size))]
+    return found + [load(array, index, False)] * (size - len(found))
 
 
 @primitive
@@ -56,8 +57,8 @@ def unpack(values: Array, run: Run) -> None:
 @primitive
 def store_run(array: Array, index: Index, axis: int, direction: int, count: int, size: int, values: Array) -> None:
     """Writes the first `count`, and at most `size`, of the local array `values` from `index` on along `axis`."""
-    for i in range(size):
-        store(array, _moved(index, axis, direction * i), values[i], i < count)
+    for i in range(min(count, size)):
+        store(array, _moved(index, axis, direction * i), values[i], True)
 
 
 @primitive
@@ -66,8 +67,9 @@ def load_vectors(array: Array, index: Index, axis: int, direction: int, count: i
 
     Above a width of 1 they must be real, and aligned to their joint size, of at most 16 bytes.
     """
-    places = [_vector(array, _moved(index, axis, direction * i), width, i < count) for i in range(size)]
-    return [load(array, place, i < count) for i, vector in enumerate(places) for place in vector]
+    vectors = [_vector(array, _moved(index, axis, direction * i), width) for i in range(min(count, size))]
+    found = [load(array, place, True) for vector in vectors for place in vector]
+    return found + [load(array, index, False)] * (size * width - len(found))
 
 
 @primitive
@@ -75,9 +77,9 @@ def store_vectors(
     array: Array, index: Index, axis: int, direction: int, count: int, size: int, width: int, values: Array
 ) -> None:
     """The reverse of `load_vectors`."""
-    for i in range(size):
-        for w, place in enumerate(_vector(array, _moved(index, axis, direction * i), width, i < count)):
-            store(array, place, values[i * width + w], i < count)
+    for i in range(min(count, size)):
+        for w, place in enumerate(_vector(array, _moved(index, axis, direction * i), width)):
+            store(array, place, values[i * width + w], True)
 
 
 @primitive
@@ -96,7 +98,10 @@ def load_patch(
     Those beyond `rows` or `columns` are 0. With `vector` above 1, that many values are adjacent in memory, aligned, and
     all within `columns` or all beyond.
     """
-    return [load(array, *place) for place in _patch(array, index, direction, rows, columns, height, width, vector)]
+    values = np.zeros((height, width), np.float32 if array is None or array.dtype.itemsize == 2 else array.dtype)
+    for i, line in enumerate(_patch(array, index, direction, min(rows, height), min(columns, width), vector)):
+        values[i, : len(line)] = line
+    return values.ravel()
 
 
 @primitive
@@ -112,10 +117,8 @@ def store_patch(
     values: Array,
 ) -> None:
     """The reverse of `load_patch`."""
-    for value, (place, valid) in zip(
-        values.flat, _patch(array, index, direction, rows, columns, height, width, vector), strict=False
-    ):
-        store(array, place, value, valid)
+    for i, line in enumerate(_patch(array, index, direction, min(rows, height), min(columns, width), vector)):
+        line[:] = values.reshape(-1)[i * width : i * width + len(line)]
 
 
 @primitive
@@ -127,11 +130,10 @@ def copy_async(
 
     It needs compute capability 8.0. Until `wait_for_copies`, the target holds nothing that can be relied on.
     """
-    _patch(array, index, direction, rows, columns, height, width, width)  # for its checks
+    lines = _patch(array, index, direction, min(rows, height), min(columns, width), width)
     for i in range(height):
         target = shared.vector((i * rows_apart, column), VECTOR_BYTES // shared.dtype.itemsize).view(np.uint8)
-        valid = i < rows and columns > 0
-        source = array.vector(_moved(index, 1, direction * i), width).view(np.uint8).copy() if valid else 0
+        source = lines[i].view(np.uint8).copy() if i < len(lines) else 0
         emulation.thread.copies[-1].append((target, source))
         target[:] = 255
 
@@ -259,23 +261,21 @@ def ldexp(x: Number, exponent: Number) -> Number:
     return np.ldexp(x, whole)
 
 
-def _vector(array: Array, index: Index, width: int, valid: bool) -> list[Index]:
-    return array.adjacent(index, width) if array is not None and valid and width > 1 else [index] * width
+def _vector(array: Array, index: Index, width: int) -> list[Index]:
+    return array.adjacent(index, width) if array is not None and width > 1 else [index] * width
 
 
-def _patch(
-    array: Array, index: Index, direction: int, rows: int, columns: int, height: int, width: int, vector: int
-) -> list[tuple[Index, bool]]:
-    """Each value's index, and whether it is reached."""
-    access = 1 if array is None else min(vector, VECTOR_BYTES // array.dtype.itemsize)
-    places = []
-    for i in range(height):
-        *row, column = _moved(index, 1, direction * i)
-        for first in range(0, width, access):
-            valid = i < rows and first < columns
-            _vector(array, (*row, column + first), access, valid)  # for its check of the alignment
-            places += [((*row, column + first + j), valid) for j in range(access)]
-    return places
+def _patch(array: Array, index: Index, direction: int, rows: int, columns: int, vector: int) -> list[np.ndarray]:
+    """The memory of each row that is reached."""
+    if array is None or rows <= 0 or columns <= 0:
+        return []
+    access, starts = (
+        min(vector, VECTOR_BYTES // array.dtype.itemsize),
+        [_moved(index, 1, direction * i) for i in range(rows)],
+    )
+    for start in starts:
+        _vector(array, start, access)  # for its check of the alignment
+    return [array.line(start, -(-columns // access) * access) for start in starts]
 
 
 def _moved(index: Index, axis: int, distance: int) -> Index:
