@@ -78,6 +78,8 @@ def to_torch(arguments, device="cpu"):
     import torch
 
     def tensor(array):
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.astype("float32")).to(device, torch.bfloat16).requires_grad_()
         return torch.from_numpy(array.copy(order="K")).to(device).requires_grad_(array.dtype.kind in "fc")
 
     return accuracy.mapped(tensor, arguments)

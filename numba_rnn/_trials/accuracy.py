@@ -83,7 +83,7 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
         return {name: mapped(change, part) for name, part in value.items()}
     if isinstance(value, tuple):
         return tuple(mapped(change, part) for part in value)
-    return change(value) if hasattr(value, "shape") and not isinstance(value, np.generic) else value
+    return change(value) if hasattr(value, "shape") and not isinstance(value, np.generic | type) else value
 
 
 def flat(named: Arguments) -> Arguments:

@@ -16,6 +16,8 @@ from .cuda_cell import Cell
 from .cuda_narrow import Narrow, narrow_kernel
 from .cuda_wide import Wide, wide_kernel
 
+LONGEST_SHARE = 2**15  # in steps. Tensor cores round their sums towards zero, which shows in much longer ones.
+
 
 def forward(
     inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Machine
@@ -72,7 +74,7 @@ def _weight_gradient(
     shares = max(machine.multiprocessors * cuda_weight.WARPS * cuda_weight.MIN_BLOCKS // tiles, 1)
     chunk_steps = 256 if batch * time >= 1024 * shares else 64
     slots = sequences.slots(chunk_steps)
-    shares = max(min(shares, slots), 1)
+    shares = max(min(max(shares, batch * time // LONGEST_SHARE), slots), 1)
 
     partials = machine.scratch((heads * shares, size, size), number)
     by_head = machine.view(partials, (heads, shares, size, size), (shares * partials.strides[0], *partials.strides))
