@@ -49,7 +49,8 @@ def means_backward_kernel(number: str) -> Kernel:
         chunk, values, d_total = backwards(chunk), cuda.local.array((4, STEPS), real), real(0)
         for first in range(0, chunk.steps, STEPS):
             index, left = (chunk.row, chunk.origin + chunk.direction * first, head, slot), chunk.steps - first
-            for j, array in enumerate((weights, gates, d_weights, d_gates)):
+            for j in unrolled(4):
+                array = (weights, gates, d_weights, d_gates)[j]
                 unpack(values[j], load_patch(array, index, chunk.direction, left, wanted, STEPS, 1, 1))
             for i in unrolled(STEPS):
                 d_lead = values[0, i] * (values[2, i] * exp(values[1, i]) - values[3, i] + d_total)

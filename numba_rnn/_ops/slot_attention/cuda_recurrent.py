@@ -1,5 +1,6 @@
 """The recurrent form: step by step, with the state in registers. One kernel makes every pass, forward and back."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,6 +167,12 @@ def gates_kernel(number: str) -> Kernel:
     return Kernel(attention_gates_backward, max_warps=1)
 
 
+def _sharing(columns: int) -> tuple[int, int]:
+    """The lanes that share a row, and the columns of each, with the least padding."""
+    ways = [(power_above(max(-(-columns // width), 1)), width) for width in ((8,) if columns <= 64 else (16, 24, 32))]
+    return min((way for way in ways if way[0] <= WARP), key=math.prod)
+
+
 class Passes(NamedTuple):
     machine: Machine
     sequences: Sequences
@@ -175,8 +182,7 @@ class Passes(NamedTuple):
         """Multiplies the state of each step by `reader`, over channels if `by_slot`, and otherwise over slots."""
         down, across = (sweep.weights, sweep.channels) if by_slot else (sweep.channels, sweep.weights)
         states = (state if by_slot else self.turned(state) for state in (sweep.start, sweep.finish))
-        width = 8 if across.shape[3] <= 64 else 16 if across.shape[3] <= 16 * WARP else 32
-        lanes = power_above(max(-(-across.shape[3] // width), 1))
+        lanes, width = _sharing(across.shape[3])
         aligned = in_vectors(self.machine, 8, across, reader, None if by_slot else sweep.g)
         blocks = self.sequences.seqs * out.shape[2] * -(-out.shape[3] * lanes // (WARPS * WARP))
         variant, arrays = (
