@@ -5,6 +5,7 @@ modules that start with an underscore are not.
 """
 
 from ._interop.vjp import vjp
+from ._ops.egru import egru
 from ._ops.rnn import rnn
 from ._ops.scans import cumsum, linear_scan, logcumsumexp
 from ._ops.selective_scan import selective_scan
@@ -12,4 +13,14 @@ from ._ops.slot_attention import gated_slot_attention
 from ._ops.softmax import softmax
 
 __version__ = "0.1.0"
-__all__ = ["cumsum", "gated_slot_attention", "linear_scan", "logcumsumexp", "rnn", "selective_scan", "softmax", "vjp"]
+__all__ = [
+    "cumsum",
+    "egru",
+    "gated_slot_attention",
+    "linear_scan",
+    "logcumsumexp",
+    "rnn",
+    "selective_scan",
+    "softmax",
+    "vjp",
+]

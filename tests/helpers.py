@@ -10,7 +10,7 @@ from numba_rnn._trials.table import TABLE
 
 SCAN, LINEAR, SOFTMAX = TABLE["selective_scan"], TABLE["linear_scan"], TABLE["softmax"]
 CUMSUM, LOGCUMSUMEXP = TABLE["cumsum"], TABLE["logcumsumexp"]
-RNN, SLOTS = TABLE["rnn"], TABLE["gated_slot_attention"]
+RNN, SLOTS, EGRU = TABLE["rnn"], TABLE["gated_slot_attention"], TABLE["egru"]
 KERNEL_BACKENDS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Every way that the shipped code can compute an op: (backend, algorithm).
 PATHS = [

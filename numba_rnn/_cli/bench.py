@@ -15,7 +15,7 @@ from .._trials.entry import RECORDED_ON, Entry, Times, Workload
 from .._trials.table import TABLE
 from . import system
 from .main import UsageError
-from .measure import Trial, ceilings, resized, tensors_for, with_time_last
+from .measure import Trial, ceilings, precision_of, resized, tensors_for, with_time_last
 from .startup import startup_seconds
 
 FORMAT_VERSION = 1
@@ -37,7 +37,8 @@ def run(options: argparse.Namespace) -> int:
         workloads = [workload for workload in entry.workloads if workload.device == device]
         for workload in workloads:
             try:
-                _run_workload(results, entry, workload, limits, options.scaling)
+                with precision_of(workload):
+                    _run_workload(results, entry, workload, limits, options.scaling)
             except torch.OutOfMemoryError:
                 results[-1]["out_of_memory"] = True
                 print("  out of memory")
@@ -66,14 +67,18 @@ def _run_workload(
     def new_record(time_last: bool) -> Record:
         print(f"\n{entry.name} {workload}{', time last' * time_last}", flush=True)
         description = dict(shape=workload.shape, dtype=workload.dtype, options=dict(workload.options))
-        results.append(dict(op=entry.name, **description, time_last=time_last))
+        results.append(dict(op=entry.name, **description, tf32=workload.tf32, time_last=time_last))
         return results[-1]
 
     record, trial = new_record(time_last=False), Trial(entry.function, tensors_for(entry, workload))
     bandwidth, exponentials = limits
     floor = max(trial.forward_bytes() / bandwidth, entry.exponentials(workload) / exponentials) * 1000
-    expected = trial.oracle()
-    if _measure(record, entry, trial, expected, floor):
+    operand = operand_of(entry, trial.arguments, workload.tf32)
+    expected = trial.oracle(entry, operand)
+    if _measure(record, operand, trial, expected, floor):
+        if entry.events:
+            record["activity"] = trial.outputs()[entry.events].mean().item()
+            print(f"  activity    {record['activity']:.1%} of the units fire")
         if entry.bound_by_latency:
             step = Times(*(1e6 * ms / workload.shape[entry.time_axis] for ms in record["ms"].values()))
             record["ns_per_step"] = step._asdict()
@@ -87,13 +92,13 @@ def _run_workload(
             _time_other_sizes(record, entry, workload, trial)
     if workload.also_time_last:
         record = new_record(time_last=True)
-        if _measure(record, entry, with_time_last(entry, trial), expected, floor):
+        if _measure(record, operand, with_time_last(entry, trial), expected, floor):
             _recall_peer(record, workload)
 
 
-def _measure(record: Record, entry: Entry, trial: Trial, expected: list[torch.Tensor], floor: float) -> bool:
+def _measure(record: Record, operand: str, trial: Trial, expected: list[torch.Tensor], floor: float) -> bool:
     """Times the trial if it is accurate, and says whether it was."""
-    found = trial.accuracy(expected, operand_of(entry, trial.arguments))
+    found = trial.accuracy(expected, operand)
     error = found.error if math.isfinite(found.error) else None
     record.update(accurate=found.passes, worst_error=dict(tensor=found.tensor, error=error, limit=found.limit))
     print(f"  accuracy    {'ok' if found.passes else 'MISMATCH, so not timed'}; worst is {found}")

@@ -1,17 +1,19 @@
 """The benchmark's method: accuracy, time and memory of one call on torch tensors."""
 
+import contextlib
+import functools
 import math
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from .._interop.dtypes import name_of
-from .._trials.accuracy import Deviation, by_name, deviation, flat, mapped, number_of, replaced, worst
+from .._trials.accuracy import Deviation, by_name, deviation, flat, mapped, number_of, replaced, ties, worst
 from .._trials.entry import Arguments, Entry, Times, Workload
 
 RUNS = 15
@@ -26,6 +28,16 @@ def tensors_for(entry: Entry, workload: Workload) -> Arguments:
         return shared.to(workload.device).requires_grad_()
 
     return mapped(tensor, entry.arguments(*workload.shape, dtype=workload.dtype, **workload.options))
+
+
+@contextlib.contextmanager
+def precision_of(workload: Workload) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if workload.tf32 else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 class Trial:
@@ -44,13 +56,15 @@ class Trial:
         return self._cotangent
 
     def forward(self) -> torch.Tensor:
-        result = self.function(**self.arguments)
-        while isinstance(result, tuple):
-            result = result[0]
-        return result
+        return _first(self.function(**self.arguments))
+
+    def outputs(self) -> Arguments:
+        with torch.no_grad():
+            return by_name(self.function(**self.arguments))
 
     def with_backward(self) -> tuple[torch.Tensor, ...]:
-        output = self.forward()
+        result = self.function(**self.arguments)  # all of it is held, so that all of it counts as memory
+        output = _first(result)
         if self._cotangent is None:
             self._cotangent = torch.randn_like(output)
         return output, *torch.autograd.grad(output, self._leaves, self._cotangent)
@@ -95,15 +109,18 @@ class Trial:
         return (scratch + sum(tensor.nbytes for tensor in kept if tensor.data_ptr() not in given)) / 2**20
 
     def forward_bytes(self) -> int:
-        with torch.no_grad():
-            outputs = by_name(self.function(**self.arguments))
-        return sum(tensor.nbytes for tensor in (*self._leaves, *outputs.values()))
+        return sum(tensor.nbytes for tensor in (*self._leaves, *self.outputs().values()))
 
-    def oracle(self) -> list[torch.Tensor]:
+    def oracle(self, entry: Entry, operand: str) -> list[torch.Tensor]:
         """The output and the gradients in float64.
 
-        They come from the reference, or at a GPU's sizes from the CPU back end, which `check` ties to the reference.
+        They come from the reference; at a GPU's sizes from the CPU back end; or from the entry's own oracle. The tests
+        tie the last two to the reference.
         """
+        if entry.oracle:
+            keywords = ties(entry, self.outputs(), number_of(self.arguments), operand)
+            plain = Trial(functools.partial(entry.oracle, **keywords), self.arguments)
+            return [t.detach() for t in plain.changed(lambda _, t: t.double(), self.cotangent.double()).with_backward()]
         doubles = {name: tensor.detach().double().cpu().requires_grad_() for name, tensor in self.inputs.items()}
         arguments = replaced(self.arguments, doubles) | dict(backend="cpu" if self.on_gpu else "reference")
         return [t.detach() for t in Trial(self.function, arguments, self.cotangent.double().cpu()).with_backward()]
@@ -126,6 +143,10 @@ class Trial:
         return Trial(self.function, replaced(self.arguments, inputs), cotangent)
 
 
+def _first(result: Any) -> torch.Tensor:
+    return _first(result[0]) if isinstance(result, tuple) else result
+
+
 def with_time_last(entry: Entry, trial: Trial) -> Trial:
     """The same values, with time contiguous in memory."""
 
@@ -137,13 +158,15 @@ def with_time_last(entry: Entry, trial: Trial) -> Trial:
 
 def resized(entry: Entry, workload: Workload, trial: Trial, shape: tuple[int, ...]) -> Trial:
     """The same values, repeated to fill another shape. Drawing billions of new ones would take minutes."""
-    sizes = dict(enumerate(shape, start=2))  # a tiny call shows which axes of an argument follow which size
+    # A small call on primes shows which size each axis of an argument is a multiple of.
+    sizes = dict(zip((5, 7, 11, 13, 17), shape, strict=False))
     probe = flat(entry.arguments(*sizes, **workload.options))
 
     def repeated(name: str, tensor: torch.Tensor) -> torch.Tensor:
         for axis, key in enumerate(probe[name].shape):
-            if sizes[key] != tensor.shape[axis]:
-                tensor = tensor.index_select(axis, torch.arange(sizes[key], device=tensor.device) % tensor.shape[axis])
+            size = next(key // prime * sizes[prime] for prime in sizes if key % prime == 0)
+            if size != tensor.shape[axis]:
+                tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
         return tensor
 
     return trial.changed(repeated)

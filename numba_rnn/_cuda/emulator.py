@@ -17,6 +17,7 @@ from .._interop.columns import host_view
 from .._interop.dtypes import numpy_dtype
 from .._optional import require
 from .language import VECTOR_BYTES, WARP, Array, Index, KernelFactory, SharedArray, SharedMemory, emulation, poisoned
+from .matrix import to_tf32
 
 greenlet = require("greenlet", 'backend="emulator"')
 
@@ -47,8 +48,14 @@ class Emulator:
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
         return (np.zeros if zeroed else poisoned)(shape, numpy_dtype(dtype))
 
-    def view(self, array: Array, shape: Index, strides: Index) -> Array:
-        return host_view(array, shape, strides)
+    def view(self, array: Array, shape: Index, strides: Index, offset: int = 0) -> Array:
+        start = host_view(array, (2,), (offset,))[1:] if offset else array
+        return host_view(start, shape, strides)
+
+    @np.errstate(all="ignore")
+    def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
+        left, right = ((to_tf32(factor) if operand == "tf32" else factor).astype(float) for factor in (left, right))
+        out[...] = left @ right + (out if adds else 0)
 
     def address(self, array: Array) -> int:
         return array.ctypes.data

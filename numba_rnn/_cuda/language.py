@@ -130,11 +130,17 @@ class Machine(Protocol):
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
         """Runs a kernel. Arguments are arrays, ints, floats, None, and tuples (named or not) of them."""
 
+    def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
+        """`out = left @ right`, or `+=`, by a library. No size is 0, and each matrix has a contiguous axis: `out`, its last.
+
+        The factors are stored as `operand` is (see `matrix`), and `out` either so or in the working type.
+        """
+
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
         """Memory that stays valid for the kernels launched until the op returns."""
 
-    def view(self, array: Array, shape: Index, strides: Index) -> Array:
-        """The same memory under other axes, good for `launch`, `view` and `address`."""
+    def view(self, array: Array, shape: Index, strides: Index, offset: int = 0) -> Array:
+        """The same memory under other axes, from `offset` bytes on. It is good for this machine's methods alone."""
 
     def address(self, array: Array) -> int:
         """Of the first element. Only its alignment may decide what is launched."""

@@ -21,6 +21,7 @@ from .. import _cache
 from .._interop.checks import Spec
 from .._optional import require
 from . import compiler
+from .cublas import Product
 from .language import WARP, Array, Index, Kernel, KernelFactory
 
 driver = require("cuda.bindings.driver", 'backend="cuda"')
@@ -29,6 +30,8 @@ OLDEST_CAPABILITY = (7, 5)
 _COMMON_SOURCES = (Path(__file__).parent, Path(__file__).parents[1] / "_numerics.py")
 _HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of that, "end"; and the size
 _ALREADY_CURRENT = contextlib.nullcontext()
+# cuBLAS divides a deep product among blocks only if it has room for their partial sums.
+_DEEP, _WORKSPACE_BYTES, _DEEP_WORKSPACE_BYTES = 2**14, 2**22, 2**24
 
 
 class Device:
@@ -106,7 +109,7 @@ class Replay(NamedTuple):
 
     device: Device
     scratch: list[tuple[Spec, bool]]
-    launches: list[tuple[Launch, list[tuple[int, int, int]]]]  # with each pointer's word, array, and offset in it
+    launches: list[tuple[Any, list[tuple[int, int, int]]]]  # or products; with each pointer's word, array and offset
 
     def run(self, addresses: list[int], stream: int) -> None:
         """`addresses` are those of the call's arrays, and then of new scratch arrays."""
@@ -134,19 +137,21 @@ class Gpu:
     """A `Machine`: the caller's device, stream and allocator, for the length of one call."""
 
     def __init__(self, index: int, stream: int, allocate: Callable[[Spec, bool], Array], tf32: bool = False) -> None:
-        self._device, self._stream, self._allocate = device(index), stream, allocate
+        self._index, self._device, self._stream, self._allocate = index, device(index), stream, allocate
         self.multiprocessors, self.shared_bytes = self._device.multiprocessors, self._device.shared_bytes
         self.capability, self.tf32 = self._device.capability, tf32
         self._scratch: list[tuple[tuple[Spec, bool], Array]] = []
-        self._launches: list[tuple[Launch, dict[int, Array]]] = []
+        self._launches: list[tuple[Launch | Product, dict[int, Array]]] = []
+        self._workspace: Array = None
 
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
         request = Spec(shape, dtype), zeroed
         self._scratch.append((request, self._allocate(*request)))
         return self._scratch[-1][1]
 
-    def view(self, array: Array, shape: Index, strides: Index) -> Array:
-        return View(array.data, array.dtype, array.itemsize, math.prod(shape), shape, strides)
+    def view(self, array: Array, shape: Index, strides: Index, offset: int = 0) -> Array:
+        data = array.data + offset if offset else array.data
+        return View(data, array.dtype, array.itemsize, math.prod(shape), shape, strides)
 
     def address(self, array: Array) -> int:
         return array.data.ptr
@@ -166,6 +171,16 @@ class Gpu:
             launch = Launch(function, *shape, kernel.cooperative, array.array("q", words))
             launch.send(launch.words, self._stream)
         self._launches.append((launch, arrays))
+
+    def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
+        needed = _DEEP_WORKSPACE_BYTES if left.shape[1] > _DEEP else _WORKSPACE_BYTES
+        if self._workspace is None or self._workspace.nbytes < needed:
+            self._workspace = self.scratch((needed // 4,), "float32")
+        arrays = out, left, right, self._workspace
+        product = Product.of(self._index, arrays, operand, adds)
+        with self._device.current():
+            product.send(product.words, self._stream)
+        self._launches.append((product, dict(enumerate(arrays))))
 
     def replay(self, arrays: list[Array]) -> Replay | None:
         """What was launched on views of `arrays` and of scratch; None if their memory does not tell them apart."""

@@ -2,10 +2,10 @@
 
 A *team* of blocks runs a few sequences. The weight is cut into *slabs* of columns, one for each member, which keeps it
 in shared memory. In each step a member reads the whole state from a *board* in global memory, which stays in the L2
-cache; multiplies; posts its columns of the next state on a second board; and signals. Only a team's own members meet.
+cache; multiplies; posts its units of the next state on a second board; and signals. Only a team's own members meet.
 
-Within a block, each warp takes every eighth *piece* of the depth, 64 bytes of a state. What does not fit in shared
-memory is read from global memory in every step. Given more slabs than multiprocessors, a member takes several.
+Within a block, the warps of a group take turns at the *pieces* of the depth, 64 bytes of a state each. What does not fit
+in shared memory is read from global memory in every step. Given more slabs than multiprocessors, a member takes several.
 """
 
 from collections.abc import Callable
@@ -15,112 +15,23 @@ import numpy as np
 from numpy import float32, uint32
 
 from .chunks import quotient
-from .language import VECTOR_BYTES, WARP, Array, Kernel, Machine, SharedMemory, cuda, device_function, unrolled
-from .matrix import KINDS, QUAD, QUADS, mma, per_word, stored_type, to_tf32
-from .primitives import (
-    clear,
-    load,
-    load_fresh,
-    read_vector,
-    shuffle,
-    signal,
-    store,
-    store_patch,
-    wait_for,
-    write_vector,
-)
-
-WARPS = 8
-SHAPES = ((8, 16), (16, 16), (16, 32), (32, 32))  # sequences of a team, and columns of a slab
-LOADS = 12  # of the state, that a lane has in flight
-COUNTER_PITCH = 16  # a cache line for each team's counter
-
-
-class Team(NamedTuple):
-    operand: str
-    number: str
-    rows: int
-    columns: int
-    pieces: int  # of one warp
-    ahead: int  # how many of them it loads at once
-    resident: int  # and how many of them stay in shared memory
-
-    @property
-    def width(self) -> int:
-        """The adjacent columns of a slab that a thread ends up with, for one sequence."""
-        return max(self.rows * self.columns // (WARPS * WARP), 1)
-
-
-class Workspace(NamedTuple):
-    weights: Array  # (heads, slabs, pieces, eighths of a slab's columns, a warp's operands)
-    boards: Array  # (two for each team, pieces, rows, a piece's values)
-    counters: Array  # of each team's arrivals
-    members: int
+from .language import WARP, Array, Constant, Number, SharedMemory, cuda, device_function, unrolled
+from .matrix import KINDS, QUAD, QUADS, mma, multiply_add, to_tf32
+from .primitives import clear, load_fresh, read_vector, shuffle, signal, store_patch, wait_for, write_vector
+from .team_plan import WARPS, Team, Workspace, per_vector
 
 
 class Functions(NamedTuple):
     shared: SharedMemory
-    seat: Callable[[], tuple[int, int]]  # this thread's row, which may be beyond the last, and its first column
     load_slab: Callable[..., None]
     multiply: Callable[..., None]
+    product: Callable[[int, int], Number]
     post: Callable[..., None]
-
-
-def _per_vector(operand: str) -> int:
-    return 2 if operand == "float64" else 4 * per_word(operand)
-
-
-def prepare(
-    machine: Machine, matrix: Array, operand: str, number: str, heads: int, seqs: int
-) -> tuple[Team, Workspace, int]:
-    """Plans the teams for `matrix`, (weight heads, depth, columns), and arranges it. Also counts the blocks."""
-    weight_heads, depth, all_columns = matrix.shape
-    vector = _per_vector(operand)
-
-    def plan(rows: int, columns: int) -> tuple[tuple[bool, int], Team, int, int, int]:
-        needed = -(-depth // (WARPS * QUAD * vector))
-        batches = -(-needed // (LOADS * QUADS // rows))
-        ahead, slabs = -(-needed // batches), -(-all_columns // columns)
-        turns = -(-slabs // machine.multiprocessors)
-        members, jobs = -(-slabs // turns), heads * -(-seqs // rows)
-        count = min(machine.multiprocessors // members, jobs)
-        room = machine.shared_bytes // WARPS - rows * (columns + 4) * np.dtype(number).itemsize
-        resident = min(room // (columns * QUAD * VECTOR_BYTES), ahead * batches) if turns == 1 else 0
-        cost = -(-jobs // count) * turns * (512 + rows * columns)  # a meeting takes about as long as 512 results
-        team = Team(operand, number, rows, columns, ahead * batches, ahead, resident)
-        return (resident < team.pieces, cost), team, slabs, members, count
-
-    shapes = SHAPES if operand in KINDS else SHAPES[: 2 if number == "float64" else 3]  # plain sums take more registers
-    _, team, slabs, members, count = min(plan(*shape) for shape in shapes)
-    pieces, stored = WARPS * team.pieces, stored_type(operand)
-    weights = machine.scratch((weight_heads, slabs, pieces, team.columns // QUADS, WARP * vector), stored)
-    machine.launch(arranging_kernel, operand, weight_heads * slabs * pieces, team.columns // QUADS, matrix, weights)
-    boards = machine.scratch((2 * count, pieces, team.rows, QUAD * vector), stored, zeroed=True)
-    counters = machine.scratch((count, COUNTER_PITCH), "int64", zeroed=True)
-    return team, Workspace(weights, boards, counters, members), count * members
-
-
-def arranging_kernel(operand: str) -> Kernel:
-    vector, per, rounds = _per_vector(operand), per_word(operand), operand == "tf32"
-
-    def arrange_weights(matrix: Array, weights: Array) -> None:
-        """A warp writes the left operands of one `mma`: 16 columns of the matrix, over half of a piece."""
-        (_, slabs, pieces, eighths, _), (_, depth, columns) = weights.shape, matrix.shape
-        warp, lane, both = cuda.threadIdx.x >> 5, cuda.threadIdx.x & (WARP - 1), quotient(cuda.blockIdx.x, pieces)
-        head = quotient(both, slabs)
-        slab, piece = both - head * slabs, cuda.blockIdx.x - both * pieces
-        for i in range(vector):
-            row = (piece * QUAD + lane % QUAD) * vector + warp % 2 * (vector // 2) + i // (2 * per) * per + i % per
-            column = (slab * eighths + warp // 2 * 2 + i // per % 2) * QUADS + lane // QUAD
-            value = load(matrix, (head, row, column), (row < depth) & (column < columns))
-            store(weights, (head, slab, piece, warp, lane * vector + i), to_tf32(value) if rounds else value, True)
-
-    return Kernel(arrange_weights)
 
 
 @device_function
 def arrive(space: Workspace, team: int) -> None:
-    """Tells the team that this block has posted its columns."""
+    """Tells the team that this block has posted its units."""
     cuda.syncthreads()
     if cuda.threadIdx.x == 0:
         signal(space.counters, (team, 0))
@@ -134,103 +45,114 @@ def wait_for_team(space: Workspace, team: int, meetings: int) -> None:
     cuda.syncthreads()
 
 
-def team_functions(team: Team) -> Functions:
-    (operand, number, rows, columns, pieces, ahead, resident), width = team, team.width
-    real, vector, on_tensor_cores = np.dtype(number).type, _per_vector(operand), operand in KINDS
+def team_functions(team: Team, width: Constant) -> Functions:
+    """`width` is how many adjacent units a thread posts at once."""
+    operand, number, (rows, units, groups), gates, _, pieces, ahead, resident = team
+    real, vector, on_tensor_cores = np.dtype(number).type, per_vector(operand), operand in KINDS
     word, words = (uint32, 4) if on_tensor_cores else (real, vector)
-    kind, rounds, fits = KINDS.get(operand, 0), operand == "tf32", resident == pieces
-    tall, wide, eighths, held = columns // 16, rows // QUADS, columns // QUADS, 4 if on_tensor_cores else 16
-    cells, shared = tall * wide * held, SharedMemory()
-    slab_copy = shared.array((resident, eighths, WARP * words), word)
-    partials = shared.array((rows, columns + 4), real)
-
-    @device_function
-    def seat() -> tuple[int, int]:
-        return cuda.threadIdx.x // (columns // width), cuda.threadIdx.x % (columns // width) * width
+    kind, rounds, fits, splits = KINDS.get(operand, 0), operand == "tf32", resident == pieces, WARPS // groups
+    columns, wide = gates * units, rows // groups // QUADS
+    eighths, tall = columns // QUADS, -(-columns // 16)
+    cells, shared = wide * (4 * tall if on_tensor_cores else columns), SharedMemory(per_warp=False)
+    slab_copy = shared.array((resident * splits, eighths, WARP * words), word)
+    partials = shared.array((splits, rows, columns + 4), real)
 
     @device_function
     def load_slab(space: Workspace, head: int, slab: int) -> None:
-        warp, lane, values = cuda.threadIdx.x >> 5, cuda.threadIdx.x & (WARP - 1), cuda.local.array(words, word)
-        for piece in range(resident):
+        """A barrier must lie between this and any `multiply`."""
+        lane, values = cuda.threadIdx.x & (WARP - 1), cuda.local.array(words, word)
+        for piece in range(cuda.threadIdx.x >> 5, resident * splits, WARPS):
             for part in range(eighths):
-                load_fresh(values, space.weights, (head, slab, piece * WARPS + warp, part, lane * vector))
-                write_vector(slab_copy(warp), (piece, part, lane * words), words, values)
+                load_fresh(values, space.weights, (head, slab, piece, part, lane * vector))
+                write_vector(slab_copy(), (piece, part, lane * words), words, values)
 
     @device_function
-    def read_weights(values: Array, space: Workspace, head: int, slab: int, piece: int, part: int, lane: int) -> None:
-        warp = cuda.threadIdx.x >> 5
-        if fits or piece < resident:
-            read_vector(values, slab_copy(warp), (piece, part, lane * words), words)
+    def add_by_mma(sums: Array, state: Array, weights: Array, piece: int) -> None:
+        """The weight is the left operand, two eighths to a tile. An odd last eighth fills both halves of its tile."""
+        lane, found = cuda.threadIdx.x & (WARP - 1), cuda.local.array((eighths, 4), uint32)
+        if fits or piece < resident * splits:
+            for part in unrolled(eighths):
+                read_vector(found[part], slab_copy(), (piece, part, lane * words), words)
         else:
-            load_fresh(values, space.weights, (head, slab, piece * WARPS + warp, part, lane * vector))
-
-    @device_function
-    def add_by_mma(sums: Array, state: Array, space: Workspace, head: int, slab: int, piece: int) -> None:
+            for part in unrolled(eighths):
+                load_fresh(found[part], weights, (piece, part, lane * vector))
         left, right = cuda.local.array((tall, 4), uint32), cuda.local.array((wide, 2), uint32)
-        for half in range(2):
-            for m in range(tall):
-                read_weights(left[m], space, head, slab, piece, 2 * m + half, cuda.threadIdx.x & (WARP - 1))
+        for half in unrolled(2):
+            for i in unrolled(4 * tall):
+                left[i // 4, i % 4] = found[min(i // 4 * 2 + i % 2, eighths - 1), 2 * half + i // 2 % 2]
             for n in range(wide):
                 right[n, 0], right[n, 1] = state[n, 2 * half], state[n, 2 * half + 1]
             mma(kind, sums, left, right, tall, wide)
 
     @device_function
-    def add_by_multiply_add(sums: Array, state: Array, space: Workspace, head: int, slab: int, piece: int) -> None:
+    def add_by_multiply_add(sums: Array, state: Array, weights: Array, piece: int) -> None:
         """A lane holds a quarter of the piece for one sequence of each eight, and sums it for every column."""
-        weights = cuda.local.array(words, word)
+        found, place = cuda.local.array((QUADS, words), word), cuda.threadIdx.x & (QUAD - 1)
         for part in unrolled(eighths):
-            for quad in unrolled(QUADS):
-                read_weights(weights, space, head, slab, piece, part, quad * QUAD + (cuda.threadIdx.x & (QUAD - 1)))
-                for n in range(wide):
-                    for i in range(words):
-                        sums[part // 2, n, i % 2 * QUADS + quad] += (
-                            weights[i] * state[n, part % 2 * (words // 2) + i // 2]
-                        )
+            if fits or piece < resident * splits:
+                for i in unrolled(QUADS):
+                    read_vector(found[i], slab_copy(), (piece, part, (i * QUAD + place) * words), words)
+            else:
+                for i in unrolled(QUADS):
+                    load_fresh(found[i], weights, (piece, part, (i * QUAD + place) * vector))
+            multiply_add(sums[part], state, found, wide, QUADS, words)
 
     add_piece: Any = add_by_mma if on_tensor_cores else add_by_multiply_add
-    sum_type = float32 if on_tensor_cores else real
+    sum_type, sum_shape = (float32, (tall, wide, 4)) if on_tensor_cores else (real, (eighths, wide, QUADS))
 
     @device_function
-    def multiply(totals: Array, space: Workspace, head: int, slab: int, team: int, meeting: int) -> None:
-        """This thread's columns of the product of the state posted for `meeting`. A barrier must lie between calls."""
-        warp, lane = cuda.threadIdx.x >> 5, cuda.threadIdx.x & (WARP - 1)
-        quad, place, board = lane // QUAD, lane % QUAD, 2 * team + (meeting & 1)
-        sums, state = cuda.local.array((tall, wide, held), sum_type), cuda.local.array((ahead, wide, words), word)
-        clear(sums, cells)
-        for first in range(0, pieces, ahead):
-            for i in unrolled(ahead):
-                for n in range(wide):
-                    load_fresh(
-                        state[i, n], space.boards, (board, (first + i) * WARPS + warp, n * QUADS + quad, place * vector)
-                    )
-            for i in unrolled(ahead):
-                add_piece(sums, state[i], space, head, slab, first + i)
+    def fetch(state: Array, space: Workspace, board: int, piece: int, top: int) -> None:
+        lane = cuda.threadIdx.x & (WARP - 1)
+        for n in unrolled(wide):  # a row that is not in use repeats the last that is, at no cost
+            row = min(top + n * QUADS + lane // QUAD, space.batch - 1)
+            load_fresh(state[n], space.boards, (board, piece, row, lane % QUAD * vector))
 
-        for m in unrolled(tall):
-            for n in unrolled(wide):
-                for i in unrolled(held):
-                    value = sums[m, n, i]
-                    if on_tensor_cores:
-                        partials(warp)[n * QUADS + 2 * place + i % 2, 16 * m + i // 2 * QUADS + quad] = value
-                    else:
-                        value += shuffle(value, lane ^ 1)
-                        value += shuffle(value, lane ^ 2)
-                        if place == i % QUAD:
-                            partials(warp)[n * QUADS + quad, 16 * m + i] = value
+    @device_function
+    def multiply(space: Workspace, head: int, slab: int, team: int, meeting: int) -> None:
+        """Multiplies the state posted for `meeting` by a slab, for `product`. A barrier must lie between calls."""
+        warp, lane, board = cuda.threadIdx.x >> 5, cuda.threadIdx.x & (WARP - 1), 2 * team + (meeting & 1)
+        split, top, weights = warp % splits, warp // splits * wide * QUADS, space.weights[head, slab]
+        if top < space.batch:
+            sums, state = cuda.local.array(sum_shape, sum_type), cuda.local.array((ahead, wide, words), word)
+            clear(sums, cells)
+            for i in unrolled(ahead):
+                fetch(state[i], space, board, i * splits + split, top)
+            for first in range(0, pieces - ahead, ahead):
+                for i in unrolled(ahead):
+                    add_piece(sums, state[i], weights, (first + i) * splits + split)
+                    fetch(state[i], space, board, (first + ahead + i) * splits + split, top)
+            for i in unrolled(ahead):
+                add_piece(sums, state[i], weights, (pieces - ahead + i) * splits + split)
+
+            quad, place = lane // QUAD, lane % QUAD
+            for part in unrolled(eighths):
+                for n in unrolled(wide):
+                    for i in unrolled(2 if on_tensor_cores else QUADS):
+                        if on_tensor_cores:
+                            value = sums[part // 2, n, part % 2 * 2 + i]
+                            partials()[split, top + n * QUADS + 2 * place + i, part * QUADS + quad] = value
+                        else:
+                            value = sums[part, n, i] + shuffle(sums[part, n, i], lane ^ 1)
+                            value += shuffle(value, lane ^ 2)
+                            if place == i % QUAD:
+                                partials()[split, top + n * QUADS + quad, part * QUADS + i] = value
         cuda.syncthreads()
-        row, column = seat()
-        for i in range(width):
-            totals[i] = 0
-            for source in range(WARPS):
-                totals[i] += partials(source)[row % rows, column + i]
 
     @device_function
-    def post(space: Workspace, team: int, meeting: int, unit: int, values: Array) -> None:
-        """Writes this thread's `width` units of the state for `meeting`."""
-        row, piece, operands = seat()[0], quotient(unit, QUAD * vector), cuda.local.array(width, real)
+    def product(row: int, column: int) -> Number:
+        """A slab's columns are its units for the first gate, then for the second, and so on."""
+        total = partials()[0, row, column]
+        for split in unrolled(1, splits):
+            total += partials()[split, row, column]
+        return total
+
+    @device_function
+    def post(space: Workspace, team: int, meeting: int, row: int, position: int, values: Array, valid: bool) -> None:
+        """Writes `width` values of the state for `meeting`. Where the state is padding, they must be finite."""
+        piece, operands = quotient(position, QUAD * vector), cuda.local.array(width, real)
         for i in range(width):
             operands[i] = to_tf32(values[i]) if rounds else values[i]
-        index = 2 * team + (meeting & 1), piece, row, unit - piece * QUAD * vector
-        store_patch(space.boards, index, 1, 1, width if row < rows else 0, 1, width, width, operands)
+        index = 2 * team + (meeting & 1), piece, row, position - piece * QUAD * vector
+        store_patch(space.boards, index, 1, 1, width if valid else 0, 1, width, width, operands)
 
-    return Functions(shared, seat, load_slab, multiply, post)
+    return Functions(shared, load_slab, multiply, product, post)

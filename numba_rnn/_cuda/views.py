@@ -1,10 +1,24 @@
-"""What the host asks of an array's memory before it chooses a kernel."""
+"""Views of an array on any machine, and what the host asks of its memory before it chooses a kernel."""
+
+import math
 
 from .language import VECTOR_BYTES, Array, Machine
 
 
 def permuted(machine: Machine, array: Array, *axes: int) -> Array:
     return machine.view(array, tuple(array.shape[axis] for axis in axes), tuple(array.strides[axis] for axis in axes))
+
+
+def sliced(machine: Machine, array: Array, axis: int, start: int, stop: int) -> Array:
+    shape = tuple(min(stop, size) - start if each == axis else size for each, size in enumerate(array.shape))
+    return machine.view(array, shape, array.strides, start * array.strides[axis])
+
+
+def unflattened(machine: Machine, array: Array, axis: int, *sizes: int) -> Array:
+    """With one axis divided into several, whose sizes multiply to its own."""
+    strides = [array.strides[axis] * math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
+    shape = *array.shape[:axis], *sizes, *array.shape[axis + 1 :]
+    return machine.view(array, shape, (*array.strides[:axis], *strides, *array.strides[axis + 1 :]))
 
 
 def in_vectors(machine: Machine, width: int, *arrays: Array) -> bool:

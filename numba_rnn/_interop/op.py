@@ -35,6 +35,9 @@ class Op:
     extent: Callable[[Any, Any], tuple[int, int]]  # batch and time, from the inputs' specs and the options
     layout: Callable[[Any, Sequences, Any], tuple[tuple[Spec, ...], tuple[Spec, ...]]]  # checks; outputs and saved
     gradients: Callable[[Any, Any], Any] = lambda inputs, options: inputs  # their specs, from backward's inputs
+    timed_outputs: int = 1  # how many of `outputs` come before the state's parts
+    kept_outputs: int = 0  # how many of them backward is given too, after `saved`
+    constants: tuple[str, ...] = ()  # the inputs that have no gradient
     # Two ways for an op to let go of its first input. Backward is given the first output in its place;
     reads_output: bool = False
     # or the op is linear in it, and this gives the call, less its input, that takes the cotangent to the gradient.

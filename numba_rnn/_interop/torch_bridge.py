@@ -110,7 +110,9 @@ def _unflat(op: Op, arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
 def _remember(context: Any, request: Call, outputs: Sequence[torch.Tensor], saved: Sequence[torch.Tensor]) -> None:
     request = request.for_backward(outputs)
     context.settings = request.op, request.reverse, request.options, request.backend
-    context.save_for_backward(*request.inputs, request.cu_seqlens, request.lengths, *saved)
+    context.save_for_backward(
+        *request.inputs, request.cu_seqlens, request.lengths, *saved, *outputs[: request.op.kept_outputs]
+    )
     context.set_materialize_grads(False)
 
 
@@ -124,7 +126,8 @@ def _gradients(context: Any, cotangents: Sequence[Any], ordinary: bool) -> list[
     if ordinary:
         return execute.backward(request, place_of(tensors[0].device), saved, cotangents)
     given = iter(getattr(torch.ops.numba_rnn, f"{op.name}_backward")(*_flat(request), *saved, *cotangents))
-    return [None if tensor is None else next(given) for tensor in request.inputs]
+    named = zip(op.inputs._fields, request.inputs, strict=True)
+    return [None if tensor is None or name in op.constants else next(given) for name, tensor in named]
 
 
 class _Differentiable(torch.autograd.Function):
@@ -143,6 +146,8 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _register(op: Op) -> None:
+    kept = *op.saved, *op.outputs[: op.kept_outputs]
+
     def fake_plan(request: Call) -> tuple[TorchPlace, execute.Plan]:
         place = TorchPlace(request.inputs[0].device)
         return place, execute.make_plan(op, execute.signatures(request, place), request.options)
@@ -160,9 +165,7 @@ def _register(op: Op) -> None:
 
     def backward(*arguments: Any) -> list[torch.Tensor]:
         request, rest = _unflat(op, arguments)
-        gradients = execute.backward(
-            request, place_of(arguments[0].device), rest[: len(op.saved)], rest[len(op.saved) :]
-        )
+        gradients = execute.backward(request, place_of(arguments[0].device), rest[: len(kept)], rest[len(kept) :])
         return [gradient for gradient in gradients if gradient is not None]
 
     def fake_backward(*arguments: Any) -> list[torch.Tensor]:
@@ -186,7 +189,7 @@ def _register(op: Op) -> None:
     common = [f"Tensor{'?' if name in op.optional else ''} {name}" for name in op.inputs._fields]
     common += ["Tensor? cu_seqlens", "Tensor? lengths", "bool reverse"]
     common += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in op.options.__annotations__.items()] + ["str? backend"]
-    extra = [f"Tensor {name}" for name in op.saved] + [f"Tensor? d_{name}" for name in op.outputs]
+    extra = [f"Tensor {name}" for name in kept] + [f"Tensor? d_{name}" for name in op.outputs]
 
     schema = f"({', '.join(common)}, bool save) -> Tensor[]"
     registered = torch.library.custom_op(f"numba_rnn::{op.name}", forward, mutates_args=(), schema=schema)

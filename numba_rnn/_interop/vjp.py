@@ -16,9 +16,9 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     """Runs `op(*args, **kwargs)` on NumPy or CuPy arrays, and returns `(result, pullback)`.
 
     `pullback(d_output, d_state=None)` takes the cotangents of the result, where None is zeros, and returns the
-    gradient of each array argument by name. It may be called many times, and reads the arguments (for softmax and rnn,
-    the result) again each time: leave them unchanged until then. Where the state is a tuple, so are `d_state` and
-    the gradient of `initial_state`.
+    gradient of each array argument by name. It may be called many times, and reads the arguments and the result again
+    each time: leave them unchanged until then. Where the output or the state is a tuple, so is its cotangent, and so
+    is the gradient of `initial_state`.
 
     >>> import numpy as np, numba_rnn as nr
     >>> ones = np.ones((1, 3, 1), np.float32)
@@ -38,13 +38,13 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         raise TypeError("vjp was given torch tensors; expected NumPy or CuPy arrays (for tensors, use torch.autograd)")
     [(call, place, outputs, saved)] = recorded
     specs, home, call = execute.plan_of(call, place).outputs, whereabouts(outputs[0]), call.for_backward(outputs)
+    saved = [*saved, *outputs[: call.op.kept_outputs]]
 
     def pullback(d_output: Any, d_state: Any = None) -> dict[str, Any]:
         if d_state is not None and len(specs) == 1:
             raise TypeError(f"d_state was given, but {call.op.name} has no state; expected d_output alone")
-        state_parts = call.op.outputs[1:]
-        d_states = as_parts("d_state", d_state, *state_parts) if len(state_parts) > 1 else (d_state,)
-        cotangents = (d_output, *d_states)[: len(specs)]
+        timed, state_parts = call.op.outputs[: call.op.timed_outputs], call.op.outputs[call.op.timed_outputs :]
+        cotangents = (*_parts("d_output", d_output, timed), *_parts("d_state", d_state, state_parts))
         for name, cotangent, spec in zip(call.op.outputs, cotangents, specs, strict=True):
             if cotangent is not None:
                 _check_cotangent(name, cotangent, spec, home)
@@ -55,11 +55,15 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
             found = execute.backward(call, place, saved, cotangents)
         gradients = dict(zip(call.inputs._fields, found, strict=True))
         if len(state_parts) > 1:
-            parts = tuple(gradients.pop(f"initial_{name}") for name in state_parts)
+            parts = tuple(gradients.pop(f"initial_{name.removeprefix('final_')}") for name in state_parts)
             gradients["initial_state"] = parts if any(part is not None for part in parts) else None
         return {name: gradient for name, gradient in gradients.items() if gradient is not None}
 
     return result, pullback
+
+
+def _parts(name: str, value: Any, parts: tuple[str, ...]) -> tuple[Any, ...]:
+    return as_parts(name, value, *parts) if len(parts) > 1 else (value,)[: len(parts)]
 
 
 def _check_cotangent(name: str, cotangent: Any, spec: Spec, home: str) -> None:

@@ -17,7 +17,7 @@ from .._interop.dtypes import name_of, real_type, working_type
 from .._optional import require
 from .entry import Arguments, Entry
 
-_EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "float64": 2.0**-52}
+_EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "tf32": 2.0**-10, "float32": 2.0**-23, "float64": 2.0**-52}
 
 
 class Deviation(NamedTuple):
@@ -51,8 +51,14 @@ def number_of(arguments: Arguments) -> str:
     return working_type(name_of(value.dtype) for value in flat(arguments).values() if hasattr(value, "dtype"))
 
 
-def operand_of(entry: Entry, arguments: Arguments) -> str:
-    return name_of(next(iter(arguments.values())).dtype) if entry.rounds_operands else "float64"
+def operand_of(entry: Entry, arguments: Arguments, tf32: bool = False) -> str:
+    first = name_of(next(iter(arguments.values())).dtype) if entry.rounds_operands else "float64"
+    return "tf32" if tf32 and first == "float32" else first
+
+
+def ties(entry: Entry, found: Arguments, number: str, operand: str) -> Arguments:
+    """Keywords that make a reference follow `found` at each unit within rounding of its threshold, and nowhere else."""
+    return dict(ties=(found[entry.events], 4 * (_EPSILON[operand] + 256 * _EPSILON[number]))) if entry.events else {}
 
 
 def random_like(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -127,7 +133,9 @@ def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) ->
 def compare(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> list[Deviation]:
     """How far each output and gradient on a back end is from the reference's."""
     found, cotangents = results(entry, arguments, backend, **options)
-    expected = by_name(entry.reference.forward(**arguments))
-    expected |= gradients_by_name(entry.reference.backward(*cotangents, **arguments))
     types = number_of(arguments), operand_of(entry, arguments)
+    arguments = arguments | ties(entry, found, *types)
+    gradients = entry.reference.backward(*cotangents, **arguments)
+    expected = by_name(entry.reference.forward(**arguments))
+    expected |= gradients_by_name({name: value for name, value in gradients.items() if name in arguments})
     return [deviation(name, found[name], value, *types) for name, value in expected.items()]

@@ -34,10 +34,11 @@ class Workload:
     options: Mapping[str, Any] = field(default_factory=dict)
     recorded: Recorded | None = None
     also_time_last: bool = False
+    tf32: bool = False
 
     def __str__(self) -> str:
         options = [name if value is True else f"{name}={value}" for name, value in self.options.items() if value]
-        return " ".join([str(self.shape), *options, self.dtype])
+        return " ".join([str(self.shape), *options, self.dtype, *["with TF32"] * self.tf32])
 
 
 class Peer(NamedTuple):
@@ -66,6 +67,8 @@ class Entry:
     channel_axis: int = 2
     rounds_operands: bool = False  # to the first argument's type, which then limits the accuracy of every result
     bound_by_latency: bool = False  # so that the time of one step tells more than the floor
+    events: str | None = None  # the output that says which units passed a threshold; see `accuracy.ties`
+    oracle: Callable[..., Any] | None = None  # the op in plain torch, where no back end can follow its events
 
     @property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """The table of ops."""
 
+from .._ops.egru import trials as egru
 from .._ops.rnn import trials as rnn
 from .._ops.scans import trials as scans
 from .._ops.selective_scan import trials as selective_scan
@@ -8,5 +9,5 @@ from .._ops.softmax import trials as softmax
 
 TABLE = {
     entry.name: entry
-    for entry in (selective_scan.ENTRY, *scans.ENTRIES, softmax.ENTRY, rnn.ENTRY, slot_attention.ENTRY)
+    for entry in (selective_scan.ENTRY, *scans.ENTRIES, softmax.ENTRY, rnn.ENTRY, slot_attention.ENTRY, egru.ENTRY)
 }

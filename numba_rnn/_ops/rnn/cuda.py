@@ -3,18 +3,18 @@
 import math
 from typing import Any
 
-from ..._cuda import teams
+from ..._cuda import team_plan
 from ..._cuda.language import Array, Machine
 from ..._cuda.matrix import QUADS, operand_type
 from ..._cuda.sums import add_groups
-from ..._cuda.views import in_vectors, permuted
+from ..._cuda.views import in_vectors, permuted, unflattened
 from ..._interop.dtypes import name_of
 from ..._interop.sequences import Sequences
 from . import cuda_narrow, cuda_weight
 from .contract import Inputs, Loop, Options
 from .cuda_cell import Cell
 from .cuda_narrow import Narrow, narrow_kernel
-from .cuda_wide import Wide, wide_kernel
+from .cuda_wide import Wide, shapes, wide_kernel
 
 LONGEST_SHARE = 2**15  # in steps. Tensor cores round their sums towards zero, which shows in much longer ones.
 
@@ -60,8 +60,9 @@ def _run(machine: Machine, loop: Loop, matrix: Array, sequences: Sequences, limi
             narrow_kernel, narrow, -(-sequences.seqs // narrow.sequences) * heads, narrow.warps, loop, matrix, *rest
         )
     else:
-        team, space, blocks = teams.prepare(machine, matrix, operand, number, heads, sequences.seqs)
-        machine.launch(wide_kernel, Wide(cell, team), blocks, teams.WARPS, loop, space, *rest)
+        matrix = unflattened(machine, unflattened(machine, matrix, 2, 1, size), 1, 1, size)
+        team, space, blocks = team_plan.prepare(machine, matrix, shapes(cell), operand, number, heads, sequences.seqs)
+        machine.launch(wide_kernel, Wide(cell, team), blocks, team_plan.WARPS, loop, space, *rest)
 
 
 def _weight_gradient(

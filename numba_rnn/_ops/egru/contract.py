@@ -1,0 +1,93 @@
+"""What the event-based GRU takes and gives, for every back end."""
+
+from typing import Any, NamedTuple
+
+from ..._cuda.team_plan import padded
+from ..._interop.checks import Spec, check_dtype, check_rank, check_shape
+from ..._interop.dtypes import REAL, working_type
+from ..._interop.op import Op
+from ..._interop.sequences import Sequences
+
+TRACE_DECAY, TRACE_GAIN = 0.9, 0.1
+NORM_FLOOR = 1e-6  # added to the gradients' norm before dividing by it
+
+
+class Inputs(NamedTuple):
+    """The arrays of a call, or their gradients."""
+
+    x: Any
+    kernel: Any
+    recurrent_kernel: Any
+    bias: Any
+    recurrent_bias: Any
+    thr: Any
+    zoneout_mask: Any
+    initial_y: Any
+    initial_h: Any
+    initial_trace: Any
+
+
+class Outputs(NamedTuple):
+    """The results of a call, or their cotangents."""
+
+    y: Any
+    h: Any
+    output_gate: Any
+    trace: Any
+    final_y: Any
+    final_h: Any
+    final_trace: Any
+
+
+class Options(NamedTuple):
+    dampening_factor: float
+    pseudo_derivative_support: float
+    max_grad_norm: float  # it clips if this is positive
+    zoneout: float
+
+
+def extent(inputs: Inputs, options: Options) -> tuple[int, int]:
+    check_rank("x", inputs.x, "batch", "time", "inputs")
+    return inputs.x.shape[:2]
+
+
+def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+    check_rank("recurrent_kernel", inputs.recurrent_kernel, "hidden", "3 * hidden")
+    (batch, time, size), hidden = inputs.x.shape, inputs.recurrent_kernel.shape[0]
+    gates = {"3 * hidden": 3 * hidden}
+    check_shape("recurrent_kernel", inputs.recurrent_kernel, hidden=hidden, **gates)
+    check_shape("kernel", inputs.kernel, inputs=size, **gates)
+    check_shape("bias", inputs.bias, **gates)
+    check_shape("recurrent_bias", inputs.recurrent_bias, **gates)
+    check_shape("thr", inputs.thr, hidden=hidden)
+    check_shape("zoneout_mask", inputs.zoneout_mask, batch=batch, time=time, hidden=hidden)
+    for name, spec in zip(("y", "h", "trace"), inputs[-3:], strict=True):
+        check_shape(f"initial_state's {name}", spec, seqs=sequences.seqs, hidden=hidden)
+
+    given = {name: spec for name, spec in zip(Inputs._fields, inputs, strict=True) if spec is not None}
+    for name, spec in given.items():
+        check_dtype(name, spec, REAL)
+    number = working_type(spec.dtype for spec in given.values())
+    output, state = Spec((batch, time, hidden), inputs.x.dtype), Spec((sequences.seqs, hidden), number)
+    return (*[output] * 4, *[state] * 3), (Spec((batch, time, 4 * padded(hidden)), number),)
+
+
+def gradients(inputs: Inputs, options: Options) -> Inputs:
+    return inputs._replace(x=Spec(inputs.x.shape, inputs.x.dtype), zoneout_mask=None)
+
+
+OP = Op(
+    name="egru",
+    package=__name__.rpartition(".")[0],
+    inputs=Inputs,
+    optional=Inputs._fields[-4:],
+    options=Options,
+    outputs=Outputs._fields,
+    saved=("gates",),  # z, r, g and qg
+    extent=extent,
+    layout=layout,
+    gradients=gradients,
+    timed_outputs=4,
+    kept_outputs=3,
+    constants=("zoneout_mask",),
+)
