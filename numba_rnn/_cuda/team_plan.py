@@ -12,7 +12,7 @@ from .primitives import load_run, store_patch, unpack
 
 WARPS = 8
 PIECE_BYTES = QUAD * VECTOR_BYTES
-LOADS = 16  # of the state, that a lane has in flight
+LOADS, CRAMPED_LOADS = 16, 10  # of the state, that a lane has in flight; fewer beside the sums of several gates
 COUNTER_PITCH = 16  # a cache line for each team's counter
 SPARE_BYTES = 4096  # of shared memory, for the kernel's own use
 # Rough costs, that only have to rank the shapes: bytes that a block gets from the L2 cache in the time of ...
@@ -67,11 +67,11 @@ def prepare(
     """
     weight_heads, bands, depth, gates, units = matrix.shape
     vector, stored = per_vector(operand), stored_type(operand)
-    all_pieces = _parts(bands * padded(depth), QUAD * vector)
+    all_pieces, loads = _parts(bands * padded(depth), QUAD * vector), LOADS if gates == 1 else CRAMPED_LOADS
 
     def plan(shape: Shape) -> tuple[float, Team, int, int, int]:
         splits, columns, slabs = WARPS // shape.groups, gates * shape.units, _parts(padded(units), shape.units)
-        needed, most = _parts(all_pieces, splits), LOADS * QUADS * shape.groups // shape.rows
+        needed, most = _parts(all_pieces, splits), loads * QUADS * shape.groups // shape.rows
         ahead = _parts(needed, _parts(needed, most))
         pieces, turns = _parts(needed, ahead) * ahead, _parts(slabs, machine.multiprocessors)
         members, fewest = _parts(slabs, turns), _parts(seqs, shape.rows)

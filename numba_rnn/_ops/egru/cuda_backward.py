@@ -6,7 +6,7 @@ import numpy as np
 from numpy import int32
 
 from ..._cuda.chunks import quotient
-from ..._cuda.language import Array, Kernel, cuda, device_function, unrolled
+from ..._cuda.language import Array, Kernel, Number, cuda, device_function, unrolled
 from ..._cuda.primitives import clear, load_run, store_run, unpack
 from ..._cuda.team_plan import WARPS, Team, Workspace
 from ..._cuda.teams import arrive, team_functions, wait_for_team
@@ -60,6 +60,34 @@ def backward_kernel(team: Team) -> Kernel:
         unpack(cell[D_FIRED], load_run(cotangents.output_gate, place, 2, LANES, live, across))
         unpack(cell[D_TRACE], load_run(cotangents.trace, place, 2, LANES, live, across))
 
+    @device_function
+    def retreat(
+        cell: Array,
+        d_y: Array,
+        d_h: Array,
+        d_trace: Array,
+        sums: Array,
+        thresholds: Array,
+        settings: tuple[Number, ...],
+    ) -> None:
+        """One step back of one sequence's cells, whose first four fields become Az, Ar, Ag and r * Ag."""
+        keep, height, support = settings  # of `keep` and the mask, one is 0
+        for i in unrolled(across):
+            z, r, g, qg, fired, thr = cell[0, i], cell[1, i], cell[2, i], cell[3, i], cell[FIRED, i], thresholds[i]
+            c = cell[H, i] + thr if fired > real(0) else cell[H, i]
+            E = cell[D_TRACE, i] + d_trace[i]
+            Y, S = cell[D_Y, i] + d_y[i] + real(TRACE_GAIN) * E, cell[D_H, i] + d_h[i]
+            V = height * max(real(0), real(1) - support * abs(c - thr)) * (cell[D_FIRED, i] + c * Y - thr * S)
+            C = fired * Y + S + V
+            opened = (keep + cell[MASK, i]) * C * (real(1) - z)
+            Ag = opened * (real(1) - g * g)
+            cell[0, i], cell[1, i] = opened * (cell[H_BEFORE, i] - g) * z, Ag * qg * r * (real(1) - r)
+            cell[2, i], cell[3, i] = Ag, r * Ag
+            d_h[i], d_trace[i] = C - opened, real(TRACE_DECAY) * E
+            for gate in unrolled(4):
+                sums[gate, i] += cell[gate, i]
+            sums[4, i] -= V + fired * S
+
     def egru_backward(
         record: Record, cotangents: Outputs, findings: Findings, space: Workspace, sequences: Sequences,
         keep: float, height: float, support: float,
@@ -71,9 +99,10 @@ def backward_kernel(team: Team) -> Kernel:
         hidden, pitch, number = record.thr.shape[0], findings.d_gates.shape[3], quotient(cuda.blockIdx.x, space.members)
         member, lane, meetings = cuda.blockIdx.x - number * space.members, cuda.threadIdx.x % LANES, 0
         d_h, d_trace = cuda.local.array((turns, deep, across), real), cuda.local.array((turns, deep, across), real)
-        d_y, thresholds = cuda.local.array(across, real), cuda.local.array((turns, across), real)
+        d_y, thresholds = cuda.local.array((deep, across), real), cuda.local.array((turns, across), real)
         cells, sums = cuda.local.array((deep, READINGS, across), real), cuda.local.array((turns, 5, across), real)
         earlier = 1 if sequences.reverse else -1
+        settings = real(keep) if record.zoneout_mask is None else real(0), real(height), real(support)
         load_slab(space, 0, member)
         clear(sums, all_sums)
         for k in range(turns):
@@ -95,55 +124,40 @@ def backward_kernel(team: Team) -> Kernel:
                         read(cells[j], record, cotangents, seat_of(sequences, j, step), unit, earlier)
 
                     for j in unrolled(deep):
-                        seat, cell = seat_of(sequences, j, step), cells[j]
-                        if seat.left < 0:
-                            continue
+                        seat = seat_of(sequences, j, step)
                         if step == 0:
-                            end = seat.sequence, unit
-                            unpack(d_y, load_run(cotangents.final_y, end, 1, LANES, count, across))
-                            unpack(d_h[k, j], load_run(cotangents.final_h, end, 1, LANES, count, across))
-                            unpack(d_trace[k, j], load_run(cotangents.final_trace, end, 1, LANES, count, across))
-                        else:
+                            live, end = count if seat.left >= 0 else 0, (seat.sequence, unit)
+                            unpack(d_y[j], load_run(cotangents.final_y, end, 1, LANES, live, across))
+                            unpack(d_h[k, j], load_run(cotangents.final_h, end, 1, LANES, live, across))
+                            unpack(d_trace[k, j], load_run(cotangents.final_trace, end, 1, LANES, live, across))
+                        elif seat.left >= 0:
                             for i in unrolled(across):
-                                d_y[i] = product(seat.row, lane + i * LANES)
+                                d_y[j, i] = product(seat.row, lane + i * LANES)
+                    for j in unrolled(deep):
+                        seat = seat_of(sequences, j, step)
+                        if seat.left > 0:
+                            retreat(cells[j], d_y[j], d_h[k, j], d_trace[k, j], sums[k], thresholds[k], settings)
+                            for i in unrolled(3 * across):
+                                band, cell = i // across, i % across
+                                position, values = band * pitch + unit + cell * LANES, cells[j, band + band // 2, cell:]
+                                post(space, number, meetings + 1, seat.row, position, values, cell < count)
+                    if k == turns - 1:
+                        arrive(space, number)  # before the stores below, which the team need not wait for
+
+                    for j in unrolled(deep):
+                        seat = seat_of(sequences, j, step)
+                        if seat.left > 0:
+                            for gate in unrolled(4):
+                                index = seat.batch, seat.time, gate, unit
+                                store_run(findings.d_gates, index, 3, LANES, padded_count, across, cells[j, gate])
+                    for j in unrolled(deep):
+                        seat = seat_of(sequences, j, step)
                         if seat.left == 0:
-                            store_run(findings.d_state, (0, seat.sequence, unit), 2, LANES, count, across, d_y)
+                            store_run(findings.d_state, (0, seat.sequence, unit), 2, LANES, count, across, d_y[j])
                             store_run(findings.d_state, (1, seat.sequence, unit), 2, LANES, count, across, d_h[k, j])
                             store_run(
                                 findings.d_state, (2, seat.sequence, unit), 2, LANES, count, across, d_trace[k, j]
                             )
-                            continue
-
-                        for i in unrolled(across):
-                            z, r, g, qg, fired, thr = (
-                                cell[0, i],
-                                cell[1, i],
-                                cell[2, i],
-                                cell[3, i],
-                                cell[FIRED, i],
-                                thresholds[k, i],
-                            )
-                            c = cell[H, i] + thr if fired > real(0) else cell[H, i]
-                            E = cell[D_TRACE, i] + d_trace[k, j, i]
-                            Y, S = cell[D_Y, i] + d_y[i] + real(TRACE_GAIN) * E, cell[D_H, i] + d_h[k, j, i]
-                            triangle = real(height) * max(real(0), real(1) - real(support) * abs(c - thr))
-                            V = triangle * (cell[D_FIRED, i] + c * Y - thr * S)
-                            C = fired * Y + S + V
-                            opened = C * (real(1) - z) * (real(keep) if record.zoneout_mask is None else cell[MASK, i])
-                            Ag = opened * (real(1) - g * g)
-                            cell[0, i], cell[1, i] = opened * (cell[H_BEFORE, i] - g) * z, Ag * qg * r * (real(1) - r)
-                            cell[2, i], cell[3, i] = Ag, r * Ag
-                            d_h[k, j, i], d_trace[k, j, i] = C - opened, real(TRACE_DECAY) * E
-                            sums[k, 4, i] -= V + fired * S
-                            for gate in unrolled(4):
-                                sums[k, gate, i] += cell[gate, i]
-                            for band in unrolled(3):
-                                position, values = band * pitch + unit + i * LANES, cell[band + band // 2, i:]
-                                post(space, number, meetings + 1, seat.row, position, values, i < count)
-                        for gate in unrolled(4):
-                            index = seat.batch, seat.time, gate, unit
-                            store_run(findings.d_gates, index, 3, LANES, padded_count, across, cell[gate])
-                arrive(space, number)
                 meetings += 1
 
         for k in range(turns):
