@@ -12,7 +12,9 @@ from .primitives import load_run, store_patch, unpack
 
 WARPS = 8
 PIECE_BYTES = QUAD * VECTOR_BYTES
-LOADS, CRAMPED_LOADS = 16, 10  # of the state, that a lane has in flight; fewer beside the sums of several gates
+LOADS = 16  # of the state, that a lane has in flight
+CRAMPED = 256  # eights of sequences times columns, above which a warp has registers for half as many
+LONGEST_STRETCH = 400  # in `mma` instructions, or eight times as many multiply-adds
 COUNTER_PITCH = 16  # a cache line for each team's counter
 SPARE_BYTES = 4096  # of shared memory, for the kernel's own use
 # Rough costs, that only have to rank the shapes: bytes that a block gets from the L2 cache in the time of ...
@@ -33,8 +35,9 @@ class Team(NamedTuple):
     gates: int  # columns for each unit
     turns: int  # slabs of each member
     pieces: int  # of one warp
-    ahead: int  # how many of them it has in flight
-    resident: int  # and how many of them stay in shared memory
+    stretch: int  # how many of them make one round of its loop,
+    ahead: int  # how many it has in flight,
+    resident: int  # and how many stay in shared memory
 
 
 class Workspace(NamedTuple):
@@ -67,13 +70,15 @@ def prepare(
     """
     weight_heads, bands, depth, gates, units = matrix.shape
     vector, stored = per_vector(operand), stored_type(operand)
-    all_pieces, loads = _parts(bands * padded(depth), QUAD * vector), LOADS if gates == 1 else CRAMPED_LOADS
+    all_pieces = _parts(bands * padded(depth), QUAD * vector)
 
     def plan(shape: Shape) -> tuple[float, Team, int, int, int]:
         splits, columns, slabs = WARPS // shape.groups, gates * shape.units, _parts(padded(units), shape.units)
-        needed, most = _parts(all_pieces, splits), loads * QUADS * shape.groups // shape.rows
-        ahead = _parts(needed, _parts(needed, most))
-        pieces, turns = _parts(needed, ahead) * ahead, _parts(slabs, machine.multiprocessors)
+        needed, wide = _parts(all_pieces, splits), shape.rows // shape.groups // QUADS
+        work = wide * (2 * _parts(columns, 16) if operand in KINDS else columns * vector // 8)
+        stretches = _parts(needed, max(LONGEST_STRETCH // work, 1))
+        stretch, turns = _parts(needed, stretches), _parts(slabs, machine.multiprocessors)
+        pieces, ahead = stretch * stretches, min(stretch, LOADS // wide // (2 if wide * columns > CRAMPED else 1))
         members, fewest = _parts(slabs, turns), _parts(seqs, shape.rows)
         count = min(machine.multiprocessors // members, heads * _parts(seqs, QUADS))
         rounds = _parts(heads * fewest, count)
@@ -85,7 +90,7 @@ def prepare(
         fetched = pieces * batch + (pieces - resident) * columns * shape.groups
         products = pieces * shape.rows * columns * (MMA_COST if operand in KINDS else MULTIPLY_ADD_COST)
         cost = rounds * (MEETING_COST + turns * splits * PIECE_BYTES * (fetched + products)) if room >= 0 else np.inf
-        return cost, Team(operand, number, shape, gates, turns, pieces, ahead, resident), members, count, batch
+        return cost, Team(operand, number, shape, gates, turns, pieces, stretch, ahead, resident), members, count, batch
 
     _, team, members, count, batch = min(map(plan, shapes))
     slabs, pieces = members * team.turns, team.pieces * WARPS // team.shape.groups

@@ -47,12 +47,12 @@ def wait_for_team(space: Workspace, team: int, meetings: int) -> None:
 
 def team_functions(team: Team, width: Constant) -> Functions:
     """`width` is how many adjacent units a thread posts at once."""
-    operand, number, (rows, units, groups), gates, _, pieces, ahead, resident = team
+    operand, number, (rows, units, groups), gates, _, pieces, stretch, ahead, resident = team
     real, vector, on_tensor_cores = np.dtype(number).type, per_vector(operand), operand in KINDS
     word, words = (uint32, 4) if on_tensor_cores else (real, vector)
     kind, rounds, fits, splits = KINDS.get(operand, 0), operand == "tf32", resident == pieces, WARPS // groups
     columns, wide = gates * units, rows // groups // QUADS
-    eighths, tall = columns // QUADS, -(-columns // 16)
+    eighths, tall, stride = columns // QUADS, -(-columns // 16), -(-ahead // 3)
     cells, shared = wide * (4 * tall if on_tensor_cores else columns), SharedMemory(per_warp=False)
     slab_copy = shared.array((resident * splits, eighths, WARP * words), word)
     partials = shared.array((splits, rows, columns + 4), real)
@@ -115,14 +115,17 @@ def team_functions(team: Team, width: Constant) -> Functions:
         if top < space.batch:
             sums, state = cuda.local.array(sum_shape, sum_type), cuda.local.array((ahead, wide, words), word)
             clear(sums, cells)
-            for i in unrolled(ahead):
-                fetch(state[i], space, board, i * splits + split, top)
-            for first in range(0, pieces - ahead, ahead):
-                for i in unrolled(ahead):
-                    add_piece(sums, state[i], weights, (first + i) * splits + split)
-                    fetch(state[i], space, board, (first + ahead + i) * splits + split, top)
-            for i in unrolled(ahead):
-                add_piece(sums, state[i], weights, (pieces - ahead + i) * splits + split)
+            # Loads that cross a loop's back edge are all waited for together, so each stretch is written out in full.
+            # The barriers keep the assembler from moving them down to their use.
+            for first in range(0, pieces, stretch):
+                for i in unrolled(-ahead, stretch):
+                    piece = (first + i) * splits + split
+                    if i >= 0:
+                        add_piece(sums, state[i % ahead], weights, piece)
+                    if i + ahead < stretch:
+                        fetch(state[i % ahead], space, board, piece + ahead * splits, top)
+                        if (i >= -1) & (i % stride == stride - 1):
+                            cuda.syncwarp()
 
             quad, place = lane // QUAD, lane % QUAD
             for part in unrolled(eighths):

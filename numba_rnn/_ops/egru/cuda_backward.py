@@ -7,12 +7,12 @@ from numpy import int32
 
 from ..._cuda.chunks import quotient
 from ..._cuda.language import Array, Kernel, Number, cuda, device_function, unrolled
-from ..._cuda.primitives import clear, load_run, store_run, unpack
+from ..._cuda.primitives import clear
 from ..._cuda.team_plan import WARPS, Team, Workspace
 from ..._cuda.teams import arrive, team_functions, wait_for_team
 from ..._interop.sequences import Sequences
 from .contract import TRACE_DECAY, TRACE_GAIN, Outputs
-from .cuda_seats import LANES, ROWS_AT_ONCE, Seat, cells_within, jobs_of, seating
+from .cuda_seats import LANES, ROWS_AT_ONCE, Seat, jobs_of, seating
 
 # What a cell reads in each step, after z, r, g and qg.
 FIRED, H, H_BEFORE, MASK, D_Y, D_H, D_FIRED, D_TRACE, READINGS = range(4, 13)
@@ -39,26 +39,22 @@ class Findings(NamedTuple):
 def backward_kernel(team: Team) -> Kernel:
     real, units, turns = np.dtype(team.number).type, team.shape.units, team.turns
     shared, load_slab, multiply, product, post = team_functions(team, 1)
-    deep, across, take_seats, seat_of = seating(team, shared, backward=True)
+    deep, across, take_seats, seat_of, read, write = seating(team, shared, backward=True)
     all_sums = turns * 5 * across
 
     @device_function
-    def read(cell: Array, record: Record, cotangents: Outputs, seat: Seat, unit: int, earlier: int) -> None:
-        live = cells_within(unit, record.thr.shape[0]) if seat.left > 0 else 0
-        place = seat.batch, seat.time, unit
+    def read_step(cell: Array, record: Record, cotangents: Outputs, seat: Seat, earlier: int) -> None:
+        place, unit, end = (seat.batch, seat.time), seat.unit, record.thr.shape[0] if seat.left > 0 else 0
         for gate in unrolled(4):
-            unpack(cell[gate], load_run(record.gates, (seat.batch, seat.time, gate, unit), 3, LANES, live, across))
-        unpack(cell[FIRED], load_run(record.output_gate, place, 2, LANES, live, across))
-        unpack(cell[H], load_run(record.h, place, 2, LANES, live, across))
-        if seat.left == 1:
-            unpack(cell[H_BEFORE], load_run(record.initial_h, (seat.sequence, unit), 1, LANES, live, across))
-        else:
-            unpack(cell[H_BEFORE], load_run(record.h, (seat.batch, seat.time + earlier, unit), 2, LANES, live, across))
-        unpack(cell[MASK], load_run(record.zoneout_mask, place, 2, LANES, live, across))
-        unpack(cell[D_Y], load_run(cotangents.y, place, 2, LANES, live, across))
-        unpack(cell[D_H], load_run(cotangents.h, place, 2, LANES, live, across))
-        unpack(cell[D_FIRED], load_run(cotangents.output_gate, place, 2, LANES, live, across))
-        unpack(cell[D_TRACE], load_run(cotangents.trace, place, 2, LANES, live, across))
+            read(cell[gate], record.gates, (seat.batch, seat.time, gate), unit, end)
+        read(cell[FIRED], record.output_gate, place, unit, end)
+        read(cell[H], record.h, place, unit, end)
+        read(cell[H_BEFORE], record.h, (seat.batch, int32(seat.time + earlier)), unit, end if seat.left > 1 else 0)
+        read(cell[MASK], record.zoneout_mask, place, unit, end)
+        read(cell[D_Y], cotangents.y, place, unit, end)
+        read(cell[D_H], cotangents.h, place, unit, end)
+        read(cell[D_FIRED], cotangents.output_gate, place, unit, end)
+        read(cell[D_TRACE], cotangents.trace, place, unit, end)
 
     @device_function
     def retreat(
@@ -106,64 +102,55 @@ def backward_kernel(team: Team) -> Kernel:
         load_slab(space, 0, member)
         clear(sums, all_sums)
         for k in range(turns):
-            unit = (member + k * space.members) * units + lane
-            unpack(thresholds[k], load_run(record.thr, (unit,), 0, LANES, cells_within(unit, hidden), across))
+            read(thresholds[k], record.thr, (), (member + k * space.members) * units + lane, hidden)
 
         for job in range(number, jobs_of(sequences, space), space.counters.shape[0]):
-            for step in range(take_seats(sequences, space, job) + 1):
+            for step in range(take_seats(sequences, space, job, member) + 1):
                 for k in range(turns):
-                    slab = member + k * space.members
-                    unit = slab * units + lane
-                    count, padded_count = cells_within(unit, hidden), cells_within(unit, pitch)
                     # The product leaves registers for one sequence's readings.
-                    read(cells[0], record, cotangents, seat_of(sequences, int32(0), step), unit, earlier)
+                    read_step(cells[0], record, cotangents, seat_of(sequences, space, k, int32(0), step), earlier)
                     wait_for_team(space, number, meetings)
                     if step > 0:
-                        multiply(space, 0, slab, number, meetings)
+                        multiply(space, 0, member + k * space.members, number, meetings)
                     for j in unrolled(1, deep):
-                        read(cells[j], record, cotangents, seat_of(sequences, j, step), unit, earlier)
+                        read_step(cells[j], record, cotangents, seat_of(sequences, space, k, j, step), earlier)
 
                     for j in unrolled(deep):
-                        seat = seat_of(sequences, j, step)
-                        if step == 0:
-                            live, end = count if seat.left >= 0 else 0, (seat.sequence, unit)
-                            unpack(d_y[j], load_run(cotangents.final_y, end, 1, LANES, live, across))
-                            unpack(d_h[k, j], load_run(cotangents.final_h, end, 1, LANES, live, across))
-                            unpack(d_trace[k, j], load_run(cotangents.final_trace, end, 1, LANES, live, across))
-                        elif seat.left >= 0:
-                            for i in unrolled(across):
-                                d_y[j, i] = product(seat.row, lane + i * LANES)
+                        seat = seat_of(sequences, space, k, j, step)
+                        for i in unrolled(across):
+                            d_y[j, i] = product(seat.row, lane + i * LANES)
+                        if (step == 0) & (seat.left >= 0):
+                            read(d_y[j], cotangents.final_y, (seat.sequence,), seat.unit, hidden)
+                            read(d_h[k, j], cotangents.final_h, (seat.sequence,), seat.unit, hidden)
+                            read(d_trace[k, j], cotangents.final_trace, (seat.sequence,), seat.unit, hidden)
+                        if seat.left == 1:
+                            read(cells[j, H_BEFORE], record.initial_h, (seat.sequence,), seat.unit, hidden)
                     for j in unrolled(deep):
-                        seat = seat_of(sequences, j, step)
+                        seat = seat_of(sequences, space, k, j, step)
                         if seat.left > 0:
                             retreat(cells[j], d_y[j], d_h[k, j], d_trace[k, j], sums[k], thresholds[k], settings)
                             for i in unrolled(3 * across):
-                                band, cell = i // across, i % across
-                                position, values = band * pitch + unit + cell * LANES, cells[j, band + band // 2, cell:]
-                                post(space, number, meetings + 1, seat.row, position, values, cell < count)
+                                band, unit = i // across, seat.unit + i % across * LANES
+                                values = cells[j, band + band // 2, i % across :]
+                                post(space, number, meetings + 1, seat.row, band * pitch + unit, values, unit < hidden)
                     if k == turns - 1:
                         arrive(space, number)  # before the stores below, which the team need not wait for
 
                     for j in unrolled(deep):
-                        seat = seat_of(sequences, j, step)
+                        seat = seat_of(sequences, space, k, j, step)
                         if seat.left > 0:
                             for gate in unrolled(4):
-                                index = seat.batch, seat.time, gate, unit
-                                store_run(findings.d_gates, index, 3, LANES, padded_count, across, cells[j, gate])
-                    for j in unrolled(deep):
-                        seat = seat_of(sequences, j, step)
-                        if seat.left == 0:
-                            store_run(findings.d_state, (0, seat.sequence, unit), 2, LANES, count, across, d_y[j])
-                            store_run(findings.d_state, (1, seat.sequence, unit), 2, LANES, count, across, d_h[k, j])
-                            store_run(
-                                findings.d_state, (2, seat.sequence, unit), 2, LANES, count, across, d_trace[k, j]
-                            )
+                                write(findings.d_gates, (seat.batch, seat.time, gate), seat.unit, pitch, cells[j, gate])
+                        elif seat.left == 0:
+                            write(findings.d_state[0], (seat.sequence,), seat.unit, hidden, d_y[j])
+                            write(findings.d_state[1], (seat.sequence,), seat.unit, hidden, d_h[k, j])
+                            write(findings.d_state[2], (seat.sequence,), seat.unit, hidden, d_trace[k, j])
                 meetings += 1
 
+        share = number * ROWS_AT_ONCE + cuda.threadIdx.x // LANES
         for k in range(turns):
-            unit, share = (member + k * space.members) * units + lane, number * ROWS_AT_ONCE + cuda.threadIdx.x // LANES
             for part in unrolled(SUMS):
                 values = sums[k, part if part < 3 else part - 3 if part < 5 else part - 2]
-                store_run(findings.sums, (share, part, unit), 2, LANES, cells_within(unit, hidden), across, values)
+                write(findings.sums, (share, part), (member + k * space.members) * units + lane, hidden, values)
 
     return Kernel(egru_backward, shared, WARPS, cooperative=True)

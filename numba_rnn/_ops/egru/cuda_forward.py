@@ -1,16 +1,17 @@
 """The forward time loop, in one kernel. The input's projection is ready before it starts."""
 
 import numpy as np
+from numpy import int32
 
 from ..._cuda.activations import sigmoid
 from ..._cuda.chunks import quotient
 from ..._cuda.language import Array, Kernel, Number, cuda, device_function, unrolled
-from ..._cuda.primitives import load, load_run, store_run, tanh, unpack
+from ..._cuda.primitives import load, prefetch, tanh
 from ..._cuda.team_plan import WARPS, Team, Workspace
 from ..._cuda.teams import arrive, team_functions, wait_for_team
 from ..._interop.sequences import Sequences
 from .contract import TRACE_DECAY, TRACE_GAIN, Inputs, Outputs
-from .cuda_seats import LANES, cells_within, jobs_of, seating
+from .cuda_seats import LANES, Seat, jobs_of, seating
 
 
 # A cell opens with its projections and its mask, and ends with what backward needs, and two of the outputs.
@@ -22,7 +23,7 @@ RECURRENT_G, THR, CONSTANTS = range(3, 6)  # a unit's constants, after the biase
 def forward_kernel(team: Team) -> Kernel:
     real, units, turns = np.dtype(team.number).type, team.shape.units, team.turns
     shared, load_slab, multiply, product, post = team_functions(team, 1)
-    deep, across, take_seats, seat_of = seating(team, shared, backward=False)
+    deep, across, take_seats, seat_of, read, write = seating(team, shared, backward=False)
 
     @device_function
     def load_constants(constants: Array, inputs: Inputs, first: int) -> None:
@@ -34,6 +35,24 @@ def forward_kernel(team: Team) -> Kernel:
                 recurrent = real(load(inputs.recurrent_bias, (gate * hidden + unit,), unit < hidden))
                 constants[gate, i], constants[RECURRENT_G, i] = own if gate == G else own + recurrent, recurrent
             constants[THR, i] = load(inputs.thr, (unit,), unit < hidden)
+
+    @device_function
+    def read_step(cell: Array, gates: Array, mask: Array, seat: Seat, hidden: int) -> None:
+        end = hidden if seat.left > 0 else 0
+        for gate in unrolled(3):
+            read(cell[gate], gates, (seat.batch, seat.time, gate), seat.unit, end)
+        read(cell[MASK], mask, (seat.batch, seat.time), seat.unit, end)
+
+    @device_function
+    def write_step(outputs: Outputs, gates: Array, seat: Seat, cell: Array, h: Array, trace: Array) -> None:
+        place, hidden = (seat.batch, seat.time), outputs.y.shape[2]
+        write(outputs.y, place, seat.unit, hidden, cell[Y])
+        write(outputs.h, place, seat.unit, hidden, h)
+        write(outputs.output_gate, place, seat.unit, hidden, cell[FIRED])
+        write(outputs.trace, place, seat.unit, hidden, trace)
+        if gates.shape[2] == 4:
+            for gate in unrolled(4):
+                write(gates, (seat.batch, seat.time, gate), seat.unit, hidden, cell[gate])
 
     @device_function
     def advance(cell: Array, h: Array, trace: Array, constants: Array, row: int, keep: Number) -> None:
@@ -63,65 +82,55 @@ def forward_kernel(team: Team) -> Kernel:
             cuda.local.array((deep, FIELDS, across), real),
             cuda.local.array((turns, CONSTANTS, across), real),
         )
-        unmasked = real(keep) if inputs.zoneout_mask is None else real(0)
+        mask, unmasked = inputs.zoneout_mask, real(keep) if inputs.zoneout_mask is None else real(0)
         load_slab(space, 0, member)
         for k in range(turns):
             load_constants(constants[k], inputs, (member + k * space.members) * units + lane)
 
         for job in range(number, jobs_of(sequences, space), space.counters.shape[0]):
-            for step in range(-1, take_seats(sequences, space, job)):
+            for step in range(-1, take_seats(sequences, space, job, member)):
                 for k in range(turns):
-                    slab = member + k * space.members
-                    unit, count = slab * units + lane, cells_within(slab * units + lane, hidden)
-                    for j in unrolled(deep):
-                        seat = seat_of(sequences, j, step)
-                        live, place = count if (step >= 0) & (seat.left > 0) else 0, (seat.batch, seat.time, unit)
-                        for gate in unrolled(3):
-                            index = seat.batch, seat.time, gate, unit
-                            unpack(cells[j, gate], load_run(gates, index, 3, LANES, live, across))
-                        unpack(cells[j, MASK], load_run(inputs.zoneout_mask, place, 2, LANES, live, across))
-                    wait_for_team(space, number, meetings)
                     if step >= 0:
-                        multiply(space, 0, slab, number, meetings)
+                        # The product leaves registers for one sequence's projections. The others' wait in the L2 cache.
+                        read_step(cells[0], gates, mask, seat_of(sequences, space, k, int32(0), step), hidden)
+                        for j in unrolled(1, deep):
+                            seat = seat_of(sequences, space, k, j, step)
+                            sector = seat.unit - lane + lane * LANES
+                            for gate in unrolled(3):
+                                valid = (lane < across) & (sector < hidden) & (seat.left > 0)
+                                prefetch(gates, (seat.batch, seat.time, gate, sector), valid)
+                        wait_for_team(space, number, meetings)
+                        multiply(space, 0, member + k * space.members, number, meetings)
+                        for j in unrolled(1, deep):
+                            read_step(cells[j], gates, mask, seat_of(sequences, space, k, j, step), hidden)
                     else:
+                        wait_for_team(space, number, meetings)
                         for j in unrolled(deep):
-                            seat = seat_of(sequences, j, step)
-                            live, start = count if seat.left > 0 else 0, (seat.sequence, unit)
-                            unpack(cells[j, Y], load_run(inputs.initial_y, start, 1, LANES, live, across))
-                            unpack(h[k, j], load_run(inputs.initial_h, start, 1, LANES, live, across))
-                            unpack(trace[k, j], load_run(inputs.initial_trace, start, 1, LANES, live, across))
+                            seat = seat_of(sequences, space, k, j, step)
+                            end = hidden if seat.left > 0 else 0
+                            read(cells[j, Y], inputs.initial_y, (seat.sequence,), seat.unit, end)
+                            read(h[k, j], inputs.initial_h, (seat.sequence,), seat.unit, end)
+                            read(trace[k, j], inputs.initial_trace, (seat.sequence,), seat.unit, end)
 
                     for j in unrolled(deep):
-                        seat = seat_of(sequences, j, step)
-                        if (step >= 0) & (seat.left > 0):
-                            advance(cells[j], h[k, j], trace[k, j], constants[k], seat.row, unmasked)
-                        for i in unrolled(across):
-                            valid = (i < count) & (seat.left > 0)
-                            post(space, number, meetings + 1, seat.row, unit + i * LANES, cells[j, Y, i:], valid)
+                        seat = seat_of(sequences, space, k, j, step)
+                        if seat.left > 0:
+                            if step >= 0:
+                                advance(cells[j], h[k, j], trace[k, j], constants[k], seat.row, unmasked)
+                            for i in unrolled(across):
+                                unit = seat.unit + i * LANES
+                                post(space, number, meetings + 1, seat.row, unit, cells[j, Y, i:], unit < hidden)
                     if k == turns - 1:
                         arrive(space, number)  # before the stores below, which the team need not wait for
 
                     for j in unrolled(deep):
-                        seat = seat_of(sequences, j, step)
+                        seat = seat_of(sequences, space, k, j, step)
                         if (step >= 0) & (seat.left > 0):
-                            place = seat.batch, seat.time, unit
-                            store_run(outputs.y, place, 2, LANES, count, across, cells[j, Y])
-                            store_run(outputs.h, place, 2, LANES, count, across, h[k, j])
-                            store_run(outputs.output_gate, place, 2, LANES, count, across, cells[j, FIRED])
-                            store_run(outputs.trace, place, 2, LANES, count, across, trace[k, j])
-                    for j in unrolled(deep):
-                        seat = seat_of(sequences, j, step)
-                        if (step >= 0) & (seat.left > 0) & (gates.shape[2] == 4):
-                            for gate in unrolled(4):
-                                index = seat.batch, seat.time, gate, unit
-                                store_run(gates, index, 3, LANES, count, across, cells[j, gate])
-                    for j in unrolled(deep):
-                        seat = seat_of(sequences, j, step)
+                            write_step(outputs, gates, seat, cells[j], h[k, j], trace[k, j])
                         if seat.left == 1:
-                            end = seat.sequence, unit
-                            store_run(outputs.final_y, end, 1, LANES, count, across, cells[j, Y])
-                            store_run(outputs.final_h, end, 1, LANES, count, across, h[k, j])
-                            store_run(outputs.final_trace, end, 1, LANES, count, across, trace[k, j])
+                            write(outputs.final_y, (seat.sequence,), seat.unit, hidden, cells[j, Y])
+                            write(outputs.final_h, (seat.sequence,), seat.unit, hidden, h[k, j])
+                            write(outputs.final_trace, (seat.sequence,), seat.unit, hidden, trace[k, j])
                 meetings += 1
 
     return Kernel(egru_forward, shared, WARPS, cooperative=True)
