@@ -49,7 +49,7 @@ def forward(
     reverse: bool = False,
     ties: Ties = None,
 ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-    """Returns `((y, h, output_gate, trace), (y, h, trace))`. The arguments are those of `numba_rnn.egru`, and `ties`."""
+    """Returns `((y, h, output_gate, trace), (y, h, trace))`. It takes `ties`, and what `numba_rnn.egru` does."""
     sequences, shape = walks(len(x), x.shape[1], cu_seqlens, lengths, reverse), (*x.shape[:2], len(thr))
     weights = [array.astype(np.float64) for array in (kernel, recurrent_kernel, bias, recurrent_bias, thr)]
     outputs, state = np.zeros((4, *shape)), _filled(3, (len(sequences), len(thr)), initial_state)

@@ -5,11 +5,11 @@ import re
 
 import numpy as np
 import pytest
-from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, assert_passes, run_python
+from helpers import CUMSUM, EGRU, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, assert_passes, run_python
 
 import numba_rnn as nr
 from numba_rnn._cuda import compiler, emulator
-from numba_rnn._trials.accuracy import by_name, compare
+from numba_rnn._trials.accuracy import compare
 
 CARDS = {(7, 5): (40, 64 * 1024), (8, 0): (108, 163 * 1024), (9, 0): (132, 227 * 1024)}
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
@@ -31,7 +31,7 @@ def launches(monkeypatch):
             patch.setattr(emulator, "Emulator", lambda tf32: Recorder(*CARDS[capability], capability, tf32))
             if backward:
                 result, pullback = nr.vjp(op, **arguments, backend="emulator", **options)
-                pullback(by_name(result)["output"])
+                pullback(result[0] if isinstance(result, tuple) else result)
             else:
                 op(**arguments, backend="emulator", **options)
         return seen
@@ -161,6 +161,25 @@ def test_slot_attention_compiles(launches, capability, time, options, kernels):
     for launch in last.values():
         ptx, binary = compiled(launch, capability)
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx) and not computes_in_doubles(ptx)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("capability", "seqs", "hidden", "dtype", "instruction"),
+    [
+        ((7, 5), 9, 40, "bfloat16", "fma.rn.f32"),
+        ((8, 0), 40, 900, "float16", "m16n8k16.row.col.f32.f16"),
+        ((9, 0), 500, 590, "bfloat16", "m16n8k16.row.col.f32.bf16"),
+    ],
+)
+def test_egru_compiles(launches, capability, seqs, hidden, dtype, instruction):
+    options = dict(dtype=dtype, masked=True, initial_state=True, settings=dict(max_grad_norm=1))
+    seen = launches(EGRU.arguments(seqs, 1, 3, hidden, **options), capability, op=nr.egru)
+    for factory, launch in {each[0]: each for each in seen if "egru" in each[0].__module__}.items():
+        ptx, binary = compiled(launch, capability)
+        assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)
+        assert instruction in ptx or not factory.__module__.endswith("ward")
+        assert factory.__module__.endswith("clipping") or not computes_in_doubles(ptx)
 
 
 @needs_compiler

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import (
     CUMSUM,
+    EGRU,
     LINEAR,
     LOGCUMSUMEXP,
     RNN,
@@ -22,7 +23,7 @@ import numba_rnn as nr
 from numba_rnn._cpu.threads import Threads
 from numba_rnn._trials.accuracy import flat, mapped, random_like, results
 
-RECURRENCES = SCAN, RNN, SLOTS
+RECURRENCES = SCAN, RNN, SLOTS, EGRU
 seeds = pytest.mark.parametrize("seed", range(3))
 every_recurrence = pytest.mark.parametrize(
     ("entry", "backend", "algorithm"),
@@ -44,15 +45,17 @@ PER_SEQUENCE = {"state", "initial_state", "d_initial_state"}
 
 
 def random_case(entry, seed, backend="cpu", batch=1, **division):
-    if backend == "emulator" and entry is SLOTS and seed:
+    if backend == "emulator" and entry in (SLOTS, EGRU) and seed:
         pytest.skip("one seed is as much as the emulator has time for")
     rng = np.random.default_rng(seed)
     time, channels = rng.integers(34, 70), rng.integers(2, 9)
+    time = time // 4 if entry is EGRU else time  # it has no tiles of time, and fewer cells mean no near ties
     division = {name: make(rng, time) for name, make in division.items()}
     sizes, options = {
         SCAN.name: ((channels, 4), dict(gated=True)),
         RNN.name: ((1, channels), {}),
         SLOTS.name: ((1, channels, 3), {}),
+        EGRU.name: ((3, channels), dict(masked=True)),
     }[entry.name]
     return rng, time, entry.arguments(batch, time, *sizes, seed=seed, initial_state=True, **options, **division)
 
@@ -146,7 +149,7 @@ def test_padding_affects_nothing(entry, backend, algorithm, reverse):
     padding = np.arange(time) >= arguments["lengths"][:, None]
     clean, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm)
     for array in flat(dict(output=d_y) | {name: arguments[name] for name in entry.activations}).values():
-        array[padding] = np.nan
+        array[padding] = np.nan  # in a boolean mask, True
     dirty, gradients = differentiate(entry, arguments, backend, algorithm)
     for name, value in flat(dirty | gradients(d_y, d_state)).items():
         assert np.array_equal(value, flat(clean)[name]), name
@@ -165,7 +168,12 @@ def test_inputs_are_never_written(entry, backend):
 
 @pytest.mark.parametrize(
     ("entry", "shape", "options"),
-    [(SCAN, (3, 200, 200, 16), dict(gated=True)), (RNN, (9, 300, 5, 40), {}), (SLOTS, (3, 200, 2, 40, 16), {})],
+    [
+        (SCAN, (3, 200, 200, 16), dict(gated=True)),
+        (RNN, (9, 300, 5, 40), {}),
+        (SLOTS, (3, 200, 2, 40, 16), {}),
+        (EGRU, (9, 50, 5, 400), {}),
+    ],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_cpu_results_do_not_depend_on_the_threads(monkeypatch, entry, shape, options):

@@ -131,9 +131,10 @@ class Machine(Protocol):
         """Runs a kernel. Arguments are arrays, ints, floats, None, and tuples (named or not) of them."""
 
     def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
-        """`out = left @ right`, or `+=`, by a library. No size is 0, and each matrix has a contiguous axis: `out`, its last.
+        """`out = left @ right`, or `+=`, by a library. No size is 0.
 
-        The factors are stored as `operand` is (see `matrix`), and `out` either so or in the working type.
+        The factors have a contiguous axis, and are stored as `operand` is (see `matrix`). `out` has contiguous rows,
+        of that type or the working type.
         """
 
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:

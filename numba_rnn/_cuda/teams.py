@@ -4,8 +4,9 @@ A *team* of blocks runs a few sequences. The weight is cut into *slabs* of colum
 in shared memory. In each step a member reads the whole state from a *board* in global memory, which stays in the L2
 cache; multiplies; posts its units of the next state on a second board; and signals. Only a team's own members meet.
 
-Within a block, the warps of a group take turns at the *pieces* of the depth, 64 bytes of a state each. What does not fit
-in shared memory is read from global memory in every step. Given more slabs than multiprocessors, a member takes several.
+Within a block, the warps of a group take turns at the *pieces* of the depth, 64 bytes of a state each. What does not
+fit in shared memory is read from global memory in every step. Given more slabs than multiprocessors, a member takes
+several.
 """
 
 from collections.abc import Callable

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from .._interop.checks import Spec, check_choice, check_shape
 from .._ops.selective_scan import selective_scan
+from ._checks import positive
 
 
 class Mamba(nn.Module):
@@ -50,9 +51,9 @@ class Mamba(nn.Module):
         check_choice("dt_init", dt_init, ("random", "constant"))
         if not 0 < dt_min <= dt_max:
             raise ValueError(f"dt_min is {dt_min} and dt_max is {dt_max}; expected 0 < dt_min <= dt_max")
-        self.d_model, self.d_state = _positive("d_model", d_model), _positive("d_state", d_state)
-        self.d_conv, self.d_inner = _positive("d_conv", d_conv), _positive("expand * d_model", int(expand * d_model))
-        self.dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else _positive("dt_rank", dt_rank)
+        self.d_model, self.d_state = positive("d_model", d_model), positive("d_state", d_state)
+        self.d_conv, self.d_inner = positive("d_conv", d_conv), positive("expand * d_model", int(expand * d_model))
+        self.dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else positive("dt_rank", dt_rank)
         self.expand, self.use_fast_path, self.layer_idx = expand, use_fast_path, layer_idx
         self._dt_range, self._dt_floor, self._dt_init, self._dt_scale = (
             (dt_min, dt_max),
@@ -116,9 +117,3 @@ class Mamba(nn.Module):
         """`conv1d` over (batch, time, channels). As an image of height 1 it keeps that layout, with no transposes."""
         image, weight = window.unsqueeze(1).permute(0, 3, 1, 2), self.conv1d.weight.unsqueeze(2)
         return functional.conv2d(image, weight, self.conv1d.bias, groups=self.d_inner).squeeze(2).mT
-
-
-def _positive(name: str, value: int | str) -> int:
-    if not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} is {value!r}; expected a positive integer")
-    return value

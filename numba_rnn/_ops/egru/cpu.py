@@ -60,6 +60,7 @@ def forward(
     x, kernel, weight = (source(array, (), number) for array in inputs[:3])
     gates = target(saved[0], (*shape[:2], 3 * shape[2]), number)
     np.matmul(_rows(x), kernel, out=_rows(gates)[:, : 3 * shape[2]])
+    gates[..., 4 * shape[2] :] = 0  # the GPU's padding
 
     timed, state = tuple(target(output, (), number) for output in outputs[:4]), tasks.state(inputs[-3:])
     constants = np.concatenate([source(array, (), number) for array in inputs[3:6]])

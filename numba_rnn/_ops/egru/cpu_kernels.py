@@ -17,7 +17,7 @@ BLOCK_BYTES = 2**19  # of the weight, that stay in the cache while a task's sequ
 
 @helper
 def _add_rows(totals: Any, weight: Any, first: int, units: Any, y: Any, count: int) -> None:
-    """Adds, from column `first` on, the weight's rows for the `count` units that fired: eight at once, then the rest."""
+    """Adds, from column `first` on, the weight's rows for the `count` units that fired, eight at a time."""
     whole, end = count - count % 8, first + len(totals)
     for e in range(0, whole, 8):
         a, b, c, d = (

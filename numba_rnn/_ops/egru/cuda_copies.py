@@ -46,7 +46,7 @@ def copy(
     With a `lag` of 1, each step takes the values of the one before it, and a sequence's first those of `first`.
     """
     if target.size:
-        sequences = sequences or Sequences(*target.shape[:2], None, None)
+        sequences = sequences or Sequences(target.shape[0], target.shape[1], None, None)
         warps = min(-(-target.shape[2] // WARP), MOST_WARPS)
         machine.launch(
             copy_kernel, number, sequences.slots(STEPS), warps, target, source, first, factor, sequences, lag

@@ -13,7 +13,6 @@ from ..._interop.sequences import Sequences
 from .contract import TRACE_DECAY, TRACE_GAIN, Inputs, Outputs
 from .cuda_seats import LANES, Seat, jobs_of, seating
 
-
 # A cell opens with its projections and its mask, and ends with what backward needs, and two of the outputs.
 Z, R, G, QG, FIRED, Y, FIELDS = range(7)
 MASK = QG
@@ -52,7 +51,7 @@ def forward_kernel(team: Team) -> Kernel:
         write(outputs.trace, place, seat.unit, hidden, trace)
         if gates.shape[2] == 4:
             for gate in unrolled(4):
-                write(gates, (seat.batch, seat.time, gate), seat.unit, hidden, cell[gate])
+                write(gates, (seat.batch, seat.time, gate), seat.unit, gates.shape[3], cell[gate])
 
     @device_function
     def advance(cell: Array, h: Array, trace: Array, constants: Array, row: int, keep: Number) -> None:

@@ -28,7 +28,7 @@ def arguments(
     settings: Arguments | None = None,
     **division: Any,
 ) -> Arguments:
-    """Random arguments. `activity` is the share of units to fire; `division` any of `cu_seqlens`, `lengths`, `reverse`."""
+    """Random arguments. `activity` is the share of units to fire; `division` is as for the other ops."""
     rng, seqs = np.random.default_rng(seed), len(division["cu_seqlens"]) - 1 if "cu_seqlens" in division else batch
     made: Arguments = dict(x=samples.normal(rng, (batch, time, inputs), dtype))
     for name, rows in (("kernel", inputs), ("recurrent_kernel", hidden)):

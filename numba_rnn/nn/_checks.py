@@ -1,0 +1,17 @@
+"""Checks of a layer's arguments."""
+
+from typing import Any
+
+from .._interop.checks import as_number
+
+
+def positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} is {value!r}; expected a positive integer")
+    return value
+
+
+def rate(name: str, value: Any) -> float:
+    if not 0 <= as_number(name, value) <= 1:
+        raise ValueError(f"{name} is {value}; expected a rate from 0 to 1")
+    return float(value)
