@@ -7,6 +7,8 @@ _CUDA = 'pip install ".[cu13]" (".[cu12]" for a CUDA 12 driver)'
 _INSTALL = {
     "torch": 'pip install ".[torch]"',
     "tqdm": 'pip install ".[torch]"',
+    "psutil": 'pip install ".[torch]"',
+    "transformers": 'pip install ".[transformers]"',
     "greenlet": 'pip install ".[emulator]"',
     "ml_dtypes": "pip install ml_dtypes",
     "cupy": _CUDA,

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import numba_rnn as nr
+from numba_rnn import nn
 from numba_rnn._cuda.emulator import Emulator
 from numba_rnn._trials import accuracy
 from numba_rnn._trials.table import TABLE
@@ -11,6 +12,7 @@ from numba_rnn._trials.table import TABLE
 SCAN, LINEAR, SOFTMAX = TABLE["selective_scan"], TABLE["linear_scan"], TABLE["softmax"]
 CUMSUM, LOGCUMSUMEXP = TABLE["cumsum"], TABLE["logcumsumexp"]
 RNN, SLOTS, EGRU = TABLE["rnn"], TABLE["gated_slot_attention"], TABLE["egru"]
+LAYERS = [getattr(nn, name) for name in nn.__all__]
 KERNEL_BACKENDS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Every way that the shipped code can compute an op: (backend, algorithm).
 PATHS = [
@@ -21,6 +23,7 @@ PATHS = [
     pytest.param("cuda", "parallel", marks=pytest.mark.gpu),
 ]
 every_backend = pytest.mark.parametrize("backend", ["cpu", *KERNEL_BACKENDS])
+every_layer = pytest.mark.parametrize("make", LAYERS)
 every_path = pytest.mark.parametrize(("backend", "algorithm"), PATHS)
 
 

@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from helpers import CUMSUM, SCAN, assert_close, run_python, to_torch
+from helpers import CUMSUM, EGRU, SCAN, assert_close, run_python, to_torch
 
-from numba_rnn._cli import measure, text
-from numba_rnn._cli.main import main
+from numba_rnn._cli import measure, models, text
+from numba_rnn._cli.main import MODELS, main
 from numba_rnn._ops.selective_scan import cpu
 from numba_rnn._trials.entry import Recorded, Times, Workload
 from numba_rnn._trials.table import TABLE
@@ -53,7 +53,7 @@ def faulty_cpu(monkeypatch):
 def test_a_mismatch_fails_check_and_bench(small_workload, faulty_cpu, device, capsys):
     assert main(["check"]) == 1
     assert re.search(r"cpu +auto +MISMATCH +worst is output", capsys.readouterr().out)
-    assert main(["bench", "--device", device]) == 1
+    assert main(["bench", "selective_scan", "--device", device]) == 1
     printed = capsys.readouterr().out
     assert "MISMATCH, so not timed" in printed and "torch, lean" not in printed
 
@@ -91,6 +91,29 @@ def test_baselines_compute_the_same_function(peer, gated):
     assert_close(loop(**tensors).detach().numpy(), SCAN.reference.forward(**arguments)[0])
 
 
+def test_bench_of_whole_models(monkeypatch, device, tmp_path):
+    monkeypatch.setitem(
+        models.SIZES, device, models.SIZES[device]._replace(width=32, layers=2, vocabulary=99, length=64)
+    )
+    monkeypatch.setattr(models, "STEPS", 20)
+    monkeypatch.setattr(models, "LENGTHS", range(16, 144, 16))
+    monkeypatch.setattr(measure, "RUNS", 2)
+    assert main(["bench", "models", "--device", device, "--json", str(tmp_path / "bench.json")]) == 0
+    report = json.loads((tmp_path / "bench.json").read_text())["models"]
+    assert [step["patched"] for step in report["transformers"]["training_steps"]] == [False, True]
+    assert list(report["generation"]["tokens_per_second"]) == ["eager", "graph"][: 1 + (device == "cuda")]
+    assert report["memory_growth"]["device_mib"] == 0
+
+
+def test_bench_follows_the_egru_at_its_thresholds(monkeypatch, tmp_path):
+    workload = Workload("cpu", (2, 60, 8, 40), "bfloat16", dict(activity=0.25))
+    monkeypatch.setitem(TABLE, EGRU.name, dataclasses.replace(EGRU, workloads=(workload,)))
+    monkeypatch.setattr(measure, "RUNS", 2)
+    assert main(["bench", "egru", "--device", "cpu", "--scaling", "--json", str(tmp_path / "bench.json")]) == 0
+    [result] = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert result["activity"] == pytest.approx(0.25, abs=0.03) and result["peers"][0]["name"] == "torch GRU"
+
+
 def test_bench_overwrites_nothing(tmp_path, capsys):
     (tmp_path / "old.json").write_text("kept")
     assert main(["bench", "--json", str(tmp_path / "old.json")]) == 2
@@ -117,6 +140,14 @@ def test_demo_learns_a_file_by_heart(tmp_path, capsys):
     )
     printed = capsys.readouterr().out
     assert held_out(printed) < 0.5 and "Tyger Tyger, burning bright, in the" in printed
+
+
+@pytest.mark.parametrize("model", ["GatedSlotAttention", "multi-head-rnn", "egru", "min_gru"])
+def test_demo_trains_each_layer(tmp_path, capsys, model):
+    (tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
+    assert main(["demo", str(tmp_path / "verse.txt"), "--model", model, "--steps", "30", "--generate", "5"]) == 0
+    printed = capsys.readouterr().out
+    assert held_out(printed) < 2 and re.search(r"Model: 2 (\w+) layers", printed)[1] in set(MODELS.values()) - {"Mamba"}
 
 
 @pytest.mark.parametrize(

@@ -205,14 +205,14 @@ def test_bad_arguments(change, error, message):
 
 def test_opcheck_and_compile(device):
     arguments = to_torch(EGRU.arguments(2, 5, 3, 4, masked=True, initial_state=True), device)
-    tensors = *list(arguments.values())[:6], arguments["zoneout_mask"].float(), *arguments["initial_state"]
-    torch.library.opcheck(torch.ops.numba_rnn.egru, (*tensors, None, None, False, 0.7, 1.0, 2.0, 0.0, None, True))
     compiled = dataclasses.replace(
         EGRU, function=torch.compile(nr.egru, fullgraph=True, backend="aot_eager", dynamic=True)
     )
     assert same_bits(
         training_step(compiled, arguments, max_grad_norm=2.0), training_step(EGRU, arguments, max_grad_norm=2.0)
     )
+    tensors = *list(arguments.values())[:6], arguments["zoneout_mask"].float(), *arguments["initial_state"]
+    torch.library.opcheck(torch.ops.numba_rnn.egru, (*tensors, None, None, False, 0.7, 1.0, 2.0, 0.0, None, True))
 
 
 def test_the_mask_gets_no_gradient(device):

@@ -36,6 +36,7 @@ def test_works_with_numpy_and_numba_alone(backend):
         ("import numba_rnn.nn", "torch"),
         ("import numba_rnn.compat.mamba", "torch"),
         ("import numba_rnn.compat.evnn", "torch"),
+        ("import numba_rnn.distributed", "torch"),
         ("from numba_rnn._cli.main import main; main(['demo'])", "torch"),
         ("from numba_rnn._cli.main import main; main(['bench'])", "torch"),
     ],
@@ -59,13 +60,13 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 def test_public_names():
-    from numba_rnn import nn
-    from numba_rnn.compat import evnn, fla, fla_legacy, mamba, xma
+    from numba_rnn import distributed, nn
+    from numba_rnn.compat import evnn, fla, fla_legacy, mamba, transformers, xma
 
     def public(module):
-        return {name for name in vars(module) if not name.startswith("_")} - {"nn", "compat"}
+        return {name for name in vars(module) if not name.startswith("_")} - {"nn", "compat", "distributed"}
 
-    for module in (numba_rnn, nn, mamba, evnn, fla, fla_legacy, xma):
+    for module in (numba_rnn, nn, distributed, transformers, mamba, evnn, fla, fla_legacy, xma):
         assert public(module) == set(module.__all__)
 
 

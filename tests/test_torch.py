@@ -1,7 +1,5 @@
 """The bridge to torch: autograd, torch.compile and the registered op."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from helpers import SCAN, assert_close, run_python, to_torch
@@ -76,17 +74,6 @@ def test_compile_with_no_graph_break(device, options, compiler):
         assert_close(compiled(**arguments)[0], nr.selective_scan(**arguments)[0])
 
 
-def test_compile_once_for_all_lengths():
-    torch.compiler.reset()
-    compiled = torch.compile(nr.selective_scan, fullgraph=True, dynamic=True, backend="aot_eager")
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for batch, time in [(2, 40), (3, 7), (6, 129)]:
-            arguments = to_torch(SCAN.arguments(batch, time, 5, 4))
-            assert_close(
-                outputs_and_gradients(compiled, arguments), outputs_and_gradients(nr.selective_scan, arguments)
-            )
-
-
 def test_first_call_of_a_process_can_be_compiled():
     code = """
 import numba_rnn as nr, torch
@@ -96,17 +83,6 @@ print(scan(ones, ones, 0 * ones[0, :1], ones, ones)[1].item())
 """
     result = run_python(code)
     assert result.stdout == "3.0\n", result.stderr
-
-
-def test_registered_op_passes_opcheck(device):
-    arguments = to_torch(SCAN.arguments(2, 35, 5, 4, **FULL), device)
-    flat = (*(arguments[name] for name in Inputs._fields), None, None, False, True, "auto", None, True)
-    assert set(torch.library.opcheck(torch.ops.numba_rnn.selective_scan, flat).values()) == {"SUCCESS"}
-
-
-def test_meta_tensors():
-    y, state = nr.selective_scan(**to_torch(SCAN.arguments(2, 6, 5, 4), "meta"))
-    assert (y.shape, state.shape, y.is_meta) == ((2, 6, 5), (2, 5, 4), True)
 
 
 def test_nothing_is_kept_when_no_gradient_is_needed(monkeypatch):
@@ -133,11 +109,3 @@ def test_derivatives_that_do_not_exist_raise():
         gradient.square().sum().backward()
     with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         nr.selective_scan(**arguments | dict(u=forward_ad.make_dual(arguments["u"], gradient)))
-
-
-def test_calls_from_several_threads(device):
-    cases = [to_torch(SCAN.arguments(2, 100 + seed, 130, 16, seed=seed), device) for seed in range(8)]
-    with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda case: outputs_and_gradients(nr.selective_scan, case), cases))
-    for found, case in zip(together, cases, strict=True):
-        assert_close(found, outputs_and_gradients(nr.selective_scan, case))

@@ -13,7 +13,7 @@ import torch
 from .._trials.accuracy import operand_of
 from .._trials.entry import RECORDED_ON, Entry, Times, Workload
 from .._trials.table import TABLE
-from . import system
+from . import models, system
 from .main import UsageError
 from .measure import Trial, ceilings, precision_of, resized, tensors_for, with_time_last
 from .startup import startup_seconds
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     torch.manual_seed(0)
     results: list[Record] = []
     startups: Record = {}
-    for entry in [TABLE[options.op]] if options.op else TABLE.values():
+    for entry in (entry for name, entry in TABLE.items() if options.op in (None, name)):
         workloads = [workload for workload in entry.workloads if workload.device == device]
         for workload in workloads:
             try:
@@ -45,13 +45,14 @@ def run(options: argparse.Namespace) -> int:
         if options.startup:
             seconds = startups[entry.name] = startup_seconds(entry, workloads[0])
             print("\nStart-up:", ", ".join(f"{name.replace('_', ' ')} {t:.2f} s" for name, t in seconds.items()))
+    whole = models.run(device) if options.op in (None, "models") else {}
 
     if options.json:
         report = dict(format_version=FORMAT_VERSION, device=device, hardware=hardware, versions=system.versions())
         with options.json.open("x") as file:
-            json.dump(report | dict(results=results, startup_seconds=startups), file, indent=1)
+            json.dump(report | dict(results=results, startup_seconds=startups, models=whole), file, indent=1)
         print(f"\nSaved to {options.json}")
-    return 0 if all(record.get("accurate", True) for record in results) else 1
+    return 0 if all(record.get("accurate", True) for record in (*results, *whole.values())) else 1
 
 
 def _check_destination(path: Path) -> None:

@@ -1,37 +1,22 @@
-"""`numba-rnn demo`: trains a byte-level Mamba language model, scores it on held-out text, and samples from it."""
+"""`numba-rnn demo`: trains a byte-level language model, scores it on held-out text, and samples from it."""
 
 import argparse
 import math
 import os
 import time
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .. import nn as layers
 from .._optional import require
-from ..nn import Mamba
 from . import system, text
+from .language_model import LanguageModel
+from .main import MODELS
 
 WIDTH, LAYERS, BATCH, CONTEXT = 64, 2, 16, 128
 LEARNING_RATE, TEMPERATURE, SCORED_AT_ONCE = 1.2e-2, 0.7, 4096
-
-
-class LanguageModel(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.embedding, self.head = nn.Embedding(256, WIDTH), nn.Linear(WIDTH, 256)
-        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(LAYERS + 1))
-        self.layers = nn.ModuleList(Mamba(WIDTH) for _ in range(LAYERS))
-
-    def forward(self, tokens: Tensor, states: list[Any] | None = None) -> tuple[Tensor, list[Any]]:
-        x, carried = self.embedding(tokens), []
-        for norm, layer, state in zip(self.norms, self.layers, states or [None] * LAYERS, strict=False):
-            y, state = layer(norm(x), state)
-            x = x + y
-            carried.append(state)
-        return self.head(self.norms[-1](x)), carried
 
 
 def train(model: LanguageModel, tokens: Tensor, steps: int) -> float:
@@ -91,10 +76,12 @@ def run(options: argparse.Namespace) -> int:
         return torch.frombuffer(bytearray(values), dtype=torch.uint8).to(device)
 
     torch.manual_seed(options.seed % 2**64)
-    model, tokens, cut = LanguageModel().to(device), as_tokens(content), len(content) - len(content) // 10
+    name = MODELS[options.model]
+    model = LanguageModel(WIDTH, (getattr(layers, name)(WIDTH) for _ in range(LAYERS))).to(device)
+    tokens, cut = as_tokens(content), len(content) - len(content) // 10
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"Text: {options.text_file or 'Python help topics'}, {len(content):,} bytes; the last tenth is held out")
-    print(f"Model: {LAYERS} Mamba layers, {sum(p.numel() for p in model.parameters()):,} parameters, on {hardware}")
+    print(f"Model: {LAYERS} {name} layers, {sum(p.numel() for p in model.parameters()):,} parameters, on {hardware}")
 
     speed = train(model, tokens[:cut], options.steps)
     print(f"Held out: {bits_per_byte(model, tokens[cut - 1 :]):.3f} bits per byte")

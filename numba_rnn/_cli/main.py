@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 from .. import __version__
 from .._optional import MissingDependencyError, require
 from .._trials.table import TABLE
+
+MODELS = dict(mamba="Mamba", gsa="GatedSlotAttention", rnn="MultiHeadRNN", egru="EGRU", mingru="MinGRU")
 
 
 class UsageError(Exception):
@@ -24,13 +27,20 @@ def _at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
+def _model(text: str) -> str:
+    """Takes a layer's class name too, in any case and with any dashes."""
+    plain = re.sub("[-_]", "", text.lower())
+    return next((short for short, name in MODELS.items() if plain in (short, name.lower())), text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="numba-rnn", description="Recurrences as GPU kernels written in Python.")
     parser.add_argument("--version", action="version", version=f"numba-rnn {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    demo = commands.add_parser("demo", help="train a small Mamba language model, then sample from it")
+    demo = commands.add_parser("demo", help="train a small language model, then sample from it")
     demo.add_argument("text_file", nargs="?", type=Path, metavar="TEXT_FILE", help="default: Python's own help topics")
+    demo.add_argument("--model", type=_model, choices=MODELS, default="mamba", help="the layer (default: %(default)s)")
     demo.add_argument("--steps", type=_at_least(1), default=600, help="training steps (default: %(default)s)")
     demo.add_argument("--generate", type=_at_least(0), default=400, metavar="BYTES", help="default: %(default)s")
     demo.add_argument("--prompt", help="text to continue (default: the start of the held-out text)")
@@ -39,7 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("check", help="list what is installed, and compare each back end with the reference")
 
     bench = commands.add_parser("bench", help="check and time the benchmark workloads")
-    bench.add_argument("op", nargs="?", choices=TABLE, metavar="OP", help=f"one of {', '.join(TABLE)}; default: all")
+    parts = [*TABLE, "models"]
+    bench.add_argument("op", nargs="?", choices=parts, metavar="OP", help=f"one of {', '.join(parts)}; default: all")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also save the results to a new file")
     bench.add_argument("--scaling", action="store_true", help="also time sizes just off, and ten times the length")
     bench.add_argument("--startup", action="store_true", help="also time the import and the first call")

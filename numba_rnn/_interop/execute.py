@@ -60,7 +60,7 @@ def forward(call: Call, place: Place, save: bool, state: Any = None) -> tuple[li
     """The outputs, and what backward needs if `save`. With `state`, the last output goes there and is not allocated."""
     plan, padded = plan_of(call, place), call.lengths is not None
     _check_backend(call.backend, place)
-    boundaries = _all_boundaries(call, place, plan.time, check=True)
+    boundaries = all_boundaries(call.cu_seqlens, call.lengths, place, plan.time, check=True)
     outputs = [place.empty(spec, padded) for spec in (plan.outputs if state is None else plan.outputs[:-1])]
     if state is not None:
         outputs.append(state)
@@ -72,7 +72,7 @@ def forward(call: Call, place: Place, save: bool, state: Any = None) -> tuple[li
 def backward(call: Call, place: Place, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
     """The gradient of each input; None for one that was None."""
     plan, padded = plan_of(call, place), call.lengths is not None
-    boundaries = _all_boundaries(call, place, plan.time, check=False)
+    boundaries = all_boundaries(call.cu_seqlens, call.lengths, place, plan.time, check=False)
     gradients = call.op.inputs._make([spec and place.empty(spec, padded) for spec in plan.gradients])
     _run(
         "backward",
@@ -159,10 +159,10 @@ def _module(package: str, name: str) -> Any:
     return importlib.import_module(f"{package}.{name}")
 
 
-def _all_boundaries(call: Call, place: Place, time: int, check: bool) -> tuple[Any, Any]:
+def all_boundaries(cu_seqlens: Any, lengths: Any, place: Place, time: int, check: bool) -> tuple[Any, Any]:
     return (
-        None if call.cu_seqlens is None else _boundaries("cu_seqlens", call.cu_seqlens, place, time, check),
-        None if call.lengths is None else _boundaries("lengths", call.lengths, place, time, check),
+        None if cu_seqlens is None else _boundaries("cu_seqlens", cu_seqlens, place, time, check),
+        None if lengths is None else _boundaries("lengths", lengths, place, time, check),
     )
 
 

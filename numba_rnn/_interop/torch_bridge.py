@@ -12,8 +12,10 @@ import torch
 from torch.autograd import forward_ad
 
 from . import execute
+from .checks import Spec
 from .op import OPS, Call, Op
 from .places import refuse_stranger, whereabouts
+from .sequences import describe
 from .torch_places import TorchPlace, place_of
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -43,6 +45,24 @@ def call_in_place(request: Call) -> list[torch.Tensor]:
     return outputs
 
 
+def boundaries_beside(x: torch.Tensor, cu_seqlens: Any, lengths: Any) -> tuple[Any, Any]:
+    """The two arguments as int64 tensors on the device of `x`, (batch, time, ...), after the checks that an op makes.
+
+    A tracer sees no values, and leaves those to the op.
+    """
+    if cu_seqlens is None and lengths is None:
+        return None, None
+    given = _boundaries("cu_seqlens", cu_seqlens, "x", x), _boundaries("lengths", lengths, "x", x)
+    specs = [
+        None if each is None else Spec(tuple(each.shape), str(each.dtype).removeprefix("torch.")) for each in given
+    ]
+    describe(x.shape[0], x.shape[1], *specs)
+    if not (torch.compiler.is_compiling() or x.is_meta or _watched()):
+        given = execute.all_boundaries(*given, place_of(x.device), x.shape[1], check=True)
+    edges, ends = (None if each is None else each.to(x.device, torch.int64) for each in given)
+    return edges, ends
+
+
 def _checked(request: Call) -> tuple[Call, bool, bool]:
     """The call with tensors alone in it; whether it can skip the dispatcher; whether it needs a gradient."""
     inputs, first = request.inputs, request.inputs[0]
@@ -65,8 +85,8 @@ def _checked(request: Call) -> tuple[Call, bool, bool]:
 
     if request.cu_seqlens is not None or request.lengths is not None:
         cu_seqlens, lengths = (
-            _boundaries("cu_seqlens", request.cu_seqlens, inputs),
-            _boundaries("lengths", request.lengths, inputs),
+            _boundaries("cu_seqlens", request.cu_seqlens, inputs._fields[0], first),
+            _boundaries("lengths", request.lengths, inputs._fields[0], first),
         )
         request = Call(request.op, inputs, cu_seqlens, lengths, request.reverse, request.options, request.backend)
     return request, ordinary, wants_gradient and torch.is_grad_enabled()
@@ -82,15 +102,13 @@ def _watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
-def _boundaries(name: str, value: Any, inputs: Any) -> torch.Tensor | None:
+def _boundaries(name: str, value: Any, first_name: str, first: torch.Tensor) -> torch.Tensor | None:
     if isinstance(value, list | tuple):
         return torch.tensor(value, dtype=None if value else torch.int64, device="cpu")
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value.copy())
-    if value is not None and not (
-        isinstance(value, torch.Tensor) and (value.is_cpu or value.device == inputs[0].device)
-    ):
-        refuse_stranger(name, value, inputs._fields[0], inputs[0])
+    if value is not None and not (isinstance(value, torch.Tensor) and (value.is_cpu or value.device == first.device)):
+        refuse_stranger(name, value, first_name, first)
     return value
 
 

@@ -9,7 +9,7 @@ from torch.utils.dlpack import to_dlpack
 
 from .._optional import require
 from .checks import Spec
-from .dtypes import numpy_dtype
+from .dtypes import name_of, numpy_dtype
 from .places import GpuPlace, Place
 
 # What torch.compile's own code allocates with. It skips argument parsing and dispatch, most of `torch.empty`'s time.
@@ -23,6 +23,15 @@ def _strided(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
     return spec.shape, model.stride(), model.dtype
 
 
+class _Memory:
+    """Shows a CPU tensor to NumPy. `Tensor.numpy` would forbid resizing its storage for ever, which FSDP needs to do."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, size = tensor, tensor.element_size()
+        layout = dict(shape=tuple(tensor.shape), strides=tuple(size * stride for stride in tensor.stride()))
+        self.__array_interface__ = dict(version=3, typestr=f"|V{size}", data=(tensor.data_ptr(), False), **layout)
+
+
 class TorchPlace(Place):
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -33,7 +42,11 @@ class TorchPlace(Place):
         return tensor.zero_() if zeroed else tensor
 
     def plain(self, array: torch.Tensor) -> Any:
-        return self.to_host(array)
+        return (
+            np.asarray(_Memory(array)).view(numpy_dtype(name_of(array.dtype)))
+            if array.data_ptr()
+            else self.to_host(array)
+        )
 
     def signature(self, array: torch.Tensor) -> tuple[Any, ...]:
         return array.shape, array.dtype, array.stride()

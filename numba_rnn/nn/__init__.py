@@ -1,9 +1,16 @@
-"""torch layers built on numba_rnn's ops. Each is called as `layer(x, state=None) -> (y, state)`."""
+"""torch layers built on numba_rnn's ops.
+
+Each is called as `layer(x, state=None, *, cu_seqlens=None, lengths=None) -> (y, state)`.
+"""
 
 from .. import _optional
 
 _optional.require("torch", "numba_rnn.nn")
 
+from ._egru import EGRU  # noqa: E402
 from ._mamba import Mamba  # noqa: E402
+from ._min_gru import MinGRU  # noqa: E402
+from ._rnn import MultiHeadRNN  # noqa: E402
+from ._slot_attention import GatedSlotAttention  # noqa: E402
 
-__all__ = ["Mamba"]
+__all__ = ["EGRU", "GatedSlotAttention", "Mamba", "MinGRU", "MultiHeadRNN"]

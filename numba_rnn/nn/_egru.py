@@ -9,6 +9,7 @@ from torch.nn import functional
 from .._interop.checks import as_number
 from .._ops.egru import Outputs, egru
 from ._checks import positive, rate
+from ._layer import Division, Layer
 
 State = tuple[Tensor, Tensor, Tensor]
 
@@ -46,8 +47,62 @@ class EventCell(nn.Module):
     def _run(self, x: Tensor, **keywords: Any) -> tuple[Outputs[Tensor], State]:
         """`x` is (batch, time, input_size)."""
         self.thr.data.clamp_(0, 1)  # with no mark on its version, so that an earlier call can still be differentiated
+        if x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))  # the op then rounds the weights as it uses them
         weight, mask = functional.dropout(self.recurrent_kernel, self.dropout, self.training), None
         if self.training and self.zoneout:
             mask = x.new_empty(*x.shape[:2], self.hidden_size).bernoulli_(1 - self.zoneout)
         arrays = x, self.kernel, weight, self.bias, self.recurrent_bias, self.thr
         return egru(*arrays, zoneout=self.zoneout, zoneout_mask=mask, **keywords)
+
+
+class EGRU(EventCell, Layer):
+    """The event-based GRU. `y` is (batch, time, hidden_size), and mostly 0. The state is `(y, h, trace)`.
+
+    `hidden_size` defaults to `input_size`. In training, `dropout` drops entries of the recurrent weight for a whole
+    call, and `zoneout` holds units at random steps. Each call first clamps the thresholds to [0, 1]. The other
+    arguments are those of `numba_rnn.egru`.
+
+    >>> y, (last_y, h, trace) = EGRU(8, 16)(torch.randn(2, 5, 8))
+    >>> y.shape
+    torch.Size([2, 5, 16])
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int | None = None,
+        *,
+        dropout: float = 0.0,
+        zoneout: float = 0.0,
+        dampening_factor: float = 0.7,
+        pseudo_derivative_support: float = 1.0,
+        max_grad_norm: float | None = None,
+        thr_mean: float = 0.3,
+        weight_initialization_gain: float = 1.0,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        sizes = input_size, input_size if hidden_size is None else hidden_size
+        super().__init__(*sizes, dropout, zoneout, thr_mean, weight_initialization_gain, device, dtype)
+        self.dampening_factor = as_number("dampening_factor", dampening_factor)
+        self.pseudo_derivative_support = as_number("pseudo_derivative_support", pseudo_derivative_support)
+        self.max_grad_norm = None if max_grad_norm is None else as_number("max_grad_norm", max_grad_norm)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Xavier-normal weights, no biases, and thresholds from a beta distribution whose mean is `thr_mean`."""
+        self._reset_weights()
+        self._reset_thresholds()
+
+    def _width(self) -> tuple[str, int]:
+        return "input_size", self.input_size
+
+    def _mix(self, x: Tensor, state: Any, division: Division) -> tuple[Tensor, Any]:
+        surrogate = dict(
+            dampening_factor=self.dampening_factor, pseudo_derivative_support=self.pseudo_derivative_support
+        )
+        outputs, state = self._run(
+            x, max_grad_norm=self.max_grad_norm, initial_state=state, **surrogate, **division.keywords
+        )
+        return outputs.y, state

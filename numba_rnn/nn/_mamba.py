@@ -1,6 +1,7 @@
 """The Mamba block (Gu and Dao, 2023)."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,11 @@ from torch.nn import functional
 from .._interop.checks import Spec, check_choice, check_shape
 from .._ops.selective_scan import selective_scan
 from ._checks import positive
+from ._convolution import causal_convolution
+from ._layer import Division, Layer, precise
 
 
-class Mamba(nn.Module):
+class Mamba(Layer):
     """A Mamba block, with the constructor and the parameter names of mamba-ssm's.
 
         u, z = split(in_proj(x));  u = silu(causal_conv1d(u));  dt, B, C = split(x_proj(u))
@@ -68,9 +71,9 @@ class Mamba(nn.Module):
         self.x_proj = nn.Linear(channels, self.dt_rank + 2 * d_state, False, device, dtype)
         self.dt_proj = nn.Linear(self.dt_rank, channels, True, device, dtype)
         self.out_proj = nn.Linear(channels, d_model, bias, device, dtype)
-        precise = torch.promote_types(self.in_proj.weight.dtype, torch.float32)
-        self.A_log = nn.Parameter(torch.empty(channels, d_state, device=device, dtype=precise))
-        self.D = nn.Parameter(torch.empty(channels, device=device, dtype=precise))
+        wide = torch.promote_types(self.in_proj.weight.dtype, torch.float32)
+        self.A_log = nn.Parameter(torch.empty(channels, d_state, device=device, dtype=wide))
+        self.D = nn.Parameter(torch.empty(channels, device=device, dtype=wide))
         # Training scripts written for mamba-ssm look for these marks.
         vars(self.A_log)["_no_weight_decay"] = vars(self.D)["_no_weight_decay"] = True
         vars(self.dt_proj.bias)["_no_reinit"] = True
@@ -89,31 +92,19 @@ class Mamba(nn.Module):
         self.A_log.copy_(torch.arange(1, self.d_state + 1, device=self.A_log.device, dtype=self.A_log.dtype).log())
         self.D.fill_(1)
 
-    def forward(
-        self, x: Tensor, state: tuple[Tensor | None, Tensor | None] | None = None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        if x.ndim != 3 or x.shape[2] != self.d_model:
-            raise ValueError(f"x has shape {tuple(x.shape)}; expected (batch, time, d_model = {self.d_model})")
+    def _mix(self, x: Tensor, state: Any, division: Division) -> tuple[Tensor, Any]:
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
             raise TypeError(f"state is of type {type(state).__name__}; expected the pair (conv, ssm), or None")
         conv, ssm = state or (None, None)
-        (batch, time, _), memory = x.shape, self.d_conv - 1
-        for name, part, width in (("state[0]", conv, memory), ("state[1]", ssm, self.d_state)):
+        for name, part, width in (("state[0]", conv, self.d_conv - 1), ("state[1]", ssm, self.d_state)):
             if part is not None:
-                check_shape(name, Spec(tuple(part.shape), ""), seqs=batch, channels=self.d_inner, width=width)
+                check_shape(name, Spec(tuple(part.shape), ""), seqs=division.seqs, channels=self.d_inner, width=width)
 
         u, z = self.in_proj(x).chunk(2, dim=-1)
-        earlier = u.new_zeros(batch, memory, self.d_inner) if conv is None else conv.mT.to(u.dtype)
-        window = torch.cat([earlier, u], dim=1)
-        if time:
-            u = functional.silu(self._convolve(window))
+        u, conv = causal_convolution(self.conv1d, u, conv, division)
+        u = functional.silu(u)
         dt, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], dim=-1)
-        A = -self.A_log.to(torch.promote_types(self.A_log.dtype, torch.float32)).exp()
-        delta, bias = functional.linear(dt, self.dt_proj.weight), self.dt_proj.bias
-        y, ssm = selective_scan(u, delta, A, B, C, self.D, z=z, delta_bias=bias, delta_softplus=True, initial_state=ssm)
-        return self.out_proj(y), (window[:, time:].mT.clone(memory_format=torch.contiguous_format), ssm)
-
-    def _convolve(self, window: Tensor) -> Tensor:
-        """`conv1d` over (batch, time, channels). As an image of height 1 it keeps that layout, with no transposes."""
-        image, weight = window.unsqueeze(1).permute(0, 3, 1, 2), self.conv1d.weight.unsqueeze(2)
-        return functional.conv2d(image, weight, self.conv1d.bias, groups=self.d_inner).squeeze(2).mT
+        delta, A = functional.linear(dt, self.dt_proj.weight), -precise(self.A_log).exp()
+        options = dict(z=z, delta_bias=self.dt_proj.bias, delta_softplus=True, initial_state=ssm) | division.keywords
+        y, ssm = selective_scan(u, delta, A, B, C, self.D, **options)
+        return self.out_proj(y), (conv, ssm)

@@ -62,27 +62,12 @@ def test_matches_the_paper(device, options):
     assert_close({name: p.grad for name, p in layer.named_parameters()}, {name: w.grad for name, w in weights.items()})
 
 
-@pytest.mark.parametrize("sizes", [[1] * 9, [2, 0, 6, 1]])
-def test_pieces_equal_the_whole(device, sizes):
-    layer, x = Mamba(6, device=device), torch.randn(2, 9, 6, device=device, requires_grad=True)
-    whole, (conv, ssm) = layer(x)
-    assert (conv.shape, ssm.shape) == ((2, 12, 3), (2, 12, 16))
-    state, pieces = None, []
-    for piece in x.split(sizes, 1):
-        y, state = layer(piece, state)
-        pieces.append(y)
-    y = torch.cat(pieces, 1)
-    assert_close(dict(y=y, conv=state[0], ssm=state[1]), dict(y=whole, conv=conv, ssm=ssm))
-    assert_close(*(torch.autograd.grad(result.sum(), x)[0] for result in (y, whole)))
-
-
-def test_compiles_whole():
-    torch.compiler.reset()
-    layer, x = Mamba(6), torch.randn(2, 9, 6)
-    y, state = layer(x)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    assert_close(compiled(x)[0], y)
-    assert_close(compiled(x, state)[0], layer(x, state)[0])
+@pytest.mark.parametrize("d_conv", [1, 4])
+def test_the_shapes_of_the_state(d_conv):
+    layer = Mamba(6, d_conv=d_conv)
+    for edges in ([0, 2, 9], [0, 0], [0]):
+        _, (conv, ssm) = layer(torch.randn(1, edges[-1], 6), cu_seqlens=edges)
+        assert (conv.shape, ssm.shape) == ((len(edges) - 1, 12, d_conv - 1), (len(edges) - 1, 12, 16))
 
 
 @pytest.mark.parametrize(

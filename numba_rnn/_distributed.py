@@ -1,0 +1,121 @@
+"""A rank's steps act on the state as `h -> decay * h + added`. The ranks exchange that pair, and scan again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from ._interop.checks import as_flag
+from ._interop.places import whereabouts
+from ._ops import scans
+from ._ops import selective_scan as native
+
+
+def linear_scan(
+    a: Tensor,
+    x: Tensor,
+    *,
+    initial_state: Tensor | None = None,
+    reverse: bool = False,
+    group: Any = None,
+    algorithm: str = "auto",
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`numba_rnn.linear_scan`, where rank i of `group` holds the i-th run of steps. Every rank must make the call.
+
+    Returns this rank's outputs, and the final state of the whole sequence. Only the rank that holds the first step
+    reads `initial_state`. Gradients are those of the sum of all ranks' losses, so all must run backward too; an
+    argument that the ranks share gets a part of its gradient on each.
+    """
+    ranks, options = _Ranks(group, reverse, "x", x), dict(reverse=reverse, algorithm=algorithm, backend=backend)
+    start = ranks.own(initial_state)
+    _, added = scans.linear_scan(a, x, initial_state=start, **options)  # type: ignore[arg-type]
+    gates = a.reshape((1,) * (x.ndim - a.ndim) + a.shape)
+    decay = gates.expand(gates.shape[0], x.shape[1], *gates.shape[2:]).to(added.dtype).prod(1)
+    incoming, final_state = _Exchange.apply(ranks, decay.expand_as(added), added)
+    start = incoming if start is None else incoming + start
+    return scans.linear_scan(a, x, initial_state=start, **options)[0], final_state  # type: ignore[arg-type]
+
+
+def selective_scan(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    initial_state: Tensor | None = None,
+    reverse: bool = False,
+    group: Any = None,
+    algorithm: str = "auto",
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`numba_rnn.selective_scan`, with time divided among the ranks as for `linear_scan`."""
+    ranks = _Ranks(group, reverse, "u", u)
+
+    def scan(start: Tensor | None) -> tuple[Tensor, Tensor]:
+        return native.selective_scan(
+            u, delta, A, B, C, D, z=z, delta_bias=delta_bias, delta_softplus=delta_softplus,
+            initial_state=start, reverse=reverse, algorithm=algorithm, backend=backend,
+        )  # fmt: skip
+
+    start = ranks.own(initial_state)
+    _, added = scan(start)
+    dt = delta.to(added.real.dtype) + (0 if delta_bias is None else delta_bias)
+    elapsed = (functional.softplus(dt, threshold=40) if delta_softplus else dt).sum(1)
+    incoming, final_state = _Exchange.apply(ranks, (elapsed[..., None] * A).exp(), added)
+    return scan(incoming if start is None else incoming + start)[0], final_state
+
+
+class _Ranks:
+    """The ranks of a group, in the order of the recurrence."""
+
+    def __init__(self, group: Any, reverse: bool, name: str, tensor: Any) -> None:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is {whereabouts(tensor)}; expected a torch tensor")
+        if not (distributed.is_available() and distributed.is_initialized()):
+            raise RuntimeError("numba_rnn.distributed needs torch.distributed.init_process_group to have been called")
+        self.group, self.reverse = group, as_flag("reverse", reverse)
+        rank, self.count = distributed.get_rank(group), distributed.get_world_size(group)
+        if rank < 0:
+            raise ValueError("group does not hold this process; expected a group that it belongs to")
+        self.place = self.count - 1 - rank if self.reverse else rank
+
+    def own(self, initial_state: Tensor | None) -> Tensor | None:
+        return initial_state if self.place == 0 else None
+
+    def gather(self, *tensors: Tensor) -> list[Tensor]:
+        mine = torch.stack(tensors)
+        gathered = [torch.empty_like(mine) for _ in range(self.count)]
+        distributed.all_gather(gathered, mine, self.group)
+        return gathered[::-1] if self.reverse else gathered
+
+
+class _Exchange(torch.autograd.Function):
+    """From each rank's pair, the state that reaches this rank and the one that leaves the last."""
+
+    @staticmethod
+    def forward(context: Any, ranks: _Ranks, decay: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = ranks.gather(decay, added)
+        states = [torch.zeros_like(added), pairs[0][1].clone()]
+        for other_decay, other_added in pairs[1:]:
+            states.append(other_decay * states[-1] + other_added)
+        context.ranks = ranks
+        context.save_for_backward(states[ranks.place], *(pair[0] for pair in pairs))
+        return states[ranks.place], states[-1]
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, d_incoming: Tensor, d_final_state: Tensor) -> tuple[None, Tensor, Tensor]:
+        ranks, (incoming, *decays) = context.ranks, context.saved_tensors
+        cotangents = ranks.gather(d_incoming, d_final_state)
+        d_outgoing = torch.stack([pair[1] for pair in cotangents]).sum(0)
+        for later in range(ranks.count - 1, ranks.place, -1):
+            d_outgoing = cotangents[later][0] + decays[later].conj() * d_outgoing
+        return None, incoming.conj() * d_outgoing, d_outgoing
