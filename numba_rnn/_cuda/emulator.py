@@ -6,8 +6,9 @@ barrier or a read of unwritten memory shows in the result. A bad index or a dive
 The blocks of a cooperative kernel take turns: each runs until it has to wait for another.
 """
 
-import operator
+import functools
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,8 +17,10 @@ import numpy as np
 from .._interop.columns import host_view
 from .._interop.dtypes import numpy_dtype
 from .._optional import require
+from .emulated_memory import CheckedArray, TracedArray, guarded
 from .language import VECTOR_BYTES, WARP, Array, Index, KernelFactory, SharedArray, SharedMemory, emulation, poisoned
 from .matrix import to_tf32
+from .tracing import SHARED, Access, Trace
 
 greenlet = require("greenlet", 'backend="emulator"')
 
@@ -41,9 +44,10 @@ class Emulator:
         shared_bytes: int = 99 * 1024,
         capability: tuple[int, int] = (8, 0),
         tf32: bool = False,
+        trace: Trace | None = None,
     ) -> None:
         self.multiprocessors, self.shared_bytes = multiprocessors, shared_bytes
-        self.capability, self.tf32 = capability, tf32
+        self.capability, self.tf32, self.trace = capability, tf32, trace
 
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
         return (np.zeros if zeroed else poisoned)(shape, numpy_dtype(dtype))
@@ -67,13 +71,19 @@ class Emulator:
             raise KernelError(f"{name} takes 1 to {kernel.max_warps} warps a block, not {warps}")
         if shared > self.shared_bytes:
             raise KernelError(f"{name} needs {shared} bytes of shared memory, but the card has {self.shared_bytes}")
-        if not kernel.cooperative:
-            for index in range(blocks):
-                Block(index, blocks, warps).run(kernel.function, _guarded(arguments))
-        elif blocks > self.multiprocessors:
+        if kernel.cooperative and blocks > self.multiprocessors:
             raise KernelError(f"{name} needs {blocks} blocks resident, but the card holds {self.multiprocessors}")
+
+        names = kernel.function.__code__.co_varnames if self.trace else ()
+        arguments = tuple(guarded(value, names[i] if i < len(names) else None) for i, value in enumerate(arguments))
+        grid = (Block(index, blocks, warps, self.trace) for index in range(blocks))
+        if kernel.cooperative:
+            _take_turns(list(grid), kernel.function, arguments)
         else:
-            _take_turns([Block(index, blocks, warps) for index in range(blocks)], kernel.function, _guarded(arguments))
+            for block in grid:
+                block.run(kernel.function, arguments)
+        if self.trace:
+            self.trace.launches += 1
 
 
 def _take_turns(blocks: list["Block"], function: Any, arguments: tuple[Any, ...]) -> None:
@@ -92,69 +102,25 @@ def _take_turns(blocks: list["Block"], function: Any, arguments: tuple[Any, ...]
             paused[block] = stopped_at
 
 
-class CheckedArray:
-    """An array that takes only integer indices within its bounds: a negative one does not wrap around."""
-
-    def __init__(self, values: np.ndarray) -> None:
-        self.values, self.shape, self.strides, self.dtype = values, values.shape, values.strides, values.dtype
-        self.ndim, self.size = values.ndim, values.size
-
-    def _checked(self, index: int | Index) -> Index:
-        index = index if isinstance(index, tuple) else (index,)
-        if min(index) < 0 or any(map(operator.ge, index, self.shape)):
-            raise IndexError(f"index {tuple(map(int, index))} is out of bounds for shape {self.shape}")
-        return index
-
-    def __getitem__(self, index: int | Index | slice) -> Any:
-        if isinstance(index, slice):
-            return CheckedArray(self.values[self._checked(index.start)[0] :])
-        item = self.values[self._checked(index)]
-        return CheckedArray(item) if isinstance(item, np.ndarray) else item
-
-    def __setitem__(self, index: int | Index, value: Any) -> None:
-        self.values[self._checked(index)] = value
-
-    def line(self, index: Index, size: int) -> np.ndarray:
-        """`size` values from `index` on along the last axis."""
-        first = self._checked(index)[-1]
-        if first + size > self.shape[-1]:
-            self._checked((*index[:-1], first + size - 1))
-        return self.values[index[:-1]][first : first + size]
-
-    def vector(self, index: Index, size: int) -> np.ndarray:
-        """A `line` that is aligned within the array."""
-        values, total = self.line(index, size), size * self.dtype.itemsize
-        access = min(total, VECTOR_BYTES)
-        if sum(map(operator.mul, map(int, index), self.strides)) % access or total % access:
-            raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to {access} bytes")
-        return values
-
-    def adjacent(self, index: Index, width: int) -> list[Index]:
-        """The indices of the `width` values in memory from `index` on, which must be aligned to their joint size."""
-        itemsize = self.dtype.itemsize
-        start = self.values.ctypes.data + sum(map(operator.mul, map(int, index), self.strides))
-        axes = [axis for axis in range(self.ndim) if self.strides[axis] == itemsize and self.shape[axis] >= width]
-        if not axes or start % (width * itemsize):
-            raise IndexError(f"{width} values at index {index} of shape {self.shape} are not adjacent and aligned")
-        return [tuple(i + w * (axis == axes[0]) for axis, i in enumerate(index)) for w in range(width)]
-
-
-def _guarded(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(map(_guarded, value))
-    return CheckedArray(value) if isinstance(value, np.ndarray) else value
-
-
 # Where a thread waits: the operation, then the code and the instruction of each call on the way to it.
 Meeting: TypeAlias = list[Any]
 
 
-def _describe(meeting: Meeting) -> str:
-    def line(code: Any, instruction: int) -> int:
-        return next(number for start, end, number in code.co_lines() if start <= instruction < end)
+@functools.cache
+def _position(code: Any, instruction: int) -> tuple[int, ...]:
+    """Lines and columns. Python may number one call in two ways, before and after it specialises the bytecode."""
+    return list(code.co_positions())[instruction // 2]
 
-    calls = zip(meeting[1::2], meeting[2::2], strict=True)
-    return f"{meeting[0]} in " + " from ".join(f"{code.co_name} (line {line(code, at)})" for code, at in calls)
+
+def _calls(meeting: Meeting) -> tuple[tuple[Any, tuple[int, ...]], ...]:
+    return tuple((code, _position(code, at)) for code, at in zip(meeting[1::2], meeting[2::2], strict=True))
+
+
+def _state(thread: "Thread") -> str:
+    if thread.waits_at is None:
+        return "has returned"
+    calls = " from ".join(f"{code.co_name} (line {position[0]})" for code, position in _calls(thread.waits_at))
+    return f"waits at {thread.waits_at[0]} in {calls}"
 
 
 class Thread:
@@ -165,15 +131,31 @@ class Thread:
         self.waits_at: Meeting | None = None
         self.offer: Any = None
         self.copies: list[list[tuple[np.ndarray, np.ndarray]]] = [[]]  # groups of those that have yet to arrive
+        if block.trace:
+            self.passed: Counter[str] = Counter()  # meetings of each kind
+            self.visits: Counter[Hashable] = Counter()  # to each access in the source, since the last meeting
+
+    def _path(self, label: str, frame: Any) -> Meeting:
+        path = [label, frame.f_code, frame.f_lasti]
+        while frame.f_code is not self.code and frame.f_back:
+            frame = frame.f_back
+            path += frame.f_code, frame.f_lasti
+        return path
+
+    def record(self, frame: Any, array: str, offset: int, size: int, writes: bool) -> None:
+        site, trace = (writes, _calls(self._path(array, frame))), self.block.trace
+        assert trace
+        self.visits[site] += 1
+        when = self.passed["syncthreads"], self.passed["syncwarp"], (site, self.passed.total(), self.visits[site])
+        who = trace.launches, self.block.blockIdx.x, self.threadIdx.x
+        trace.accesses.append(Access(*who, array, offset, size, writes, frame.f_lineno, *when))
 
     def meet(self, operation: str, offer: Any = None) -> list[Any]:
         """Waits for the other threads of the warp, or of the block, and returns what each lane offered."""
-        frame = sys._getframe(2)
-        meeting = [operation, frame.f_code, frame.f_lasti]
-        while frame.f_code is not self.code and frame.f_back:
-            frame = frame.f_back
-            meeting += frame.f_code, frame.f_lasti
-        self.waits_at, self.offer = meeting, offer
+        self.waits_at, self.offer = self._path(operation, sys._getframe(2)), offer
+        if self.block.trace:
+            self.passed[operation] += 1
+            self.visits.clear()
         return self.greenlet.parent.switch()
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
@@ -195,13 +177,15 @@ class Thread:
 
 
 class Block:
-    def __init__(self, index: int, blocks: int, warps: int) -> None:
+    def __init__(self, index: int, blocks: int, warps: int, trace: Trace | None) -> None:
+        self.trace = trace
         self.blockIdx, self.gridDim, self.blockDim = Dim3(index, 0, 0), Dim3(blocks, 1, 1), Dim3(warps * WARP, 1, 1)
         self.scheduler: Any = None
         self.may_go_on: Callable[[], bool] = lambda: True
         self._order = -1 if index % 2 else 1
         self._memory: dict[SharedMemory, np.ndarray] = {}
         self._shared: dict[SharedArray, list[CheckedArray]] = {}
+        self._declared: dict[Hashable, CheckedArray] = {}
 
     def shared_array(self, array: SharedArray, warp: int) -> CheckedArray:
         warps = self.blockDim.x // WARP if array.memory.per_warp else 1
@@ -212,9 +196,21 @@ class Block:
                 self._memory[array.memory] = poisoned((warps, array.memory.bytes), np.uint8)
             copies = self._memory[array.memory]
             self._shared[array] = [
-                CheckedArray(np.ndarray(array.shape, array.dtype, copy, array.offset)) for copy in copies
+                self._on_chip(np.ndarray(array.shape, array.dtype, copy, array.offset), copies.ctypes.data)
+                for copy in copies
             ]
         return self._shared[array][warp]
+
+    def declared_array(self, site: Hashable, shape: int | Index, dtype: Any) -> CheckedArray:
+        """What `cuda.shared.array` gives at one place in the source."""
+        if site not in self._declared:
+            values = poisoned(shape, dtype)
+            start = sum(-(-each.values.nbytes // VECTOR_BYTES) * VECTOR_BYTES for each in self._declared.values())
+            self._declared[site] = self._on_chip(values, values.ctypes.data - start)
+        return self._declared[site]
+
+    def _on_chip(self, values: np.ndarray, origin: int) -> CheckedArray:
+        return TracedArray(values, SHARED, origin) if self.trace else CheckedArray(values)
 
     def run(self, function: Any, arguments: tuple[Any, ...]) -> None:
         threads = [Thread(self, index, function, arguments) for index in range(self.blockDim.x)]
@@ -238,12 +234,8 @@ class Block:
         """Where all these threads wait; None if all have returned."""
         first = threads[0]
         for other in threads:
-            if other.waits_at != first.waits_at:
-                states = [
-                    f"thread {thread.threadIdx.x} "
-                    + (f"waits at {_describe(thread.waits_at)}" if thread.waits_at else "has returned")
-                    for thread in (first, other)
-                ]
+            if other.waits_at != first.waits_at and _state(other) != _state(first):
+                states = [f"thread {thread.threadIdx.x} {_state(thread)}" for thread in (first, other)]
                 place = f"{first.code.co_name}, block {self.blockIdx.x}"
                 raise KernelError(f"{place}: not all threads reach a barrier: {states[0]}, but {states[1]}")
         return first.waits_at

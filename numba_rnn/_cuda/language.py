@@ -6,6 +6,7 @@ and each primitive runs its Python body. Writing a kernel therefore imports neit
 """
 
 import math
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -52,10 +53,17 @@ class _Local:
         return poisoned(shape, dtype)
 
 
-class _EmulatedCuda:
-    """The part of `numba.cuda` that the kernels use."""
+class _Shared:
+    @staticmethod
+    def array(shape: int | Index, dtype: Any) -> Array:
+        caller = sys._getframe(1)
+        return emulation.thread.block.declared_array((caller.f_code, caller.f_lasti), shape, dtype)
 
-    local = _Local()
+
+class _EmulatedCuda:
+    """The part of `numba.cuda` that the kernels and the notebooks use. Grids have one axis, and all lanes shuffle."""
+
+    local, shared = _Local(), _Shared()
     threadIdx = property(lambda self: emulation.thread.threadIdx)
     blockIdx = property(lambda self: emulation.thread.block.blockIdx)
     blockDim = property(lambda self: emulation.thread.block.blockDim)
@@ -68,6 +76,19 @@ class _EmulatedCuda:
     @staticmethod
     def syncwarp() -> None:
         emulation.thread.meet("syncwarp")
+
+    def grid(self, axes: int) -> int:
+        return self.blockIdx.x * self.blockDim.x + self.threadIdx.x
+
+    def shfl_sync(self, mask: int, value: Number, lane: int) -> Number:
+        return emulation.thread.meet("shuffle", value)[lane % WARP]
+
+    def shfl_up_sync(self, mask: int, value: Number, distance: int) -> Number:
+        lane = self.threadIdx.x % WARP
+        return emulation.thread.meet("shuffle", value)[lane - distance if lane >= distance else lane]
+
+    def shfl_xor_sync(self, mask: int, value: Number, bits: int) -> Number:
+        return emulation.thread.meet("shuffle", value)[self.threadIdx.x % WARP ^ bits]
 
 
 cuda: Any = _EmulatedCuda()
@@ -110,6 +131,7 @@ class Kernel(NamedTuple):
     max_warps: int = 8
     min_blocks: int = 1  # the compiler limits registers so that this many of the largest blocks share a multiprocessor
     cooperative: bool = False  # its blocks wait for each other, so all must be resident: at most one a multiprocessor
+    cached: bool = True  # on disk, which needs its source to be in a file
 
     def shared_bytes(self, warps: int) -> int:
         return self.shared.bytes * (warps if self.shared.per_warp else 1)

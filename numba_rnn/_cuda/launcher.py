@@ -221,14 +221,16 @@ def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arra
 
 def cubin(factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...], capability: tuple[int, int]) -> bytes:
     """Machine code, from the disk cache unless the kernel's package, the primitives or the compiler have changed."""
-    kinds: list[Any] = []
-    flatten(arguments, [], kinds, {})
-    sources = _cache.source_digest(Path(inspect.getfile(factory)).parent, *_COMMON_SOURCES)
-    key = repr((factory.__module__, factory.__name__, variant, kinds, capability, sources, _compiler_versions()))
 
     def build() -> bytes:
         return compiler.assemble(compiler.compile_ptx(factory(variant), arguments, capability), capability).cubin
 
+    if not factory(variant).cached:
+        return build()
+    kinds: list[Any] = []
+    flatten(arguments, [], kinds, {})
+    sources = _cache.source_digest(Path(inspect.getfile(factory)).parent, *_COMMON_SOURCES)
+    key = repr((factory.__module__, factory.__name__, variant, kinds, capability, sources, _compiler_versions()))
     return _cache.fetch(key, build)
 
 

@@ -117,7 +117,7 @@ def store_patch(
     values: Array,
 ) -> None:
     """The reverse of `load_patch`."""
-    for i, line in enumerate(_patch(array, index, direction, min(rows, height), min(columns, width), vector)):
+    for i, line in enumerate(_patch(array, index, direction, min(rows, height), min(columns, width), vector, True)):
         line[:] = values.reshape(-1)[i * width : i * width + len(line)]
 
 
@@ -132,7 +132,7 @@ def copy_async(
     """
     lines = _patch(array, index, direction, min(rows, height), min(columns, width), width)
     for i in range(height):
-        target = shared.vector((i * rows_apart, column), VECTOR_BYTES // shared.dtype.itemsize).view(np.uint8)
+        target = shared.vector((i * rows_apart, column), VECTOR_BYTES // shared.dtype.itemsize, True).view(np.uint8)
         source = lines[i].view(np.uint8).copy() if i < len(lines) else 0
         emulation.thread.copies[-1].append((target, source))
         target[:] = 255
@@ -187,7 +187,7 @@ def read_vector(values: Array, shared: Array, index: Index, size: int) -> None:
 @primitive
 def write_vector(shared: Array, index: Index, size: int, values: Array) -> None:
     """The reverse of `read_vector`."""
-    shared.vector(index, size)[:] = values.reshape(-1)[:size]
+    shared.vector(index, size, True)[:] = values.reshape(-1)[:size]
 
 
 @primitive
@@ -265,7 +265,9 @@ def _vector(array: Array, index: Index, width: int) -> list[Index]:
     return array.adjacent(index, width) if array is not None and width > 1 else [index] * width
 
 
-def _patch(array: Array, index: Index, direction: int, rows: int, columns: int, vector: int) -> list[np.ndarray]:
+def _patch(
+    array: Array, index: Index, direction: int, rows: int, columns: int, vector: int, writes: bool = False
+) -> list[np.ndarray]:
     """The memory of each row that is reached."""
     if array is None or rows <= 0 or columns <= 0:
         return []
@@ -275,7 +277,7 @@ def _patch(array: Array, index: Index, direction: int, rows: int, columns: int, 
     )
     for start in starts:
         _vector(array, start, access)  # for its check of the alignment
-    return [array.line(start, -(-columns // access) * access) for start in starts]
+    return [array.line(start, -(-columns // access) * access, writes) for start in starts]
 
 
 def _moved(index: Index, axis: int, distance: int) -> Index:

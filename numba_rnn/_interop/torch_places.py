@@ -24,7 +24,7 @@ def _strided(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
 class _Memory:
-    """Shows a CPU tensor to NumPy. `Tensor.numpy` would forbid resizing its storage for ever, which FSDP needs to do."""
+    """Shows a CPU tensor to NumPy. `Tensor.numpy` would forbid resizing its storage for ever, as FSDP must."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, size = tensor, tensor.element_size()
