@@ -106,7 +106,7 @@ def test_patches_stop_at_their_edges(launch, dtype, vector):
 
 
 def copying_kernel(transposed):
-    shared = SharedMemory()
+    shared = SharedMemory(per_warp=False)
     rows = shared.array((32, 4), np.uint32)
 
     def copying(halves, found):
@@ -131,7 +131,7 @@ def test_copied_rows_come_back_as_matrices(launch, transposed):
 
 
 def plain_product_kernel(_):
-    shared = SharedMemory()
+    shared = SharedMemory(per_warp=False)
     square = shared.array((8, 8), np.float32)
 
     def plain_product(matrix, result):

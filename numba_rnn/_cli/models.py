@@ -141,19 +141,22 @@ def memory_growth(device: str) -> Record:
         tokens = torch.randint(256, (2, LENGTHS[-1] + 1))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
-    def mebibytes_after(lengths: Any) -> tuple[float, float]:
+    def mebibytes_after(lengths: Any) -> list[float]:
         for length in lengths:
             functional.cross_entropy(model(tokens[:, :length])[0].mT, tokens[:, 1 : length + 1]).backward()
             optimizer.step()
             optimizer.zero_grad()
         gc.collect()
-        return _resident_bytes() / 2**20, torch.cuda.memory_reserved() / 2**20 if device == "cuda" else 0.0
+        on_gpu = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) if device == "cuda" else (0, 0)
+        return [amount / 2**20 for amount in (_resident_bytes(), *on_gpu)]
 
     before, after = mebibytes_after(reversed(LENGTHS)), mebibytes_after(random.Random(0).choices(LENGTHS, k=STEPS))
-    host, on_device = (later - earlier for earlier, later in zip(before, after, strict=True))
-    memories = f"host {host:+.1f} MiB" + (f", device {on_device:+.1f} MiB" if device == "cuda" else "")
+    host, on_device, pool = (later - earlier for earlier, later in zip(before, after, strict=True))
+    memories = f"host {host:+.1f} MiB" + (
+        f", device {on_device:+.1f} MiB, its pool {pool:+.1f}" if device == "cuda" else ""
+    )
     print(f"\nMemory over {STEPS:,} training steps of varying lengths: {memories}", flush=True)
-    return dict(steps=STEPS, host_mib=host, device_mib=on_device)
+    return dict(steps=STEPS, host_mib=host, device_mib=on_device, device_pool_mib=pool)
 
 
 def _resident_bytes() -> int:

@@ -150,7 +150,7 @@ class Gpu:
         return self._scratch[-1][1]
 
     def view(self, array: Array, shape: Index, strides: Index, offset: int = 0) -> Array:
-        data = array.data + offset if offset else array.data
+        data = array.data + offset if offset and array.size else array.data
         return View(data, array.dtype, array.itemsize, math.prod(shape), shape, strides)
 
     def address(self, array: Array) -> int:

@@ -17,7 +17,8 @@ from .cuda_copies import copy
 from .cuda_forward import forward_kernel
 from .cuda_seats import ROWS_AT_ONCE, shapes
 
-LONGEST_SUM = 2**15  # in steps. Tensor cores round their sums towards zero, which shows in much longer ones.
+# The steps that one product sums. Beyond that its rounding shows, and sooner against float32's own accuracy.
+LONGEST_SUM, LONGEST_FLOAT32_SUM = 2**15, 2**13
 
 
 class Operands:
@@ -63,8 +64,9 @@ class Operands:
         )
 
     def sum_over_steps(self, out: Array, left: Array, right: Array) -> None:
-        for first in range(0, self.steps, LONGEST_SUM):
-            tall, wide = (sliced(self.machine, factor, 0, first, first + LONGEST_SUM) for factor in (left, right))
+        longest = LONGEST_FLOAT32_SUM if self.operand == "float32" else LONGEST_SUM
+        for first in range(0, self.steps, longest):
+            tall, wide = (sliced(self.machine, factor, 0, first, first + longest) for factor in (left, right))
             self.machine.multiply(out, permuted(self.machine, tall, 1, 0), wide, self.operand, adds=first > 0)
 
 
