@@ -1,6 +1,6 @@
 """The recurrences of modern sequence models, as GPU kernels written in Python.
 
-Every op takes NumPy, CuPy or torch arrays. The names here and in `numba_rnn.nn` and `numba_rnn.compat` are stable;
+Every op takes NumPy, CuPy or torch arrays. The names here and in `nn`, `compat` and `distributed` are stable;
 modules that start with an underscore are not.
 """
 

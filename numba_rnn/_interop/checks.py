@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .dtypes import REAL, working_type
+
 
 class Spec(NamedTuple):
     """What is known of an array without reading it."""
@@ -28,6 +30,14 @@ def is_time_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
 def check_dtype(name: str, spec: Spec, allowed: Sequence[str], why: str = "") -> None:
     if spec.dtype not in allowed:
         raise TypeError(f"{name} has type {spec.dtype}; expected {_either(allowed)}{why}")
+
+
+def checked_working_type(inputs: Any, allowed: Sequence[str] = REAL) -> str:
+    """That of a named tuple of specs, each of which must have an allowed type or be None."""
+    given = {name: spec for name, spec in zip(inputs._fields, inputs, strict=True) if spec is not None}
+    for name, spec in given.items():
+        check_dtype(name, spec, allowed)
+    return working_type(spec.dtype for spec in given.values())
 
 
 def check_rank(name: str, spec: Spec, *axes: str) -> None:

@@ -24,6 +24,10 @@ def division_of(options: Mapping[str, Any]) -> Arguments:
     return {name: value if name == "reverse" else np.asarray(value) for name, value in options.items()}
 
 
+def seqs_of(batch: int, division: Mapping[str, Any]) -> int:
+    return len(division["cu_seqlens"]) - 1 if "cu_seqlens" in division else batch
+
+
 def torch_peer(name: str) -> Peer:
     """The tensor method of that name, along `axis`."""
     return Peer("torch", "torch", ("cpu", "cuda"), lambda given: (lambda x, axis: getattr(x, name)(axis), given))

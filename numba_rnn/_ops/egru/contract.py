@@ -3,8 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..._cuda.team_plan import padded
-from ..._interop.checks import Spec, check_dtype, check_rank, check_shape
-from ..._interop.dtypes import REAL, working_type
+from ..._interop.checks import Spec, check_rank, check_shape, checked_working_type
 from ..._interop.op import Op
 from ..._interop.sequences import Sequences
 
@@ -64,10 +63,7 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     for name, spec in zip(("y", "h", "trace"), inputs[-3:], strict=True):
         check_shape(f"initial_state's {name}", spec, seqs=sequences.seqs, hidden=hidden)
 
-    given = {name: spec for name, spec in zip(Inputs._fields, inputs, strict=True) if spec is not None}
-    for name, spec in given.items():
-        check_dtype(name, spec, REAL)
-    number = working_type(spec.dtype for spec in given.values())
+    number = checked_working_type(inputs)
     output, state = Spec((batch, time, hidden), inputs.x.dtype), Spec((sequences.seqs, hidden), number)
     return (*[output] * 4, *[state] * 3), (Spec((batch, time, 4 * padded(hidden)), number),)
 

@@ -29,7 +29,7 @@ def arguments(
     **division: Any,
 ) -> Arguments:
     """Random arguments. `activity` is the share of units to fire; `division` is as for the other ops."""
-    rng, seqs = np.random.default_rng(seed), len(division["cu_seqlens"]) - 1 if "cu_seqlens" in division else batch
+    rng, seqs = np.random.default_rng(seed), samples.seqs_of(batch, division)
     made: Arguments = dict(x=samples.normal(rng, (batch, time, inputs), dtype))
     for name, rows in (("kernel", inputs), ("recurrent_kernel", hidden)):
         made[name] = samples.normal(rng, (rows, 3 * hidden), "float32") / math.sqrt(rows or 1)

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..._interop.checks import Spec, check_dtype, check_rank, check_shape
-from ..._interop.dtypes import REAL, working_type
+from ..._interop.checks import Spec, check_rank, check_shape, checked_working_type
 from ..._interop.op import Op
 from ..._interop.sequences import Sequences
 
@@ -49,10 +48,7 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
             f"x has {input_heads} heads and weight has {weight_heads}; expected the smaller count to divide the larger"
         )
     check_shape("initial_state", inputs.initial_state, seqs=sequences.seqs, heads=heads, size=size)
-    given = {name: spec for name, spec in zip(Inputs._fields, inputs, strict=True) if spec is not None}
-    for name, spec in given.items():
-        check_dtype(name, spec, REAL)
-    number = working_type(spec.dtype for spec in given.values())
+    number = checked_working_type(inputs)
     return (Spec((batch, time, heads, size), inputs.x.dtype), Spec((sequences.seqs, heads, size), number)), ()
 
 

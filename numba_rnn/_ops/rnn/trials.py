@@ -31,7 +31,7 @@ def arguments(
     **division: Any,
 ) -> Arguments:
     """Random arguments. `division` is any of `cu_seqlens`, `lengths` and `reverse`."""
-    rng, seqs = np.random.default_rng(seed), len(division["cu_seqlens"]) - 1 if "cu_seqlens" in division else batch
+    rng, seqs = np.random.default_rng(seed), samples.seqs_of(batch, division)
     weight = samples.normal(rng, (weight_heads or heads, size, size), "float32") * (GAIN / math.sqrt(size or 1))
     made: Arguments = dict(x=samples.normal(rng, (batch, time, input_heads or heads, size), dtype))
     made["weight"] = weight.astype(numpy_dtype(dtype))

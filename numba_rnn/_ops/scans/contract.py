@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..._interop.checks import Spec, check_axis, check_dtype
+from ..._interop.checks import Spec, check_axis, check_dtype, checked_working_type
 from ..._interop.columns import Viewer, as_columns, broadcast
 from ..._interop.dtypes import COMPLEX, REAL, name_of, working_type
 from ..._interop.op import Call, Op
@@ -52,13 +52,10 @@ def _linear_extent(inputs: LinearInputs, options: Options) -> tuple[int, int]:
 
 def _linear_layout(inputs: LinearInputs, sequences: Sequences, options: Options) -> tuple[Specs, Specs]:
     a, x, initial_state = inputs
-    given = {name: spec for name, spec in zip(LinearInputs._fields, inputs, strict=True) if spec is not None}
-    for name, spec in given.items():
-        check_dtype(name, spec, REAL + COMPLEX)
+    number = checked_working_type(inputs, REAL + COMPLEX)
     pairs = zip(reversed(a.shape), reversed(x.shape), strict=False)
     if len(a.shape) > len(x.shape) or not all(own == wanted or own == 1 for own, wanted in pairs):
         raise ValueError(f"a has shape {a.shape}; expected one that broadcasts to that of x, {x.shape}")
-    number = working_type(spec.dtype for spec in given.values())
     state = Spec((sequences.seqs, *x.shape[2:]), number)
     if initial_state is not None and initial_state.shape != state.shape:
         raise ValueError(f"initial_state has shape {initial_state.shape}; expected (seqs, ...) = {state.shape}")

@@ -10,7 +10,7 @@ import numba_rnn_reference as reference
 
 from ..._interop.dtypes import numpy_dtype
 from ..._trials.entry import Arguments, Entry, Peer, Recorded, Times, Workload
-from ..._trials.samples import COPY, division_of, normal, torch_peer, with_axis_last
+from ..._trials.samples import COPY, division_of, normal, seqs_of, torch_peer, with_axis_last
 from . import cumsum, linear_scan, logcumsumexp
 
 _ALGORITHMS = ("sequential", "parallel")
@@ -41,7 +41,7 @@ def linear_arguments(
     if time_last:
         made = {name: with_axis_last(array, 1) if array.ndim == len(shape) else array for name, array in made.items()}
     if initial_state:
-        seqs = len(division["cu_seqlens"]) - 1 if "cu_seqlens" in division else shape[0]
+        seqs = seqs_of(shape[0], division)
         made["initial_state"] = normal(rng, (seqs, *shape[2:]), dtype)
     return made | division_of(division)
 

@@ -39,7 +39,7 @@ def arguments(
     """
     rng, real = np.random.default_rng(seed), working_type([dtype])
     number = working_type([dtype, "complex64"]) if complex_A else real
-    seqs = len(division["cu_seqlens"]) - 1 if "cu_seqlens" in division else batch
+    seqs = samples.seqs_of(batch, division)
 
     normal = functools.partial(samples.normal, rng)
 

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..._interop.checks import Spec, check_dtype, check_rank, check_shape
-from ..._interop.dtypes import REAL, working_type
+from ..._interop.checks import Spec, check_rank, check_shape, checked_working_type
 from ..._interop.op import Op
 from ..._interop.sequences import Sequences
 
@@ -70,10 +69,7 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
         if size > most:
             raise ValueError(f"{name} has {size} {axis}; expected at most {most}")
 
-    given = {name: spec for name, spec in zip(Inputs._fields, inputs, strict=True) if spec is not None}
-    for name, spec in given.items():
-        check_dtype(name, spec, REAL)
-    number = working_type(spec.dtype for spec in given.values())
+    number = checked_working_type(inputs)
     o, scores = (
         Spec((batch, time, query_heads, values), inputs.q.dtype),
         Spec((batch, time, query_heads, slots), number),

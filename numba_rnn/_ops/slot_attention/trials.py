@@ -31,7 +31,7 @@ def arguments(
     **division: Any,
 ) -> Arguments:
     """Random arguments, with gates like a fresh layer's. `division` is any of `cu_seqlens`, `lengths` and `reverse`."""
-    rng, seqs = np.random.default_rng(seed), len(division["cu_seqlens"]) - 1 if "cu_seqlens" in division else batch
+    rng, seqs = np.random.default_rng(seed), samples.seqs_of(batch, division)
     values = keys if values is None else values
     sizes = dict(q=(heads * group, keys), k=(heads, keys), v=(heads, values), s=(heads, slots))
     made: Arguments = {name: samples.normal(rng, (batch, time, *size), dtype) for name, size in sizes.items()}
