@@ -135,7 +135,7 @@ def generation(device: str) -> Record:
 
 
 def memory_growth(device: str) -> Record:
-    """Trains one layer of each kind on random lengths, after each length has been seen once."""
+    """Trains one layer of each kind on random lengths, once the caches have seen them and the allocators settled."""
     with torch.device(device):
         model = LanguageModel(32, (getattr(nn, name)(32) for name in nn.__all__))
         tokens = torch.randint(256, (2, LENGTHS[-1] + 1))
@@ -150,7 +150,9 @@ def memory_growth(device: str) -> Record:
         on_gpu = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) if device == "cuda" else (0, 0)
         return [amount / 2**20 for amount in (_resident_bytes(), *on_gpu)]
 
-    before, after = mebibytes_after(reversed(LENGTHS)), mebibytes_after(random.Random(0).choices(LENGTHS, k=STEPS))
+    lengths = random.Random(0)
+    before = mebibytes_after([*reversed(LENGTHS), *lengths.choices(LENGTHS, k=STEPS // 2)])
+    after = mebibytes_after(lengths.choices(LENGTHS, k=STEPS))
     host, on_device, pool = (later - earlier for earlier, later in zip(before, after, strict=True))
     memories = f"host {host:+.1f} MiB" + (
         f", device {on_device:+.1f} MiB, its pool {pool:+.1f}" if device == "cuda" else ""
