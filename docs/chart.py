@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib import pyplot
 
-BASELINES = ("copy", "a * x")  # floors rather than rivals
+BASELINES = ("copy", "torch.mul")  # floors rather than rivals
 
 
 def speed_ups(report: dict[str, Any]) -> dict[str, list[float]]:

@@ -55,6 +55,7 @@ def hugging_face(device: str) -> Record:
         tokens = torch.randint(size.vocabulary, (size.batch, size.length))
     record = dict(version=transformers.__version__) | _agreement(model.eval(), tokens[:2, :64])
     if not record["accurate"]:
+        print("  MISMATCH, so not timed")
         return record
 
     model, length, unpatched = model.to(size.dtype).train(), 2 * size.length, None
@@ -71,17 +72,23 @@ def hugging_face(device: str) -> Record:
 
 @torch.no_grad()
 def _agreement(model: Any, prompt: Tensor) -> Record:
+    """A deep random model amplifies rounding a thousandfold, so the patch is also held against that noise."""
+
     def results() -> tuple[Tensor, Tensor]:
         options = dict(min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
         return model(prompt).logits, model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         expected, expected_tokens = results()
+        nudged = model(inputs_embeds=model.get_input_embeddings()(prompt) * (1 + 2**-23)).logits
         with patch():
             logits, tokens = results()
-    error, same = ((logits - expected).norm() / expected.norm()).item(), tokens.equal(expected_tokens)
+    error, noise = (((each - expected).norm() / expected.norm()).item() for each in (logits, nudged))
+    same = tokens.equal(expected_tokens)
+    print(f"  rounding    a change in the last bit of its input moves the unpatched logits by {noise:.1e}")
     print(f"  in float32  logits differ by {error:.1e}; {NEW_TOKENS} greedy tokens {'agree' if same else 'DIFFER'}")
-    return dict(accurate=error <= LOGITS_LIMIT and same, logits_error=error, same_greedy_tokens=same)
+    accurate = error <= max(LOGITS_LIMIT, 2 * noise) and same
+    return dict(accurate=accurate, logits_error=error, logits_noise=noise, same_greedy_tokens=same)
 
 
 def _training_step(model: Any, tokens: Tensor, patched: bool) -> Record:

@@ -105,7 +105,9 @@ def backward(
         record = Record(call.by_gate(gates, 4), h, output_gate, inputs.thr, inputs.zoneout_mask, inputs.initial_h)
         arrays = record, Outputs(*cotangents), Findings(call.by_gate(d_gates, 4), d_state, shares), space, sequences
         machine.launch(backward_kernel, team, blocks, WARPS, *arrays, 1 - options.zoneout, *options[:2])
-        add_groups(machine, sums, shares, 0, number)
+        by_team = machine.scratch((blocks // space.members, *sums.shape[1:]), number)
+        add_groups(machine, by_team, shares, 0, number)  # in two rounds, since thousands of terms in a row lose digits
+        add_groups(machine, sums, by_team, 0, number)
 
     if gradients.x.size:
         d_x = gradients.x if call.x is inputs.x else call.for_each_step(call.x.shape[2])

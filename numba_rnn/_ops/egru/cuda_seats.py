@@ -24,7 +24,11 @@ def shapes(operand: str) -> tuple[Shape, ...]:
     """Small slabs make a step short. Large ones leave room for more teams, which read less of the state each."""
     if operand in KINDS:
         return Shape(8, 8), Shape(16, 16), Shape(32, 24), Shape(128, 24, groups=8)
-    return Shape(8, 8), Shape(32, 8, groups=2), Shape(64, 8 if operand == "float64" else 24, groups=8)
+    return (
+        Shape(8, 8),
+        Shape(32, 8, groups=2),
+        Shape(64, 8, groups=8) if operand == "float64" else Shape(64, 16, groups=4),
+    )
 
 
 class Seat(NamedTuple):
