@@ -1,5 +1,4 @@
 import functools
-import gc
 
 import pytest
 
@@ -7,12 +6,6 @@ from numba_rnn._cli.system import why_no_gpu
 
 pytest.register_assert_rewrite("helpers")
 obstacle = functools.cache(why_no_gpu)
-
-
-def pytest_collection_finish():
-    """The emulator makes many small objects, and each collection would walk all of torch's and transformers' too."""
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
