@@ -104,10 +104,10 @@ def _meaning(value: Any, capability: Capability) -> Any:
 def _callable(value: Any, capability: Capability) -> Any:
     from numba.cuda.extending import intrinsic
 
-    from . import lowering, matrix_lowering
+    from . import arithmetic_lowering, lowering, matrix_lowering
 
     if isinstance(value, SharedArray):
         return intrinsic(lowering.shared_array(value, _scalar_type(value.dtype)))
     if value.kernel_role == "primitive":
-        return intrinsic(getattr(lowering, value.__name__, None) or getattr(matrix_lowering, value.__name__))
+        return intrinsic((vars(matrix_lowering) | vars(arithmetic_lowering) | vars(lowering))[value.__name__])
     return numba_cuda.load().jit(_rebound(value, capability), device=True, forceinline=True)

@@ -30,7 +30,7 @@ def device_function(function: Function) -> Function:
 
 
 def primitive(twin: Function) -> Function:
-    """Marks the Python twin of the function of the same name in `lowering` or `matrix_lowering`."""
+    """Marks the Python twin of the function of the same name in one of the `lowering` modules."""
     twin.__dict__["kernel_role"] = "primitive"
     return twin
 

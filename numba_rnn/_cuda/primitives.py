@@ -1,4 +1,4 @@
-"""What kernels need beyond plain numba.cuda. The bodies here run in the emulator; `lowering` has the instructions.
+"""What kernels need beyond plain numba.cuda. These bodies run in the emulator; the lowerings have the instructions.
 
 Global arrays are read and written through `load` and `store` and their kin, which convert between the array's type
 and the working type (bfloat16 and float16 included) and take a condition in place of a branch. An array that is
