@@ -8,6 +8,7 @@ from numba_rnn._cpu import primitives as cpu
 from numba_rnn._cuda import activations, primitives
 from numba_rnn._cuda.chunks import Chunk, chunk_in_slot
 from numba_rnn._cuda.emulator import Emulator, KernelError
+from numba_rnn._cuda.lanes import max_over_lanes, sum_over_lanes
 from numba_rnn._cuda.language import Kernel, SharedMemory, cuda
 from numba_rnn._cuda.primitives import (
     ldexp,
@@ -24,6 +25,7 @@ from numba_rnn._cuda.primitives import (
     unpack,
     write_vector,
 )
+from numba_rnn._cuda.sums import groups_kernel
 from numba_rnn._cuda.tiles import SWAP_SHAPE, TILE, Strip, fetch_tile, prefetch_tile, unpack_tile, write_tile
 from numba_rnn._interop.dtypes import COMPLEX, REAL, numpy_dtype
 from numba_rnn._interop.sequences import Sequences
@@ -183,6 +185,29 @@ def test_shuffle_wraps_within_each_warp(launch, dtype):
     source = random(64, dtype)
     _, target = launch(shuffle_kernel, None, source, 0 * source, warps=2)
     assert np.array_equal(target.reshape(2, 32), np.roll(source.reshape(2, 32), -5, 1))
+
+
+def lanes_kernel(levels):
+    def reduce(source, sums, maxima):
+        value = source[cuda.threadIdx.x]
+        sums[cuda.threadIdx.x], maxima[cuda.threadIdx.x] = sum_over_lanes(value, levels), max_over_lanes(value, levels)
+
+    return Kernel(reduce)
+
+
+@pytest.mark.parametrize("levels", [0, 2, 5])
+def test_every_lane_gets_its_group_s_sum_and_maximum(launch, levels):
+    source = np.random.default_rng(0).integers(-99, 99, 64).astype(np.float32)
+    _, sums, maxima = launch(lanes_kernel, levels, source, 0 * source, 0 * source, warps=2)
+    groups = source.reshape(-1, 2**levels)
+    assert np.array_equal(sums, groups.sum(1).repeat(2**levels))
+    assert np.array_equal(maxima, groups.max(1).repeat(2**levels))
+
+
+def test_a_sum_of_many_like_terms_keeps_its_digits(launch):
+    parts = np.broadcast_to(np.linspace(1, 2, 32, dtype=np.float32)[:, None], (1, 1, 1, 32, 4229)).copy()
+    totals, _ = launch(groups_kernel, "float32", 0 * parts[..., 0], parts)
+    np.testing.assert_allclose(totals, parts.sum(-1, float), rtol=3e-6)  # in a row, they are off by 6e-5
 
 
 def map_kernel(name):

@@ -21,6 +21,14 @@ def padded(columns: int, dtype: Any) -> int:
     return -(-columns // panel) * panel
 
 
+def in_panels(matrices: np.ndarray, dtype: Any) -> np.ndarray:
+    """(..., rows, columns) as contiguous (..., panels, rows, a panel's columns), padded with zeros."""
+    *leading, columns = matrices.shape
+    wider, width = np.zeros((*leading, padded(columns, dtype)), dtype), padded(1, dtype)
+    wider[..., :columns] = matrices
+    return wider.reshape(*leading, wider.shape[-1] // width, width).swapaxes(-3, -2).copy()
+
+
 @intrinsic(prefer_literal=True)
 def _add_block(typing: Any, target: Any, left: Any, right: Any, row: Any, column: Any, depth: Any, rows: Any) -> Any:
     if not isinstance(rows, types.IntegerLiteral):

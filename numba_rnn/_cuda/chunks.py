@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from numpy import int32, int64, uint32
 
 from .._interop.sequences import Sequences
-from .language import WARP, Array, cuda, device_function
-from .primitives import load, shuffle
+from .lanes import WARP_LEVELS, max_over_lanes
+from .language import Array, device_function
+from .primitives import load
 
 
 class Chunk(NamedTuple):
@@ -75,10 +76,7 @@ def backwards(chunk: Chunk) -> Chunk:
 
 @device_function
 def longest_in_warp(steps: int) -> int:
-    most: Any = int32(steps)
-    for level in range(5):
-        most = max(most, shuffle(most, (cuda.threadIdx.x & (WARP - 1)) ^ (1 << level)))
-    return most
+    return max_over_lanes(int32(steps), WARP_LEVELS)
 
 
 @device_function

@@ -221,11 +221,12 @@ def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arra
 
 def cubin(factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...], capability: tuple[int, int]) -> bytes:
     """Machine code, from the disk cache unless the kernel's package, the primitives or the compiler have changed."""
+    kernel = factory(variant)
 
     def build() -> bytes:
-        return compiler.assemble(compiler.compile_ptx(factory(variant), arguments, capability), capability).cubin
+        return compiler.assemble(compiler.compile_ptx(kernel, arguments, capability), capability).cubin
 
-    if not factory(variant).cached:
+    if not kernel.cached:
         return build()
     kinds: list[Any] = []
     flatten(arguments, [], kinds, {})

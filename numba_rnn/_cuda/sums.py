@@ -7,6 +7,7 @@ from .primitives import load_run, store, unpack
 
 WARPS = 8
 BATCH = 8  # partial sums that a thread reads at once
+RUN = 64  # partial sums in a subtotal: thousands of like terms, added in a row, lose three digits
 
 
 def groups_kernel(number: str) -> Kernel:
@@ -21,10 +22,13 @@ def groups_kernel(number: str) -> Kernel:
         rest, third = divmod(rest, totals.shape[2])
         first, second = divmod(rest, totals.shape[1])
         total, count = real(0), parts.shape[4]
-        for done in range(0, count, BATCH):
-            unpack(values, load_run(parts, (first, second, third, last, done), 4, 1, count - done, BATCH))
-            for i in range(BATCH):
-                total += values[i]
+        for start in range(0, count, RUN):
+            subtotal = real(0)
+            for done in range(start, min(start + RUN, count), BATCH):
+                unpack(values, load_run(parts, (first, second, third, last, done), 4, 1, count - done, BATCH))
+                for i in range(BATCH):
+                    subtotal += values[i]
+            total += subtotal
         store(totals, (first, second, third, last), total, True)
 
     return Kernel(sum_of_groups, max_warps=WARPS)

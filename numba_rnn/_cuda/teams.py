@@ -16,9 +16,10 @@ import numpy as np
 from numpy import float32, uint32
 
 from .chunks import quotient
+from .lanes import QUAD_LEVELS, sum_over_lanes
 from .language import WARP, Array, Constant, Number, SharedMemory, cuda, device_function, unrolled
 from .matrix import KINDS, QUAD, QUADS, mma, multiply_add, to_tf32
-from .primitives import clear, load_fresh, read_vector, shuffle, signal, store_patch, wait_for, write_vector
+from .primitives import clear, load_fresh, read_vector, signal, store_patch, wait_for, write_vector
 from .team_plan import WARPS, Team, Workspace, per_vector
 
 
@@ -136,8 +137,7 @@ def team_functions(team: Team, width: Constant) -> Functions:
                             value = sums[part // 2, n, part % 2 * 2 + i]
                             partials()[split, top + n * QUADS + 2 * place + i, part * QUADS + quad] = value
                         else:
-                            value = sums[part, n, i] + shuffle(sums[part, n, i], lane ^ 1)
-                            value += shuffle(value, lane ^ 2)
+                            value = sum_over_lanes(sums[part, n, i], QUAD_LEVELS)
                             if place == i % QUAD:
                                 partials()[split, top + n * QUADS + quad, part * QUADS + i] = value
         cuda.syncthreads()

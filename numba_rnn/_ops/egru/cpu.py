@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..._cpu.memory import deliver, source, target
-from ..._cpu.products import padded
+from ..._cpu.products import in_panels
 from ..._cpu.threads import Threads
 from ..._interop.sequences import Sequences
 from .contract import NORM_FLOOR, Inputs, Options
@@ -84,9 +84,7 @@ def backward(
     tasks = Tasks(sequences._replace(reverse=not sequences.reverse), inputs, number, machine)
     (gates, y, h, fired), hidden, shape, real = saved, tasks.hidden, saved[1].shape, np.dtype(number).type
     x, kernel, weight = (source(array, (), number) for array in inputs[:3])
-    wider = np.zeros((padded(hidden, number), 3 * hidden), number)
-    wider[:hidden] = weight
-    panels = wider.reshape(len(wider) // padded(1, number), padded(1, number), 3 * hidden).mT.copy()
+    panels = in_panels(weight.T, number)
 
     timed = [
         source(array, shape, number) for array in (h, fired, _mask(inputs, options, shape, number), *cotangents[:4])

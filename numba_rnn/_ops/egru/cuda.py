@@ -106,7 +106,7 @@ def backward(
         arrays = record, Outputs(*cotangents), Findings(call.by_gate(d_gates, 4), d_state, shares), space, sequences
         machine.launch(backward_kernel, team, blocks, WARPS, *arrays, 1 - options.zoneout, *options[:2])
         by_team = machine.scratch((blocks // space.members, *sums.shape[1:]), number)
-        add_groups(machine, by_team, shares, 0, number)  # in two rounds, since thousands of terms in a row lose digits
+        add_groups(machine, by_team, shares, 0, number)  # a round of its own, so that the teams' threads share the work
         add_groups(machine, sums, by_team, 0, number)
 
     if gradients.x.size:

@@ -4,20 +4,14 @@ import math
 
 from numpy import float64
 
-from ..._cuda.language import WARP, Array, Kernel, Machine, cuda, device_function
-from ..._cuda.primitives import load, load_run, shuffle, store, unpack
+from ..._cuda.lanes import WARP_LEVELS, sum_over_lanes
+from ..._cuda.language import WARP, Array, Kernel, Machine, cuda
+from ..._cuda.primitives import load, load_run, store, unpack
 from ..._cuda.views import sliced
 from .contract import NORM_FLOOR
 
 WARPS, BATCH = 8, 8
 ROWS = 256  # of partial sums, for each array
-
-
-@device_function
-def over_warp(total: float) -> float:
-    for level in range(5):
-        total += shuffle(total, cuda.threadIdx.x ^ (1 << level))
-    return total
 
 
 def squares_kernel(_: None) -> Kernel:
@@ -30,7 +24,8 @@ def squares_kernel(_: None) -> Kernel:
                 unpack(values, load_run(matrix, (row, first), 1, WARPS * WARP, count, BATCH))
                 for i in range(BATCH):
                     total += values[i] * values[i]
-        store(partials, (cuda.blockIdx.x, cuda.threadIdx.x >> 5), over_warp(total), cuda.threadIdx.x % WARP == 0)
+        total = sum_over_lanes(total, WARP_LEVELS)
+        store(partials, (cuda.blockIdx.x, cuda.threadIdx.x >> 5), total, cuda.threadIdx.x % WARP == 0)
 
     return Kernel(sum_of_squares, max_warps=WARPS)
 
@@ -41,7 +36,7 @@ def factor_kernel(_: None) -> Kernel:
         for row in range(cuda.threadIdx.x, partials.shape[0], WARP):
             for warp in range(WARPS):
                 total += load(partials, (row, warp), True)
-        ratio = limit / (math.sqrt(over_warp(total)) + NORM_FLOOR)
+        ratio = limit / (math.sqrt(sum_over_lanes(total, WARP_LEVELS)) + NORM_FLOOR)
         store(factor, (0,), 1.0 if ratio > 1 else ratio, cuda.threadIdx.x == 0)
 
     return Kernel(clipping_factor, max_warps=1)

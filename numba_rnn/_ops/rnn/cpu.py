@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._cpu.memory import deliver, source, target
-from ..._cpu.products import ROWS, padded
+from ..._cpu.products import ROWS, in_panels, padded
 from ..._cpu.threads import Threads
 from ..._interop.sequences import Sequences
 from .contract import Inputs, Loop, Options
@@ -69,11 +69,7 @@ def _run(machine: Threads, loop: Loop, weight: np.ndarray, sequences: Sequences,
     if not loop.finish.size:
         return
     number, (seqs, heads, size) = loop.finish.dtype, loop.finish.shape
-    wider = np.zeros((len(weight), size, padded(size, number)), number)
-    wider[..., :size] = weight
-    panels = wider.reshape(len(weight), size, -1, padded(1, number)).swapaxes(1, 2).copy()
-
-    reverse = sequences.reverse != backward
+    panels, reverse = in_panels(weight, number), sequences.reverse != backward
     spans = sequences._replace(reverse=reverse).spans(1)
     with np.errstate(over="ignore"):
         settings = spans, np.argsort(-spans[:, 2], kind="stable"), -1 if reverse else 1, number.type(limit)

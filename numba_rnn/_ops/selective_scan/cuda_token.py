@@ -1,14 +1,15 @@
 """The kernel for one token, as in generation. It is bound by memory, and reads and writes each state once."""
 
 from ..._cuda.activations import sigmoid, softplus
+from ..._cuda.lanes import QUAD_LEVELS, sum_over_lanes
 from ..._cuda.language import Array, Kernel, cuda
-from ..._cuda.primitives import exp2, load, shuffle, store
+from ..._cuda.primitives import exp2, load, store
 from ..._numerics import LOG2_E
 from .contract import Inputs
 from .cuda_parts import Variant
 
 WARPS = 4
-LANES = 4  # that share a channel
+LANES = 2**QUAD_LEVELS  # that share a channel
 
 
 def token_kernel(variant: Variant) -> Kernel:
@@ -37,10 +38,8 @@ def token_kernel(variant: Variant) -> Kernel:
             h += dt * x * load(B, (row_B, 0, group_B, state), valid)
             store(final_state, (row, channel, state), h, valid)
             out += (load(C, (row_C, 0, group_C, state), valid) * h).real
-        for distance in (1, 2):
-            out += shuffle(out, thread ^ distance)
 
-        out = twice * out + load(D, (channel,), active) * x
+        out = twice * sum_over_lanes(out, QUAD_LEVELS) + load(D, (channel,), active) * x
         if gated:
             gate = real(load(z, (row, 0, channel), active))
             out *= gate * sigmoid(gate)

@@ -5,7 +5,6 @@ logarithms are subtracted, so nothing overflows, and a gate of -100 costs a late
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from numpy import float32
 
@@ -92,12 +91,6 @@ def write_step(array: Array, chunk: Chunk, step: int, head: int, top: int, value
     for i in range(0, RUN, 4):
         index = chunk.row, chunk.origin + chunk.direction * step, head, top + own_column(i)
         store_patch(array, index, 1, chunk.steps - step, array.shape[3] - index[3], 1, 4, 4, values[i:])
-
-
-@device_function
-def over_quad(value: Any) -> Any:
-    value += shuffle(value, cuda.threadIdx.x ^ 1)
-    return value + shuffle(value, cuda.threadIdx.x ^ 2)
 
 
 @device_function

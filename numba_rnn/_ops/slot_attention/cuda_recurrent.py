@@ -7,8 +7,9 @@ import numpy as np
 
 from ..._cuda.chunks import backwards, quotient, whole_sequence
 from ..._cuda.columns import power_above
+from ..._cuda.lanes import sum_over_lanes
 from ..._cuda.language import WARP, Array, Kernel, Machine, cuda, unrolled
-from ..._cuda.primitives import exp, load, load_patch, prefetch, shuffle, store, store_patch, unpack
+from ..._cuda.primitives import exp, load, load_patch, prefetch, store, store_patch, unpack
 from ..._cuda.sums import add_groups
 from ..._cuda.views import in_vectors, permuted
 from ..._interop.sequences import Sequences
@@ -91,8 +92,7 @@ def sweep_kernel(variant: Rows) -> Kernel:
                     value = (state[i] if back else state[i] * decay) + amount * added[step, i]
                     total += value * read[step, i]
                     state[i] = value * decay if back else value
-                for level in range(levels):
-                    total += shuffle(total, cuda.threadIdx.x ^ (1 << level))
+                total = sum_over_lanes(total, levels)
                 valid = (step < left) & (row < rows) & (column == 0)
                 store(out, (batch, time + direction * step, head, row), total if back else total * factor, valid)
         ends = own_columns if leads or back else 0

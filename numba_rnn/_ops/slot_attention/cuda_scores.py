@@ -8,8 +8,9 @@ from typing import NamedTuple
 from numpy import float32
 
 from ..._cuda.chunks import chunk_in_slot, quotient
+from ..._cuda.lanes import QUAD_LEVELS, max_over_lanes, sum_over_lanes
 from ..._cuda.language import Array, Kernel, SharedMemory, cuda, unrolled
-from ..._cuda.primitives import exp, reciprocal, shuffle, store_patch
+from ..._cuda.primitives import exp, reciprocal, store_patch
 from ..._cuda.squares import (
     PITCH,
     SIDE,
@@ -27,7 +28,6 @@ from .cuda_decays import (
     RUN,
     decayed_summer,
     load_slots,
-    over_quad,
     own_column,
     own_run,
     own_step,
@@ -113,8 +113,7 @@ def scores_kernel(variant: Scoring) -> Kernel:
                 for i in range(RUN):
                     values[i] = values[i] if top + own_column(i) < slots else LOWEST
                     largest = max(largest, values[i])
-                for level in range(2):
-                    largest = max(largest, shuffle(largest, cuda.threadIdx.x ^ (1 << level)))
+                largest = max_over_lanes(largest, QUAD_LEVELS)
                 shrink, running[turn, 0] = exp(running[turn, 0] - largest), largest
                 running[turn, 1] *= shrink
                 running[turn, 2] *= shrink
@@ -137,12 +136,12 @@ def scores_kernel(variant: Scoring) -> Kernel:
                 cuda.syncthreads()
             for turn in range(2):
                 step, largest = own_step(turn), running[1, 0] if turn else running[0, 0]
-                inverse = reciprocal(over_quad(running[1, 1] if turn else running[0, 1]))
+                inverse = reciprocal(sum_over_lanes(running[1, 1] if turn else running[0, 1], QUAD_LEVELS))
                 read_step(others, logits, step)
                 for i in range(RUN):
                     values[i] = exp(others[i] - largest) * inverse if top + own_column(i) < slots else float32(0)
                 if backward:
-                    mean = over_quad(running[1, 2] if turn else running[0, 2]) * inverse
+                    mean = sum_over_lanes(running[1, 2] if turn else running[0, 2], QUAD_LEVELS) * inverse
                     read_step(third, results, step)
                     for i in range(RUN):
                         d_score = values[i] * (third[i] - mean)

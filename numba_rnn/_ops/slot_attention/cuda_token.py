@@ -7,8 +7,9 @@ import numpy as np
 
 from ..._cuda.chunks import quotient, whole_sequence
 from ..._cuda.columns import power_above
+from ..._cuda.lanes import WARP_LEVELS, max_over_lanes, sum_over_lanes
 from ..._cuda.language import WARP, Array, Kernel, Machine, SharedMemory, cuda, device_function, unrolled
-from ..._cuda.primitives import clear, exp, load, load_patch, shuffle, store, store_patch, unpack, write_vector
+from ..._cuda.primitives import clear, exp, load, load_patch, store, store_patch, unpack, write_vector
 from ..._cuda.views import in_vectors, permuted
 from ..._interop.sequences import Sequences
 from .contract import Inputs
@@ -82,12 +83,10 @@ def token_kernel(variant: Token) -> Kernel:
         lane, largest, norm = cuda.threadIdx.x & (WARP - 1), row[0], real(0)
         for i in range(lane, count, WARP):
             largest = max(largest, row[i])
-        for level in range(5):
-            largest = max(largest, shuffle(largest, lane ^ (1 << level)))
+        largest = max_over_lanes(largest, WARP_LEVELS)
         for i in range(lane, count, WARP):
             norm += exp(row[i] - largest)
-        for level in range(5):
-            norm += shuffle(norm, lane ^ (1 << level))
+        norm = sum_over_lanes(norm, WARP_LEVELS)
         cuda.syncwarp()
         for i in range(lane, count, WARP):
             row[i] = exp(row[i] - largest) / norm
