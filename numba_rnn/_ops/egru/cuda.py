@@ -17,8 +17,7 @@ from .cuda_copies import copy
 from .cuda_forward import forward_kernel
 from .cuda_seats import ROWS_AT_ONCE, shapes
 
-# The steps that one product sums. Beyond that its rounding shows, and sooner against float32's own accuracy.
-LONGEST_SUM, LONGEST_FLOAT32_SUM = 2**15, 2**13
+LONGEST_SUM = 2**15  # the steps that one product sums; beyond that its rounding shows
 
 
 class Operands:
@@ -64,9 +63,8 @@ class Operands:
         )
 
     def sum_over_steps(self, out: Array, left: Array, right: Array) -> None:
-        longest = LONGEST_FLOAT32_SUM if self.operand == "float32" else LONGEST_SUM
-        for first in range(0, self.steps, longest):
-            tall, wide = (sliced(self.machine, factor, 0, first, first + longest) for factor in (left, right))
+        for first in range(0, self.steps, LONGEST_SUM):
+            tall, wide = (sliced(self.machine, factor, 0, first, first + LONGEST_SUM) for factor in (left, right))
             self.machine.multiply(out, permuted(self.machine, tall, 1, 0), wide, self.operand, adds=first > 0)
 
 
