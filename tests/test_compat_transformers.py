@@ -11,7 +11,8 @@ from helpers import assert_close
 from transformers.models.falcon_mamba import modeling_falcon_mamba
 from transformers.models.mamba import modeling_mamba
 
-from numba_rnn._interop import execute
+from numba_rnn._interop import torch_bridge
+from numba_rnn.compat import _mamba
 from numba_rnn.compat.transformers import patch, unpatch
 
 both_families = pytest.mark.parametrize("family", ["Mamba", "FalconMamba"])
@@ -26,10 +27,10 @@ def restored():
 
 @pytest.fixture
 def lengths_scanned(monkeypatch):
-    seen, forward = [], execute.forward
-    monkeypatch.setattr(
-        execute, "forward", lambda call, *a, **k: (seen.append(call.inputs.u.shape[1]), forward(call, *a, **k))[1]
-    )
+    seen = []
+    for owner, name in [(torch_bridge, "call"), (_mamba, "call_in_place")]:
+        run = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda call, run=run: (seen.append(call.inputs.u.shape[1]), run(call))[1])
     return seen
 
 

@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
-from helpers import LINEAR, SCAN
+import torch
+from helpers import CUMSUM, LINEAR, RNN, SCAN, SLOTS, SOFTMAX, for_entries, to_torch, training_step
 
-from numba_rnn._interop import execute
+from numba_rnn._interop import execute, torch_bridge, torch_places, torch_shortcuts
 from numba_rnn._interop.op import Call
 from numba_rnn._interop.places import GpuPlace, NumPyPlace
 from numba_rnn._ops.scans.contract import LINEAR_SCAN, LinearInputs
@@ -20,9 +22,17 @@ pytest.importorskip("cuda.bindings.driver")
 from numba_rnn._cuda import launcher
 
 
+class Pointer(NamedTuple):
+    ptr: int
+    mem: object
+
+    def __add__(self, offset):
+        return Pointer(self.ptr + offset, self.mem)
+
+
 class View:
     def __init__(self, array, memory):
-        self._array, self.data = array, SimpleNamespace(ptr=array.ctypes.data, mem=memory)
+        self._array, self.data = array, Pointer(array.ctypes.data, memory)
 
     def __getattr__(self, name):
         return getattr(self._array, name)
@@ -129,3 +139,108 @@ def test_new_sizes_load_no_new_kernels(sent):
     for batch, time in [(1, 2), (3, 50), (7, 9)]:
         step(Card(), SCAN.arguments(batch, time, 5, 4, gated=True), "sequential")
     assert sent.loaded == ["forward_kernel", "backward_kernel", "totals_kernel"]
+
+
+class TorchCard(torch_places.TorchGpuPlace):
+    """As `Card`, with CPU tensors. It counts the passes that go the long way."""
+
+    device, stream = 0, Card.stream
+
+    def __init__(self):
+        self._device, self.pool, self.allocated, self.planned = torch.device("cpu"), {}, 0, 0
+
+    def allocate(self, shape, strides, dtype):
+        self.allocated += 1
+        fresh = torch.empty_strided(shape, strides, dtype=dtype).fill_(1)
+        return self.pool.setdefault((self.allocated, shape, strides, dtype), fresh).detach()
+
+    def empty(self, spec, zeroed=False):
+        tensor = self.allocate(*torch_places.strided(spec))
+        return tensor.zero_() if zeroed else tensor
+
+    def plain(self, array):
+        return View(torch_places.TorchPlace.plain(self, array), object())
+
+    def capturing(self):
+        return False
+
+    def tf32(self):
+        self.planned += 1
+        return super().tf32()
+
+
+@pytest.fixture
+def torch_card(monkeypatch, sent):
+    card = TorchCard()
+    monkeypatch.setattr(torch_bridge, "place_of", lambda device: card)
+    monkeypatch.setattr(torch_shortcuts, "empty_on_current_device", card.allocate)
+    monkeypatch.setattr(torch_shortcuts, "current_device", lambda: 0)
+
+    def traffic(function, *arguments):
+        """What `function` launches, and whether all of it took shortcuts."""
+        card.allocated, card.planned, first = 0, 0, len(sent.launches)
+        function(*arguments)
+        return sent.launches[first:], not card.planned
+
+    torch_shortcuts._both_ways.cache_clear()
+    yield traffic
+    torch_shortcuts._both_ways.cache_clear()
+
+
+@for_entries(SCAN, LINEAR, CUMSUM, SOFTMAX, RNN, SLOTS)
+def test_a_shortcut_sends_what_the_long_way_would(torch_card, entry):
+    shape = {SCAN.name: (2, 70, 5, 4), RNN.name: (2, 9, 3, 4), SLOTS.name: (2, 70, 2, 8, 4)}.get(entry.name, (2, 70, 8))
+    first, second = (to_torch(entry.arguments(*shape, seed=seed)) for seed in range(2))
+    with torch.no_grad():
+        inferred = torch_card(lambda: entry.function(**first))[0]
+        assert torch_card(lambda: entry.function(**first)) == (inferred, True)
+
+    def step(arguments):
+        output = entry.function(**arguments)
+        output = output[0] if isinstance(output, tuple) else output
+        torch.autograd.grad(output, arguments[entry.activations[0]], cotangent)
+
+    cotangent = torch.ones(2, 70, 2, 8) if entry is SLOTS else torch.ones_like(first[entry.activations[0]])
+    earlier, _ = torch_card(step, first)
+    launches, short = torch_card(step, second)
+    torch_shortcuts._both_ways.cache_clear()
+    assert short and launches != earlier and torch_card(step, second) == (launches, False)
+
+
+CHANGES = dict(
+    type=lambda given: dict(D=given["D"].double()),
+    strides=lambda given: dict(delta=given["delta"].mT.contiguous().mT),
+    shape=lambda given: dict(B=given["B"][:, :, None]),
+    alignment=lambda given: dict(D=torch.ones(5, requires_grad=True)[1:]),
+    absent=lambda given: dict(D=None, delta_bias=given["D"]),
+    option=lambda given: dict(delta_softplus=True),
+    direction=lambda given: dict(reverse=True),
+    boundaries=lambda given: dict(lengths=[3, 1]),
+)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_another_call_takes_no_shortcut(torch_card, change):
+    given = to_torch(SCAN.arguments(2, 9, 4, 4))
+    torch_card(lambda: SCAN.function(**given))
+    assert not torch_card(lambda: SCAN.function(**given | CHANGES[change](given)))[1]
+    assert torch_card(lambda: SCAN.function(**given))[1]
+
+
+def test_shortcuts_keep_the_checks_and_follow_torch_s_settings(torch_card, request):
+    given = to_torch(SCAN.arguments(2, 9, 4, 4))
+    torch_card(training_step, SCAN, given)
+    with pytest.raises(ValueError, match="D has shape"):
+        SCAN.function(**given | dict(D=given["D"][1:]))
+    with pytest.raises(TypeError, match="D is a NumPy array"):
+        SCAN.function(**given | dict(D=np.ones(4, np.float32)))
+    (gradient,) = torch.autograd.grad(SCAN.function(**given)[0].sum(), given["u"], create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        gradient.sum().backward()
+    with torch.no_grad():
+        assert not SCAN.function(**given)[0].requires_grad
+    y, _ = SCAN.function(**{name: value.detach() for name, value in given.items() if torch.is_tensor(value)})
+    assert not y.requires_grad
+    assert torch_card(training_step, SCAN, given)[1]
+    request.getfixturevalue("tf32")
+    assert not torch_card(training_step, SCAN, given)[1]

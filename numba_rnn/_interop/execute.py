@@ -4,7 +4,7 @@ import functools
 import importlib
 import operator
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from .._cuda.language import VECTOR_BYTES
@@ -13,6 +13,9 @@ from .dtypes import name_of, working_type
 from .op import Call, Op
 from .places import GpuPlace, Place
 from .sequences import Sequences, check_values, describe
+
+# Is shown a GPU pass's results, and the `Replay` of its launches.
+Witness = Callable[[Sequence[Any], Any], None]
 
 
 class Plan(NamedTuple):
@@ -56,7 +59,9 @@ def plan_of(call: Call, place: Place) -> Plan:
     return _recent_plan(call.op, signatures(call, place), call.options)
 
 
-def forward(call: Call, place: Place, save: bool, state: Any = None) -> tuple[list[Any], list[Any]]:
+def forward(
+    call: Call, place: Place, save: bool, state: Any = None, witness: Witness | None = None
+) -> tuple[list[Any], list[Any]]:
     """The outputs, and what backward needs if `save`. With `state`, the last output goes there and is not allocated."""
     plan, padded = plan_of(call, place), call.lengths is not None
     _check_backend(call.backend, place)
@@ -65,24 +70,23 @@ def forward(call: Call, place: Place, save: bool, state: Any = None) -> tuple[li
     if state is not None:
         outputs.append(state)
     saved = [place.empty(spec, padded) if save else None for spec in plan.saved]
-    _run("forward", call, place, plan, boundaries, (outputs, saved), (save, state is None))
+    replay = _run("forward", call, place, plan, boundaries, (outputs, saved), (save, state is None))
+    if witness and replay:
+        witness([*outputs, *saved], replay)
     return outputs, saved
 
 
-def backward(call: Call, place: Place, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+def backward(
+    call: Call, place: Place, saved: Sequence[Any], cotangents: Sequence[Any], witness: Witness | None = None
+) -> list[Any]:
     """The gradient of each input; None for one that was None."""
     plan, padded = plan_of(call, place), call.lengths is not None
     boundaries = all_boundaries(call.cu_seqlens, call.lengths, place, plan.time, check=False)
     gradients = call.op.inputs._make([spec and place.empty(spec, padded) for spec in plan.gradients])
-    _run(
-        "backward",
-        call,
-        place,
-        plan,
-        boundaries,
-        (saved, cotangents, gradients),
-        _signatures(place, *saved, *cotangents),
-    )
+    detail = _signatures(place, *saved, *cotangents)
+    replay = _run("backward", call, place, plan, boundaries, (saved, cotangents, gradients), detail)
+    if witness and replay:
+        witness(gradients, replay)
     return list(gradients)
 
 
@@ -94,13 +98,16 @@ def _run(
     boundaries: Sequence[Any],
     groups: Sequence[Any],
     detail: Hashable,
-) -> None:
-    """Calls a back end on the inputs and `groups` of arrays. `detail` is what the plan leaves open of their layout."""
+) -> Any:
+    """Calls a back end on the inputs and `groups` of arrays. `detail` is what the plan leaves open of their layout.
+
+    Returns the `Replay` of its launches, if there is one.
+    """
     groups = (call.inputs, boundaries, *groups)
     if not isinstance(place, GpuPlace):
         name, machine = _host_back_end(call.backend, place)
         _call_module(name, direction, call, plan, _plain(place, groups), machine)
-        return
+        return None
 
     address = place.address
     addresses = [0 if array is None else address(array) for group in groups for array in group]
@@ -110,7 +117,7 @@ def _run(
     if replay is not None:
         scratch = [place.empty(spec, zeroed) for spec, zeroed in replay.scratch]
         replay.run([*addresses, *map(address, scratch)], place.stream())
-        return
+        return replay
 
     def allocate(spec: Spec, zeroed: bool) -> Any:
         return place.plain(place.empty(spec, zeroed))
@@ -120,7 +127,8 @@ def _run(
         _plain(place, groups),
     )
     _call_module("cuda", direction, call, plan, views, gpu)
-    plan.replays[key] = gpu.replay([view for group in views for view in group])
+    replay = plan.replays[key] = gpu.replay([view for group in views for view in group])
+    return replay
 
 
 def _plain(place: Place, groups: Sequence[Any]) -> list[Any]:

@@ -1,9 +1,11 @@
 """Makes every op differentiable in torch, and registers it with `torch.library` as `numba_rnn::NAME`.
 
 Tracers (torch.compile, export, fake and meta tensors) see the registered op. Ordinary eager calls go round the
-dispatcher, whose cost would be much of a small call's, to the same two functions of `execute`.
+dispatcher, whose cost would be much of a small call's, to the same two functions of `execute`; and when one
+repeats on a GPU, round those too, by a shortcut.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,19 +19,46 @@ from .op import OPS, Call, Op
 from .places import refuse_stranger, whereabouts
 from .sequences import describe
 from .torch_places import TorchPlace, place_of
+from .torch_shortcuts import BothWays, shortcuts_of
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
 
 
 def call(request: Call) -> list[torch.Tensor]:
+    shortcuts = shortcuts_of(request) if _is_repeatable(request) else None
+    if shortcuts and (found := shortcuts.forward.find((*request.inputs, None, None))):
+        shortcut, addresses = found
+        if shortcut.saves:
+            return list(_apply_directly((request, shortcuts, shortcut, addresses), *request.inputs))
+        return shortcut.run(addresses)[: len(request.op.outputs)]
+
     request, ordinary, wants_gradient = _checked(request)
     if not ordinary:
         results = getattr(torch.ops.numba_rnn, request.op.name)(*_flat(request), wants_gradient)
         return results[: len(request.op.outputs)]
     if wants_gradient or forward_ad._current_level >= 0:  # the Function refuses tangents rather than dropping them
-        return list(_Differentiable.apply(request, *request.inputs))
-    return execute.forward(request, place_of(request.inputs[0].device), save=False)[0]
+        return list(_Differentiable.apply((request, shortcuts, None, None), *request.inputs))
+    return _forward(request, shortcuts, save=False)[0]
+
+
+def _is_repeatable(request: Call) -> bool:
+    """Whether only the kinds of its tensors decide what it does. The values of boundaries must be checked each time."""
+    return (
+        not torch.compiler.is_compiling()
+        and request.cu_seqlens is None
+        and request.lengths is None
+        and type(request.inputs[0]) in _ORDINARY
+        and forward_ad._current_level < 0
+        and not _watched()
+    )
+
+
+def _forward(request: Call, shortcuts: BothWays | None, save: bool) -> tuple[list[Any], list[Any]]:
+    place = place_of(request.inputs[0].device)
+    tensors = *request.inputs, None, None
+    witness = functools.partial(shortcuts.forward.add, tensors, place, save) if shortcuts else None
+    return execute.forward(request, place, save, witness=witness)
 
 
 def call_in_place(request: Call) -> list[torch.Tensor]:
@@ -134,15 +163,19 @@ def _remember(context: Any, request: Call, outputs: Sequence[torch.Tensor], save
     context.set_materialize_grads(False)
 
 
-def _gradients(context: Any, cotangents: Sequence[Any], ordinary: bool) -> list[Any]:
-    (op, reverse, options, backend), tensors = context.settings, context.saved_tensors
+def _gradients(
+    context: Any, tensors: Sequence[Any], cotangents: Sequence[Any], ordinary: bool, shortcuts: BothWays | None = None
+) -> list[Any]:
+    op, reverse, options, backend = context.settings
     arrays = len(op.inputs._fields)
     cu_seqlens, lengths, *saved = tensors[arrays:]
     request = Call(op, op.inputs._make(tensors[:arrays]), cu_seqlens, lengths, reverse, options, backend)
     if op.transposed:
         return [None] if cotangents[0] is None else call(request.on(*cotangents))
     if ordinary:
-        return execute.backward(request, place_of(tensors[0].device), saved, cotangents)
+        place, tensors = place_of(tensors[0].device), (*tensors, *cotangents)
+        witness = functools.partial(shortcuts.backward.add, tensors, place, False) if shortcuts else None
+        return execute.backward(request, place, saved, cotangents, witness)
     given = iter(getattr(torch.ops.numba_rnn, f"{op.name}_backward")(*_flat(request), *saved, *cotangents))
     named = zip(op.inputs._fields, request.inputs, strict=True)
     return [None if tensor is None or name in op.constants else next(given) for name, tensor in named]
@@ -150,8 +183,13 @@ def _gradients(context: Any, cotangents: Sequence[Any], ordinary: bool) -> list[
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, request: Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs, saved = execute.forward(request, place_of(inputs[0].device), save=True)
+    def forward(context: Any, way: tuple[Any, ...], *inputs: torch.Tensor) -> tuple[Any, ...]:
+        request, context.shortcuts, shortcut, addresses = way
+        if shortcut:
+            results, count = shortcut.run(addresses), len(request.op.outputs)
+            outputs, saved = results[:count], results[count:]
+        else:
+            outputs, saved = _forward(request, context.shortcuts, save=True)
         _remember(context, request, outputs, saved)
         return tuple(outputs)
 
@@ -159,8 +197,16 @@ class _Differentiable(torch.autograd.Function):
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
         # Under create_graph the registered op runs, so that a second derivative meets its error.
         ordinary = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or _watched())
+        tensors, shortcuts = context.saved_tensors, context.shortcuts
+        if ordinary and shortcuts and (found := shortcuts.backward.find((*tensors, *cotangents))):
+            shortcut, addresses = found
+            return None, *shortcut.run(addresses)
         ordinary = ordinary and all(_is_ordinary(tensor) for tensor in cotangents if tensor is not None)
-        return None, *_gradients(context, cotangents, ordinary)
+        return None, *_gradients(context, tensors, cotangents, ordinary, shortcuts)
+
+
+# Past the Python wrapper, which only serves torch.func. No shortcut is found under that.
+_apply_directly: Any = super(torch.autograd.Function, _Differentiable).apply
 
 
 def _register(op: Op) -> None:
@@ -198,7 +244,7 @@ def _register(op: Op) -> None:
         ctx.mark_non_differentiable(*saved)
 
     def differentiate(context: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        gradients = _gradients(context, cotangents[: len(op.outputs)], ordinary=False)
+        gradients = _gradients(context, context.saved_tensors, cotangents[: len(op.outputs)], ordinary=False)
         return (*gradients, *[None] * (len(context.needs_input_grad) - len(gradients)))
 
     def refuse(context: Any, *cotangents: Any) -> None:

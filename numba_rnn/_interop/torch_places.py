@@ -13,12 +13,14 @@ from .dtypes import name_of, numpy_dtype
 from .places import GpuPlace, Place
 
 # What torch.compile's own code allocates with. It skips argument parsing and dispatch, most of `torch.empty`'s time.
-_empty_on_current_device: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+empty_on_current_device: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+# It reflects every way to set the precision.
+matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 
 
 @functools.lru_cache(maxsize=4096)
-def _strided(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+def strided(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
     model = TorchPlace(torch.device("meta")).empty(spec)
     return spec.shape, model.stride(), model.dtype
 
@@ -55,7 +57,7 @@ class TorchPlace(Place):
         return torch.get_num_threads()
 
     def tf32(self) -> bool:
-        return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"  # it reflects every way to set it
+        return matmul_precision() == "tf32"
 
     def on_host(self, array: torch.Tensor) -> bool:
         return array.is_cpu
@@ -73,9 +75,9 @@ class TorchGpuPlace(TorchPlace, GpuPlace):
         require("ml_dtypes", "Running on a GPU")
 
     def empty(self, spec: Spec, zeroed: bool = False) -> torch.Tensor:
-        if zeroed or _current_device() != self.device:
+        if zeroed or current_device() != self.device:
             return super().empty(spec, zeroed)
-        return _empty_on_current_device(*_strided(spec))
+        return empty_on_current_device(*strided(spec))
 
     def plain(self, array: torch.Tensor) -> Any:
         return self._from_dlpack(to_dlpack(array))  # a capsule, since the __dlpack__ protocol costs seven times more
