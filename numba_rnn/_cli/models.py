@@ -50,6 +50,7 @@ def hugging_face(device: str) -> Record:
         f"\ntransformers {transformers.__version__} MambaForCausalLM, {size.layers} layers of {size.width}", flush=True
     )
     shape: Any = dict(hidden_size=size.width, num_hidden_layers=size.layers, vocab_size=size.vocabulary)
+    torch.manual_seed(0)  # the same weights, whatever ran before
     with torch.device(device):
         model: Any = transformers.MambaForCausalLM(transformers.MambaConfig(**shape))
         tokens = torch.randint(size.vocabulary, (size.batch, size.length))
@@ -72,7 +73,7 @@ def hugging_face(device: str) -> Record:
 
 @torch.no_grad()
 def _agreement(model: Any, prompt: Tensor) -> Record:
-    """A deep random model amplifies rounding a thousandfold, so the patch is also held against that noise."""
+    """A deep random model amplifies rounding a thousandfold, so that noise is shown beside the difference."""
 
     def results() -> tuple[Tensor, Tensor]:
         options = dict(min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
@@ -85,9 +86,10 @@ def _agreement(model: Any, prompt: Tensor) -> Record:
             logits, tokens = results()
     error, noise = (((each - expected).norm() / expected.norm()).item() for each in (logits, nudged))
     same = tokens.equal(expected_tokens)
+    verdict = f"{NEW_TOKENS} greedy tokens {'agree' if same else 'DIFFER'}"
     print(f"  rounding    a change in the last bit of its input moves the unpatched logits by {noise:.1e}")
-    print(f"  in float32  logits differ by {error:.1e}; {NEW_TOKENS} greedy tokens {'agree' if same else 'DIFFER'}")
-    accurate = error <= max(LOGITS_LIMIT, 2 * noise) and same
+    print(f"  in float32  logits differ by {error:.1e}, limit {LOGITS_LIMIT:.0e}; {verdict}")
+    accurate = error <= LOGITS_LIMIT and same
     return dict(accurate=accurate, logits_error=error, logits_noise=noise, same_greedy_tokens=same)
 
 
