@@ -6,6 +6,7 @@ from typing import Any
 
 from ..._cuda.columns import ceil_div
 from ..._cuda.language import WARP, Array, KernelFactory, Machine
+from ..._cuda.views import permuted
 from ..._interop.checks import is_time_last
 from ..._interop.dtypes import real_type
 from ..._interop.sequences import Sequences
@@ -182,8 +183,10 @@ def _carry(
 
     parts = min((1, 2), key=duration)  # halves may share out more evenly
     finer = grid._replace(chunk_steps=grid.chunk_steps // parts)
-    entering = machine.scratch((sequences.slots(grid.chunk_steps), channels, states), variant.number)
-    summaries = machine.scratch((sequences.slots(finer.chunk_steps), channels, states), variant.number)
+    entering, summaries = (  # with channels adjacent in memory, as a warp's lanes are
+        permuted(machine, machine.scratch((sequences.slots(steps), states, channels), variant.number), 0, 2, 1)
+        for steps in (grid.chunk_steps, finer.chunk_steps)
+    )
     elapsed = machine.scratch(summaries.shape[:2], real_type(variant.number))
     kernel = cuda_parallel.adjoint_summary_kernel if adjoint else cuda_parallel.state_summary_kernel
     summary_arguments = (inputs, source, inputs.C if adjoint else inputs.B, summaries, elapsed, skipped_steps)

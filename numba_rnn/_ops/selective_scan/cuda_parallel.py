@@ -131,7 +131,7 @@ def carry_kernel(variant: Variant) -> Kernel:
         """
         item = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
         channels, states = A.shape
-        sequence, channel, state = item // (channels * states), item // states % channels, item % states
+        sequence, state, channel = item // (channels * states), item // channels % states, item % channels
         if sequence >= grid.sequences.seqs:
             return
         rate = number(load(A, (channel, state), True)) * real(LOG2_E)
