@@ -127,7 +127,7 @@ def held_out(printed):
 
 
 def test_demo_beats_a_trigram_model_on_the_default_text(device, capsys):
-    assert main(["demo", "--device", device, "--generate", "20"]) == 0
+    assert main(["demo", "--device", device, "--steps", "200", "--generate", "20"]) == 0
     printed = capsys.readouterr().out
     assert held_out(printed) < 2.5 and "tokens a second" in printed
 

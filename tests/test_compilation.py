@@ -12,7 +12,6 @@ from numba_rnn._cuda import compiler, emulator
 from numba_rnn._trials.accuracy import compare
 
 CARDS = {(7, 5): (40, 64 * 1024), (8, 0): (108, 163 * 1024), (9, 0): (132, 227 * 1024)}
-# The primitives emit the same PTX for 8.0 and 9.0, so `compiled` assembles that of 8.0 for both.
 both_generations = pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
 
@@ -54,10 +53,12 @@ def computes_in_doubles(ptx):
     return ".f64" in re.sub(r"(param ?|reg |cvt\.rn\.f32)\.f64", "", ptx)
 
 
-def compiled(launch, capability):
+def compiled(launch, capability, halves=True):
+    """Assembles for later cards too, where the primitives emit the same: from 8.0 on, or with no half types."""
     factory, variant, _, arguments = launch
     ptx = compiler.compile_ptx(factory(variant), arguments, capability)
-    assert capability != (8, 0) or compiler.assemble(ptx, (9, 0)).cubin.startswith(b"\x7fELF")
+    for later in (card for card in CARDS if card > capability and (capability >= (8, 0) or not halves)):
+        assert compiler.assemble(ptx, later).cubin.startswith(b"\x7fELF")
     return ptx, compiler.assemble(ptx, capability)
 
 
@@ -85,19 +86,17 @@ def test_single_precision_kernels_hold_no_doubles_and_no_local_arrays(launches, 
 
 
 @needs_compiler
-@both_generations
 @pytest.mark.parametrize(
     ("states", "options"),
     [(1024, dict(dtype="float64")), (3, dict(complex_A=True, gated=True))],
     ids=["wide", "complex"],
 )
-def test_other_kernels_compile(launches, capability, states, options):
-    for launch in launches(SCAN.arguments(1, 70, 2, states, **options), capability, algorithm="parallel"):
-        assert compiled(launch, capability)[1].cubin.startswith(b"\x7fELF")
+def test_other_kernels_compile(launches, states, options):
+    for launch in launches(SCAN.arguments(1, 70, 2, states, **options), (7, 5), algorithm="parallel"):
+        assert compiled(launch, (7, 5), halves=False)[1].cubin.startswith(b"\x7fELF")
 
 
 @needs_compiler
-@both_generations
 @pytest.mark.parametrize(
     ("entry", "shape", "options"),
     [
@@ -110,14 +109,15 @@ def test_other_kernels_compile(launches, capability, states, options):
     ],
     ids=["cumsum", "logcumsumexp", "linear", "complex", "softmax", "split-softmax"],
 )
-def test_scans_and_softmax_compile(launches, capability, entry, shape, options):
-    forced = dict(algorithm="parallel") if entry.algorithms else {}
-    every = launches(entry.arguments(*shape, **options), capability, op=entry.function, **forced)
-    assert len(every) >= (2 if shape == (5, 72) else 4)
-    for launch in every[:2] if entry is CUMSUM else every:
-        ptx, binary = compiled(launch, capability)
-        assert binary.cubin.startswith(b"\x7fELF") and ".local" not in ptx
-        assert (".f64" in ptx) == (options.get("dtype") == "complex128")
+def test_scans_and_softmax_compile(launches, entry, shape, options):
+    forced, halves = dict(algorithm="parallel") if entry.algorithms else {}, "16" in options.get("dtype", "")
+    for capability in [(7, 5), (8, 0)] if halves else [(7, 5)]:
+        every = launches(entry.arguments(*shape, **options), capability, op=entry.function, **forced)
+        assert len(every) >= (2 if shape == (5, 72) else 4)
+        for launch in every[:2] if entry is CUMSUM else every:
+            ptx, binary = compiled(launch, capability, halves)
+            assert binary.cubin.startswith(b"\x7fELF") and ".local" not in ptx
+            assert (".f64" in ptx) == (options.get("dtype") == "complex128")
 
 
 @needs_compiler

@@ -23,30 +23,41 @@ class CheckedArray:
             raise IndexError(f"index {tuple(map(int, index))} is out of bounds for shape {self.shape}")
         return index
 
+    def _at(self, index: int | Index) -> Any:
+        """`values[_checked(index)]`, but faster: NumPy checks the upper bounds."""
+        try:
+            if (min(index) if isinstance(index, tuple) else index) >= 0:
+                return self.values[index]
+        except IndexError:
+            pass
+        return self.values[self._checked(index)]
+
     def _part(self, values: np.ndarray) -> "CheckedArray":
         return CheckedArray(values)
 
     def __getitem__(self, index: int | Index | slice) -> Any:
         if isinstance(index, slice):
             return self._part(self.values[self._checked(index.start)[0] :])
-        item = self.values[self._checked(index)]
-        return self._part(item) if isinstance(item, np.ndarray) else item
+        item = self._at(index)
+        return self._part(item) if type(item) is np.ndarray else item
 
     def __setitem__(self, index: int | Index, value: Any) -> None:
         self.values[self._checked(index)] = value
 
     def line(self, index: Index, size: int, writes: bool = False) -> np.ndarray:
         """`size` values from `index` on along the last axis."""
-        first = self._checked(index)[-1]
+        self._at(index)
+        first = int(index[-1])
         if first + size > self.shape[-1]:
             self._checked((*index[:-1], first + size - 1))
         return self.values[index[:-1]][first : first + size]
 
     def vector(self, index: Index, size: int, writes: bool = False) -> np.ndarray:
         """A `line` that is aligned within the array."""
+        index = tuple(map(operator.index, index))
         values, total = self.line(index, size, writes), size * self.dtype.itemsize
         access = min(total, VECTOR_BYTES)
-        if sum(map(operator.mul, map(int, index), self.strides)) % access or total % access:
+        if sum(map(operator.mul, index, self.strides)) % access or total % access:
             raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to {access} bytes")
         return values
 

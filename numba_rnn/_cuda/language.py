@@ -5,6 +5,7 @@ in it to `numba.cuda` and to PTX instructions. The emulator calls it as it is, a
 and each primitive runs its Python body. Writing a kernel therefore imports neither numba-cuda nor greenlet.
 """
 
+import functools
 import math
 import sys
 import threading
@@ -50,7 +51,7 @@ emulation = _Emulation()
 class _Local:
     @staticmethod
     def array(shape: int | Index, dtype: Any) -> np.ndarray:
-        return poisoned(shape, dtype)
+        return _poisoned_once(shape, dtype).copy()
 
 
 class _Shared:
@@ -99,6 +100,9 @@ def poisoned(shape: int | Index, dtype: Any) -> np.ndarray:
     array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8).fill(255)
     return array
+
+
+_poisoned_once = functools.lru_cache(maxsize=256)(poisoned)
 
 
 class SharedArray:
