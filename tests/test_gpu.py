@@ -181,3 +181,12 @@ def test_repeated_shapes_follow_their_own_arrays(algorithm, first_call_aliased):
         assert_close(nr.selective_scan(**arrays, algorithm=algorithm)[0].get(), expected)
         assert_close(nr.selective_scan(**tensors, algorithm=algorithm)[0].numpy(force=True), expected)
         assert_passes(compare(SCAN, arguments, "cuda", algorithm=algorithm))
+
+
+def test_a_repeated_step_takes_shortcuts_to_the_same_bits(monkeypatch):
+    first, second = (to_torch(SCAN.arguments(3, 41, 7, 4, **FULL, seed=seed), "cuda") for seed in range(2))
+    expected = training_step(SCAN, second)
+    training_step(SCAN, first)
+    monkeypatch.delattr(execute, "forward")
+    monkeypatch.delattr(execute, "backward")
+    assert same_bits(training_step(SCAN, second), expected)
