@@ -1,6 +1,5 @@
 """The disk cache of compiled code."""
 
-import functools
 import hashlib
 import os
 import tempfile
@@ -14,16 +13,6 @@ _CHECKSUM_BYTES = 32
 def directory() -> Path:
     chosen = os.environ.get("NUMBA_RNN_CACHE_DIR")
     return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "numba_rnn")
-
-
-@functools.cache
-def source_digest(*paths: Path) -> str:
-    """A digest of some source files, and of those directly inside some folders."""
-    digest = hashlib.sha256()
-    for path in paths:
-        for file in sorted(path.glob("*.py")) if path.is_dir() else [path]:
-            digest.update(file.read_bytes())
-    return digest.hexdigest()
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:

@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from helpers import run_python
 
 import numba_rnn
 from numba_rnn import _cache
+from numba_rnn._digests import reach_digest
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +43,7 @@ def test_a_cache_that_cannot_be_written_warns(folder):
 def test_processes_share_the_cache(folder):
     code = """
 from numba_rnn import _cache
+from numba_rnn._digests import reach_digest
 for i in range(100):
     assert _cache.fetch(str(i), lambda: bytes([i]) * 200_000) == bytes([i]) * 200_000
 """
@@ -51,17 +54,21 @@ for i in range(100):
 
 @pytest.fixture
 def in_a_copy(tmp_path):
-    """Runs code on a copy of the package, after an optional edit to one of its files."""
-    package = shutil.copytree(
-        Path(numba_rnn.__file__).parent, tmp_path / "numba_rnn", ignore=lambda *_: ["__pycache__"]
-    )
+    """Runs code on a zip archive of the package, after an optional edit to one of its files."""
+    source = Path(numba_rnn.__file__).parent
+    package = shutil.copytree(source, tmp_path / "copy" / "numba_rnn", ignore=lambda *_: ["__pycache__"])
+    archive = tmp_path / "package.zip"
 
     def run(code, file=None, old="", new=""):
         if file:
             source = (package / file).read_text()
             assert old in source
             (package / file).write_text(source.replace(old, new))
-        result = run_python(code, cwd=tmp_path, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"})
+        if file or not archive.exists():
+            shutil.make_archive(archive.with_suffix(""), "zip", package.parent)
+        code = f"import numba_rnn; assert 'package.zip' in numba_rnn.__file__\n{code}"
+        environment = os.environ | {"PYTHONPATH": str(archive), "XDG_CACHE_HOME": str(tmp_path)}
+        result = run_python(code, cwd=tmp_path, env=environment)
         assert result.returncode == 0, result.stderr
         return result.stdout.split()
 
@@ -89,6 +96,8 @@ print(hashlib.sha256(cubin).hexdigest(), "numba.cuda" in sys.modules)
     assert in_a_copy(code) == [first, "False"]
     changed, compiled = in_a_copy(code, "_cuda/emitter.py", "ex2.approx.ftz.f32", "lg2.approx.ftz.f32")
     assert changed != first and compiled == "True"
+    assert in_a_copy(code, "_cuda/lanes.py", "max(value, ", "min(value, ") == [changed, "False"]  # it is not reached
+    assert in_a_copy(code, "_cuda/lanes.py", "value += ", "value -= ")[0] != changed
 
 
 def test_a_changed_primitive_recompiles_cpu_kernels(in_a_copy):
@@ -102,3 +111,15 @@ print(y[0, 1, 0], len(forward_kernel("float32", False, False).stats.cache_hits))
     assert in_a_copy(code) == ["2.0", "0"]
     assert in_a_copy(code) == ["2.0", "1"]
     assert in_a_copy(code, "_numerics.py", "EXP2_SERIES = (1.0,", "EXP2_SERIES = (3.0,") == ["4.0", "0"]
+
+
+def test_a_digest_follows_calls_into_any_module_and_needs_no_file():
+    def digest(factor=2, limit=1, unused=0):
+        helpers, scope = types.ModuleType("helpers"), {}
+        exec(f"FACTOR, UNUSED = {factor}, {unused}\ndef scaled(x): return FACTOR * x", vars(helpers))
+        scope["helpers"] = helpers
+        exec("def make(limit):\n def kernel(x): return min(helpers.scaled(x), limit)\n return kernel", scope)
+        return reach_digest(scope["make"](limit))
+
+    assert digest() == digest(unused=1)
+    assert len({digest(), digest(factor=3), digest(factor=2.0), digest(limit=2)}) == 4

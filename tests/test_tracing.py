@@ -66,7 +66,7 @@ def test_numba_s_own_shuffles(launch):
         y[0, lane], y[1, lane] = cuda.shfl_up_sync(0xFFFFFFFF, lane, 3), cuda.shfl_xor_sync(0xFFFFFFFF, lane, 5)
         y[2, lane] = cuda.shfl_sync(0xFFFFFFFF, lane, 7)
 
-    [y], lanes = launch(lambda _: Kernel(shuffles, cached=False), None, np.zeros((3, 32), np.int32)), np.arange(32)
+    [y], lanes = launch(lambda _: Kernel(shuffles), None, np.zeros((3, 32), np.int32)), np.arange(32)
     assert np.array_equal(y, [np.where(lanes < 3, lanes, lanes - 3), lanes ^ 5, [7] * 32])
 
 

@@ -21,7 +21,7 @@ HARDWARE = system.gpus()[0] if GPU else PROCESSOR
 
 
 def _factory(function: Callable[..., None]) -> Kernel:
-    return Kernel(function, max_warps=32, cached=False)
+    return Kernel(function, max_warps=32)
 
 
 def on_device(array: np.ndarray) -> Any:

@@ -2,20 +2,17 @@
 
 import contextlib
 import hashlib
-import inspect
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from numba import types
 
-from .._cache import source_digest
+from .._digests import reach_digest, source_digest
 
 # Sums may be reordered, so that they vectorise, but infinities and NaN keep their meaning.
 OPTIONS: dict[str, Any] = dict(error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
-_COMMON_SOURCES = (Path(__file__).parent, Path(__file__).parents[1] / "_numerics.py")
 
 allocating_helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 # With no reference counts: a view of an array that the threads share would otherwise cost two contended atomics.
@@ -34,7 +31,8 @@ def compile_kernel(
     """A kernel for `Threads.run`, whose parameters after the range of tasks have the given types."""
     # numba names its cache files after the function, and watches only the function's own file. A name of their own
     # keeps processes that compile different variants apart, and makes a changed helper count.
-    sources = source_digest(Path(inspect.getfile(function)).parent, *_COMMON_SOURCES)
+    # The primitives' overloads are not reached by name, so their source counts too.
+    sources = reach_digest(function), source_digest(f"{__package__}.primitives")
     function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr((variant, sources)).encode()).hexdigest()[:16]}"
     kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, _nrt=allocates, **OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # nowhere to write

@@ -9,15 +9,14 @@ import array
 import contextlib
 import functools
 import importlib.metadata
-import inspect
 import math
 import struct
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _cache
+from .._digests import reach_digest, source_digest
 from .._interop.checks import Spec
 from .._optional import require
 from . import compiler
@@ -27,7 +26,6 @@ from .language import WARP, Array, Index, Kernel, KernelFactory
 driver = require("cuda.bindings.driver", 'backend="cuda"')
 
 OLDEST_CAPABILITY = (7, 5)
-_COMMON_SOURCES = (Path(__file__).parent, Path(__file__).parents[1] / "_numerics.py")
 _HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of that, "end"; and the size
 _ALREADY_CURRENT = contextlib.nullcontext()
 # cuBLAS divides a deep product among blocks only if it has room for their partial sums.
@@ -220,18 +218,16 @@ def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arra
 
 
 def cubin(factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...], capability: tuple[int, int]) -> bytes:
-    """Machine code, from the disk cache unless the kernel's package, the primitives or the compiler have changed."""
+    """Machine code, from the disk cache unless something that the kernel reaches, or the compiler, has changed."""
     kernel = factory(variant)
 
     def build() -> bytes:
         return compiler.assemble(compiler.compile_ptx(kernel, arguments, capability), capability).cubin
 
-    if not kernel.cached:
-        return build()
     kinds: list[Any] = []
     flatten(arguments, [], kinds, {})
-    sources = _cache.source_digest(Path(inspect.getfile(factory)).parent, *_COMMON_SOURCES)
-    key = repr((factory.__module__, factory.__name__, variant, kinds, capability, sources, _compiler_versions()))
+    code = reach_digest(kernel), source_digest(compiler.__name__)
+    key = repr((code, kinds, capability, _compiler_versions()))
     return _cache.fetch(key, build)
 
 
