@@ -41,18 +41,19 @@ def small_workload(monkeypatch, device):
     monkeypatch.setattr(measure, "RUNS", 2)
 
 
-@pytest.fixture
-def faulty_cpu(monkeypatch):
+@pytest.fixture(params=["output", "state"])
+def faulty_cpu(request, monkeypatch):
     def forward(inputs, sequences, options, outputs, *rest, right=cpu.forward):
         right(inputs, sequences, options, outputs, *rest)
-        outputs[0][0, 0, 0] += 5
+        outputs[request.param == "state"][0, 0, 0] += 5
 
     monkeypatch.setattr(cpu, "forward", forward)
+    return request.param
 
 
 def test_a_mismatch_fails_check_and_bench(small_workload, faulty_cpu, device, capsys):
     assert main(["check"]) == 1
-    assert re.search(r"cpu +auto +MISMATCH +worst is output", capsys.readouterr().out)
+    assert re.search(rf"cpu +auto +MISMATCH +worst is {faulty_cpu}", capsys.readouterr().out)
     assert main(["bench", "selective_scan", "--device", device]) == 1
     printed = capsys.readouterr().out
     assert "MISMATCH, so not timed" in printed and "torch, lean" not in printed

@@ -124,7 +124,7 @@ def test_the_reference_agrees_with_autograd_through_the_surrogate():
     d_outputs, d_state = (
         mapped(lambda value: random_like(value, rng), each) for each in (outputs, arguments["initial_state"])
     )
-    y, h, fired, trace = found = EGRU.oracle(**tensors)
+    y, h, fired, trace = found = EGRU.oracle(**tensors)[0]
     torch.autograd.backward([*found, y[:, -1], h[:, -1], trace[:, -1]], mapped(torch.tensor, (*d_outputs, *d_state)))
     assert 0.1 < fired.mean() < 0.9
 

@@ -97,7 +97,7 @@ def _run_workload(
             _recall_peer(record, workload)
 
 
-def _measure(record: Record, operand: str, trial: Trial, expected: list[torch.Tensor], floor: float) -> bool:
+def _measure(record: Record, operand: str, trial: Trial, expected: Record, floor: float) -> bool:
     """Times the trial if it is accurate, and says whether it was."""
     found = trial.accuracy(expected, operand)
     error = found.error if math.isfinite(found.error) else None

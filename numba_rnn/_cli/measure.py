@@ -13,7 +13,18 @@ import numpy as np
 import torch
 
 from .._interop.dtypes import name_of
-from .._trials.accuracy import Deviation, by_name, deviation, flat, mapped, number_of, replaced, ties, worst
+from .._trials.accuracy import (
+    Deviation,
+    by_name,
+    deviation,
+    flat,
+    gradients_by_name,
+    mapped,
+    number_of,
+    replaced,
+    ties,
+    worst,
+)
 from .._trials.entry import Arguments, Entry, Times, Workload
 
 RUNS = 15
@@ -111,8 +122,15 @@ class Trial:
     def forward_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self._leaves, *self.outputs().values()))
 
-    def oracle(self, entry: Entry, operand: str) -> list[torch.Tensor]:
-        """The output and the gradients in float64.
+    def results(self) -> Arguments:
+        """By name: the outputs and the final state, and the gradients."""
+        result = self.function(**self.arguments)
+        gradients = torch.autograd.grad(_first(result), self._leaves, self.cotangent)
+        named = by_name(result) | gradients_by_name(dict(zip(self.inputs, gradients, strict=True)))
+        return mapped(torch.Tensor.detach, named)
+
+    def oracle(self, entry: Entry, operand: str) -> Arguments:
+        """The `results` in float64.
 
         They come from the reference; at a GPU's sizes from the CPU back end; or from the entry's own oracle. The tests
         tie the last two to the reference.
@@ -120,21 +138,22 @@ class Trial:
         if entry.oracle:
             keywords = ties(entry, self.outputs(), number_of(self.arguments), operand)
             plain = Trial(functools.partial(entry.oracle, **keywords), self.arguments)
-            return [t.detach() for t in plain.changed(lambda _, t: t.double(), self.cotangent.double()).with_backward()]
+            return plain.changed(lambda _, t: t.double(), self.cotangent.double()).results()
         doubles = {name: tensor.detach().double().cpu().requires_grad_() for name, tensor in self.inputs.items()}
         arguments = replaced(self.arguments, doubles) | dict(backend="cpu" if self.on_gpu else "reference")
-        return [t.detach() for t in Trial(self.function, arguments, self.cotangent.double().cpu()).with_backward()]
+        return Trial(self.function, arguments, self.cotangent.double().cpu()).results()
 
-    def accuracy(self, expected: list[torch.Tensor], operand: str) -> Deviation:
-        """The worst of the output, with and without gradients, and the gradients."""
+    def accuracy(self, expected: Arguments, operand: str) -> Deviation:
+        """The worst of the outputs and the final state, with and without gradients, and of the gradients."""
         for _ in range(2):  # the second call takes the same way as the timed ones
-            with torch.no_grad():
-                inferred = self.forward()
-            found = inferred, *self.with_backward()
-        names, number = ("output under no_grad", "output", *(f"d_{n}" for n in self.inputs)), number_of(self.arguments)
-        triples = zip(names, found, (expected[0], *expected), strict=True)
+            ways = {"": self.results(), " under no_grad": self.outputs()}
+        number = number_of(self.arguments)
         return worst(
-            [deviation(name, ours.detach(), theirs.to(ours.device), number, operand) for name, ours, theirs in triples]
+            [
+                deviation(name + way, ours, expected[name].to(ours.device), number, operand)
+                for way, found in ways.items()
+                for name, ours in found.items()
+            ]
         )
 
     def changed(self, change: Callable[[str, torch.Tensor], torch.Tensor], cotangent: Any = None) -> "Trial":

@@ -3,6 +3,9 @@
 A tensor passes if `|actual - expected| / |expected|`, in the 2-norm, is at most the epsilon of its own type plus 256
 epsilons of the working type. `expected` is computed in float64 from the same, already rounded, inputs. An op with
 matrix products may round their operands to its first argument's type, so the rule takes that type if it is coarser.
+
+A norm hides a few wrong values among millions. So each value must also be within 16 times that limit, relative to the
+largest of its own size, the root mean square of its row (the last axis), and that of the tensor.
 """
 
 import math
@@ -18,18 +21,27 @@ from .._optional import require
 from .entry import Arguments, Entry
 
 _EPSILON = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "tf32": 2.0**-10, "float32": 2.0**-23, "float64": 2.0**-52}
+_LOCAL_ALLOWANCE = 16
 
 
 class Deviation(NamedTuple):
     tensor: str
     error: float
     limit: float
+    local_error: float = 0.0  # of the worst value
+
+    @property
+    def share(self) -> float:
+        """Of the nearer of the two limits."""
+        return max(self.error, self.local_error / _LOCAL_ALLOWANCE) / self.limit
 
     @property
     def passes(self) -> bool:
-        return self.error <= self.limit
+        return self.share <= 1
 
     def __str__(self) -> str:
+        if self.local_error / _LOCAL_ALLOWANCE > self.error:
+            return f"{self.tensor}: one value's error {self.local_error:.1e}, limit {_LOCAL_ALLOWANCE * self.limit:.1e}"
         return f"{self.tensor}: error {self.error:.1e}, limit {self.limit:.1e}"
 
 
@@ -38,13 +50,24 @@ def deviation(name: str, actual: Any, expected: Any, number: str, operand: str =
     limit = max(_EPSILON[real_type(name_of(actual.dtype))], _EPSILON[operand]) + 256 * _EPSILON[real_type(number)]
     if actual.shape != expected.shape:
         return Deviation(name, math.inf, limit)
-    distance, size = (math.sqrt((abs(values) ** 2).sum()) for values in (actual - expected, expected))
-    error = distance / size if size else math.inf if distance else 0.0
-    return Deviation(name, math.inf if math.isnan(error) else error, limit)
+    errors = abs(actual - expected)
+    sizes = abs(expected)
+    distance, size = (math.sqrt((values**2).sum()) for values in (errors, sizes))
+    if not distance:
+        return Deviation(name, 0.0, limit)
+    if not size or math.isnan(distance / size):
+        return Deviation(name, math.inf, limit)
+    return Deviation(name, distance / size, limit, _local_error(errors, sizes))
+
+
+def _local_error(errors: Any, sizes: Any) -> float:
+    squares = (sizes**2).reshape(-1, sizes.shape[-1] if sizes.ndim else 1)
+    scales = squares.clip(min=squares.mean(1)[:, None]).clip(min=squares.mean()) ** 0.5
+    return float((errors.reshape(scales.shape) / scales).max())
 
 
 def worst(deviations: list[Deviation]) -> Deviation:
-    return max(deviations, key=lambda found: found.error / found.limit)
+    return max(deviations, key=lambda found: found.share)
 
 
 def number_of(arguments: Arguments) -> str:
@@ -112,9 +135,9 @@ def replaced(named: Arguments, parts: Arguments) -> Arguments:
 
 def by_name(result: Any) -> Arguments:
     """What an op returned: an array, or an output and a state."""
-    return (
-        flat(dict(zip(("output", "state"), result, strict=True))) if isinstance(result, tuple) else dict(output=result)
-    )
+    if not isinstance(result, tuple):
+        return dict(output=result)
+    return flat(dict(zip(("output", "state"), result, strict=True)))
 
 
 def gradients_by_name(gradients: Arguments) -> Arguments:

@@ -58,7 +58,7 @@ def by_autograd(
     dampening_factor: float = 0.7, pseudo_derivative_support: float = 1.0, zoneout_mask: Any = None,
     initial_state: Any = None, ties: Any = None,
 ) -> tuple[Any, ...]:  # fmt: skip
-    """The four outputs from a torch loop. The gate is a step going forward, and has the triangle's slope going back."""
+    """The op as a torch loop. The gate is a step going forward, and has the triangle's slope going back."""
     import torch
 
     y, h, trace = initial_state or [x.new_zeros(len(x), len(thr))] * 3
@@ -77,7 +77,7 @@ def by_autograd(
         y, h = o * c, c - o * thr
         trace = 0.9 * trace + 0.1 * y
         steps.append((y, h, o, trace))
-    return tuple(torch.stack(values, 1) for values in zip(*steps, strict=True))
+    return tuple(torch.stack(values, 1) for values in zip(*steps, strict=True)), (y, h, trace)
 
 
 def _gru(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
