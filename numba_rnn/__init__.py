@@ -4,13 +4,13 @@ Every op takes NumPy, CuPy or torch arrays. The names here and in `nn`, `compat`
 modules that start with an underscore are not.
 """
 
-from ._interop.vjp import vjp
 from ._ops.egru import egru
 from ._ops.rnn import rnn
 from ._ops.scans import cumsum, linear_scan, logcumsumexp
 from ._ops.selective_scan import selective_scan
 from ._ops.slot_attention import gated_slot_attention
 from ._ops.softmax import softmax
+from ._runtime.vjp import vjp
 
 __version__ = "0.1.0"
 __all__ = [

@@ -7,10 +7,10 @@ from torch import Tensor, distributed
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from ._interop.checks import as_flag
-from ._interop.places import whereabouts
+from ._core.checks import as_flag
 from ._ops import scans
 from ._ops import selective_scan as native
+from ._runtime.libraries import whereabouts
 
 
 def linear_scan(

@@ -1,6 +1,6 @@
 """Scans over one long sequence whose steps are divided among the ranks of `torch.distributed`."""
 
-from . import _optional
+from ._core import optional as _optional
 
 _optional.require("torch", "numba_rnn.distributed")
 

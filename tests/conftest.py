@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from numba_rnn._cli.system import why_no_gpu
+from numba_rnn._bench.system import why_no_gpu
 
 pytest.register_assert_rewrite("helpers")
 obstacle = functools.cache(why_no_gpu)
@@ -16,7 +16,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def card(monkeypatch):
     """Call it to change what the emulator takes itself for."""
-    from numba_rnn._cuda import emulator
+    from numba_rnn._cuda.emulator import device as emulator
 
     original = emulator.Emulator
     return lambda **traits: monkeypatch.setattr(emulator, "Emulator", lambda tf32: original(**dict(tf32=tf32) | traits))

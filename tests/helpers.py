@@ -5,9 +5,9 @@ import pytest
 
 import numba_rnn as nr
 from numba_rnn import nn
-from numba_rnn._cuda.emulator import Emulator
-from numba_rnn._trials import accuracy
-from numba_rnn._trials.table import TABLE
+from numba_rnn._bench import accuracy
+from numba_rnn._bench.table import TABLE
+from numba_rnn._cuda.emulator.device import Emulator
 
 SCAN, LINEAR, SOFTMAX = TABLE["selective_scan"], TABLE["linear_scan"], TABLE["softmax"]
 CUMSUM, LOGCUMSUMEXP = TABLE["cumsum"], TABLE["logcumsumexp"]
@@ -72,7 +72,7 @@ def to_host(array):
 def launched(backend, factory, variant, *arguments, blocks=1, warps=1):
     moved = to_backend(arguments, backend)
     if backend == "cuda":
-        from numba_rnn._cuda.launcher import Gpu
+        from numba_rnn._cuda.driver.launcher import Gpu
     (Gpu(0, 0, None) if backend == "cuda" else Emulator()).launch(factory, variant, blocks, warps, *moved)
     return [to_host(value) for value in moved]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from numba_rnn._cuda.emulator import KernelError
-from numba_rnn._trials.accuracy import deviation
+from numba_rnn._bench.accuracy import deviation
+from numba_rnn._cuda.emulator.device import KernelError
 
 
 def check(actual: Any, expected: Any, operand: str = "float64") -> None:

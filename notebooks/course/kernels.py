@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from numba_rnn._cli import system
-from numba_rnn._cuda.emulator import Emulator
+from numba_rnn._bench import system
+from numba_rnn._bench.accuracy import to_gpu
+from numba_rnn._cuda.emulator.device import Emulator
+from numba_rnn._cuda.emulator.tracing import Trace
 from numba_rnn._cuda.language import WARP, Kernel
-from numba_rnn._cuda.tracing import Trace
-from numba_rnn._trials.accuracy import to_gpu
 
 GPU = system.why_no_gpu() is None
 PROCESSOR = system.processor()
@@ -60,7 +60,7 @@ class kernel(_Launches):
 
     def _on_gpu(self, blocks: int, warps: int, stream: int, *arguments: Any) -> None:
         moved = [to_gpu(value) if isinstance(value, np.ndarray) else value for value in arguments]
-        gpu = importlib.import_module("numba_rnn._cuda.launcher").Gpu(0, stream, None)
+        gpu = importlib.import_module("numba_rnn._cuda.driver.launcher").Gpu(0, stream, None)
         gpu.launch(_factory, self.function, blocks, warps, *moved)
         for value, copy in zip(arguments, moved, strict=True):
             if isinstance(value, np.ndarray):

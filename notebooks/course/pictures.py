@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib import pyplot
 
-from numba_rnn._cuda.tracing import SECTOR_BYTES, Trace
+from numba_rnn._cuda.emulator.tracing import SECTOR_BYTES, Trace
 
 pyplot.rcParams.update({"figure.dpi": 72, "figure.constrained_layout.use": True, "font.size": 11})
 pyplot.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 12})

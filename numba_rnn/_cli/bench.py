@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from .._trials.accuracy import operand_of
-from .._trials.entry import RECORDED_ON, Entry, Times, Workload
-from .._trials.table import TABLE
-from . import models, system
-from .main import UsageError
-from .measure import Trial, ceilings, precision_of, resized, tensors_for, with_time_last
-from .startup import startup_seconds
+from .._bench import models, system
+from .._bench.accuracy import operand_of
+from .._bench.measure import Trial, ceilings, precision_of, resized, tensors_for, with_time_last
+from .._bench.recorded import recorded_peers
+from .._bench.startup import startup_seconds
+from .._bench.system import UsageError
+from .._bench.table import TABLE
+from .._core.cases import Entry, Times, Workload
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
@@ -88,13 +89,13 @@ def _run_workload(
             replayed = record["forward_in_graph_ms"] = trial.time_in_graph()
             print(f"  in a graph  {replayed:#.3g} forward")
         _time_peers(record, entry, workload, trial)
-        _recall_peer(record, workload)
+        _recall_peers(record)
         if scaling:
             _time_other_sizes(record, entry, workload, trial)
     if workload.also_time_last:
         record = new_record(time_last=True)
         if _measure(record, operand, with_time_last(entry, trial), expected, floor):
-            _recall_peer(record, workload)
+            _recall_peers(record)
 
 
 def _measure(record: Record, operand: str, trial: Trial, expected: Record, floor: float) -> bool:
@@ -129,13 +130,13 @@ def _time_peers(record: Record, entry: Entry, workload: Workload, trial: Trial) 
                 print(f"  {peer.name:11} did not run: {str(error).splitlines()[0]}")
 
 
-def _recall_peer(record: Record, workload: Workload) -> None:
-    recorded, measured = workload.recorded, [peer["name"] for peer in record["peers"]]
-    if recorded and recorded.time_last == record["time_last"] and recorded.name not in measured:
-        memory = f"   {recorded.mebibytes} MiB" if recorded.mebibytes else ""
-        note = f"{memory}   (not measured in this run: recorded on an {RECORDED_ON})"
-        details = dict(measured_in_this_run=False, hardware=RECORDED_ON, peak_mib=recorded.mebibytes)
-        _report_peer(record, recorded.name, recorded.times, note, **details)
+def _recall_peers(record: Record) -> None:
+    measured = [peer["name"] for peer in record["peers"]]
+    for row in (row for row in recorded_peers(record) if row["peer"] not in measured):
+        memory = f"   {row['peak_mib']} MiB" if row["peak_mib"] else ""
+        note = f"{memory}   (not measured in this run: recorded on an {row['hardware']})"
+        details = dict(measured_in_this_run=False, hardware=row["hardware"], peak_mib=row["peak_mib"])
+        _report_peer(record, row["peer"], Times(*row["ms"]), note, **details)
 
 
 def _time_other_sizes(record: Record, entry: Entry, workload: Workload, trial: Trial) -> None:

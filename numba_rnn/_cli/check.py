@@ -2,10 +2,10 @@
 
 import argparse
 
-from .._optional import MissingDependencyError, require
-from .._trials.accuracy import compare, worst
-from .._trials.table import TABLE
-from . import system
+from .._bench import system
+from .._bench.accuracy import compare, worst
+from .._bench.table import TABLE
+from .._core.optional import MissingDependencyError, require
 
 
 def _why_no_emulator() -> str | None:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import nn as layers
-from .._optional import require
-from . import system, text
-from .language_model import LanguageModel
+from .._bench import system
+from .._bench.language_model import LanguageModel
+from .._core.optional import require
+from . import text
 from .main import MODELS
 
 WIDTH, LAYERS, BATCH, CONTEXT = 64, 2, 16, 128

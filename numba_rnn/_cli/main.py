@@ -8,14 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .. import __version__
-from .._optional import MissingDependencyError, require
-from .._trials.table import TABLE
+from .._bench.system import UsageError
+from .._bench.table import TABLE
+from .._core.optional import MissingDependencyError, require
 
 MODELS = dict(mamba="Mamba", gsa="GatedSlotAttention", rnn="MultiHeadRNN", egru="EGRU", mingru="MinGRU")
-
-
-class UsageError(Exception):
-    """Something that the user can put right."""
 
 
 def _at_least(least: int) -> Callable[[str], int]:

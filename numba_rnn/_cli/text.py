@@ -4,7 +4,7 @@ import codecs
 import sys
 from pathlib import Path
 
-from .main import UsageError
+from .._bench.system import UsageError
 
 SHORTEST = 1000
 _MARKS = {

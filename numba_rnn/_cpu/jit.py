@@ -9,7 +9,7 @@ import numba
 import numpy as np
 from numba import types
 
-from .._digests import reach_digest, source_digest
+from .._core.digests import reach_digest, source_digest
 
 # Sums may be reordered, so that they vectorise, but infinities and NaN keep their meaning.
 OPTIONS: dict[str, Any] = dict(error_model="numpy", fastmath={"contract", "reassoc", "nsz"})

@@ -12,7 +12,7 @@ from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, overload
 from numba.np.arrayobj import populate_array
 
-from .._numerics import EXP2_SERIES, LN_2, LOG1P_SERIES, LOG2_E
+from .._core.numerics import EXP2_SERIES, LN_2, LOG1P_SERIES, LOG2_E
 from .jit import OPTIONS, helper
 
 _LOG1P = tuple(map(np.float32, LOG1P_SERIES))

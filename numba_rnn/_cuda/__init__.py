@@ -1,1 +1,1 @@
-"""How kernels are written, compiled, launched and emulated. Every private numba-cuda name stays in this package."""
+"""How kernels are written, compiled, launched and emulated."""

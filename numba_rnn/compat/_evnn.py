@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._interop.checks import Spec, as_number, check_shape
+from .._core.checks import Spec, as_number, check_shape
 from ..nn._egru import EventCell
 
 _SETTINGS = "dampening_factor", "pseudo_derivative_support", "_max_norm"

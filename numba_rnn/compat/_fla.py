@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._interop.checks import as_flag, as_parts
+from .._core.checks import as_flag, as_parts
 from .._ops.slot_attention import attend
 from .._ops.slot_attention.contract import Inputs
 

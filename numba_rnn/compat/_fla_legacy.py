@@ -2,9 +2,9 @@
 
 from typing import Any, TypeVar
 
-from .._interop.checks import as_flag
-from .._interop.places import whereabouts
+from .._core.checks import as_flag
 from .._ops import scans
+from .._runtime.libraries import whereabouts
 from . import _fla
 
 Array = TypeVar("Array")

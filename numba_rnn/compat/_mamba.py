@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._interop.checks import as_flag
-from .._interop.op import Call
-from .._interop.places import whereabouts
-from .._interop.torch_bridge import call_in_place
+from .._core.checks import as_flag
+from .._core.op import Call
 from .._ops.selective_scan import selective_scan
 from .._ops.selective_scan.contract import OP, Inputs, Options
+from .._runtime.libraries import whereabouts
+from .._runtime.torch.bridge import call_in_place
 
 
 def selective_scan_fn(

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._optional import require
+from .._core.optional import require
 from ._mamba import selective_scan_fn, selective_state_update
 
 _MODULES = "transformers.models.mamba.modeling_mamba", "transformers.models.falcon_mamba.modeling_falcon_mamba"

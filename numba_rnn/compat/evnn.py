@@ -1,6 +1,6 @@
 """The torch module of EvNN 0.2."""
 
-from .. import _optional
+from .._core import optional as _optional
 
 _optional.require("torch", "numba_rnn.compat.evnn")
 

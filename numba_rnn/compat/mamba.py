@@ -1,6 +1,6 @@
 """The two scan functions of mamba-ssm, for torch tensors on the CPU or a GPU."""
 
-from .. import _optional
+from .._core import optional as _optional
 
 _optional.require("torch", "numba_rnn.compat.mamba")
 

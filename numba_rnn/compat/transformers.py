@@ -1,6 +1,6 @@
 """Makes Hugging Face transformers' Mamba and FalconMamba models use numba_rnn's kernels."""
 
-from .. import _optional
+from .._core import optional as _optional
 
 _optional.require("torch", "numba_rnn.compat.transformers")
 

@@ -3,7 +3,7 @@
 Each is called as `layer(x, state=None, *, cu_seqlens=None, lengths=None) -> (y, state)`.
 """
 
-from .. import _optional
+from .._core import optional as _optional
 
 _optional.require("torch", "numba_rnn.nn")
 

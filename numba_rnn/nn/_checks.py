@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._interop.checks import as_number
+from .._core.checks import as_number
 
 
 def positive(name: str, value: Any) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._interop.checks import as_number
+from .._core.checks import as_number
 from .._ops.egru import Outputs, egru
 from ._checks import positive, rate
 from ._layer import Division, Layer

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._interop.places import whereabouts
-from .._interop.torch_bridge import boundaries_beside
+from .._runtime.libraries import whereabouts
+from .._runtime.torch.bridge import boundaries_beside
 
 
 class Division(NamedTuple):

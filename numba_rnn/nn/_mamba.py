@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._interop.checks import Spec, check_choice, check_shape
+from .._core.checks import Spec, check_choice, check_shape
 from .._ops.selective_scan import selective_scan
 from ._checks import positive
 from ._convolution import causal_convolution

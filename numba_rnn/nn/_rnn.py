@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._interop.checks import as_number
+from .._core.checks import as_number
 from .._ops.rnn import rnn
 from ._checks import dividing, positive
 from ._layer import Division, Layer

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._interop.checks import as_number
+from .._core.checks import as_number
 from .._ops.slot_attention import gated_slot_attention
 from ._checks import dividing, positive
 from ._layer import Division, Layer, precise

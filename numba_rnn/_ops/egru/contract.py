@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ..._cuda.team_plan import padded
-from ..._interop.checks import Spec, check_rank, check_shape, checked_working_type
-from ..._interop.op import Op
-from ..._interop.sequences import Sequences
+from ..._algorithms.persistent.plan import padded
+from ..._core.checks import Spec, check_rank, check_shape, checked_working_type
+from ..._core.op import Op
+from ..._core.sequences import Sequences
 
 TRACE_DECAY, TRACE_GAIN = 0.9, 0.1
 NORM_FLOOR = 1e-6  # added to the gradients' norm before dividing by it

@@ -3,9 +3,9 @@
 import math
 from typing import Any, TypeVar
 
-from ..._interop.checks import as_number
-from ..._interop.dispatch import call
-from ..._interop.op import Call, public
+from ..._core.checks import as_number
+from ..._core.op import Call, public
+from ..._runtime.dispatch import call
 from .contract import OP, Inputs, Options
 
 Array = TypeVar("Array")

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from ..._interop.checks import Spec, check_rank, check_shape, checked_working_type
-from ..._interop.op import Op
-from ..._interop.sequences import Sequences
+from ..._core.checks import Spec, check_rank, check_shape, checked_working_type
+from ..._core.op import Op
+from ..._core.sequences import Sequences
 
 
 class Inputs(NamedTuple):

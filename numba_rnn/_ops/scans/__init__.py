@@ -2,10 +2,10 @@
 
 from typing import Any, TypeVar
 
-from ..._interop.checks import as_axis, check_choice
-from ..._interop.dispatch import call
-from ..._interop.dtypes import requested_name
-from ..._interop.op import Call, Op, public
+from ..._core.checks import as_axis, check_choice
+from ..._core.dtypes import requested_name
+from ..._core.op import Call, Op, public
+from ..._runtime.dispatch import call
 from .contract import CUMSUM, LINEAR_SCAN, LOGCUMSUMEXP, LinearInputs, Options, PrefixInputs
 
 Array = TypeVar("Array")

@@ -2,14 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from ..._interop.checks import Spec, check_axis, check_dtype, checked_working_type
-from ..._interop.columns import Viewer, as_columns, broadcast
-from ..._interop.dtypes import COMPLEX, REAL, name_of, working_type
-from ..._interop.op import Call, Op
-from ..._interop.sequences import Sequences
-
-# Backward recomputes the states from one in this many. The outputs would not do: they may be rounded to half.
-CHECKPOINT_STEPS = 64
+from ..._algorithms.scan import CHECKPOINT_STEPS
+from ..._core.checks import Spec, check_axis, check_dtype, checked_working_type
+from ..._core.columns import Viewer, as_columns, broadcast
+from ..._core.dtypes import COMPLEX, REAL, name_of, working_type
+from ..._core.op import Call, Op
+from ..._core.sequences import Sequences
 
 Specs = tuple[Spec, ...]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import numba_rnn_reference
 
-from ..._interop.sequences import Sequences
+from ..._core.sequences import Sequences
 from .contract import LinearInputs, Options
 
 

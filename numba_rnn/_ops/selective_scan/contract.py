@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ..._interop.checks import Spec, check_dtype, check_rank, check_shape
-from ..._interop.dtypes import COMPLEX, REAL, working_type
-from ..._interop.op import Op
-from ..._interop.sequences import Sequences
+from ..._core.checks import Spec, check_dtype, check_rank, check_shape
+from ..._core.dtypes import COMPLEX, REAL, working_type
+from ..._core.op import Op
+from ..._core.sequences import Sequences
 
 # The backward pass recomputes the states from one in this many. At 16 states they weigh as much as a bfloat16 `y`.
 CHECKPOINT_STEPS = 32

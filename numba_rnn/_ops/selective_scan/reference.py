@@ -4,7 +4,7 @@ from typing import Any
 
 from numba_rnn_reference import selective_scan
 
-from ..._interop.sequences import Sequences
+from ..._core.sequences import Sequences
 from .contract import Inputs, Options
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from numba_rnn_reference import gated_slot_attention
 
+from ..._core.sequences import Sequences
 from ..._cpu.memory import deliver
-from ..._interop.sequences import Sequences
 from .contract import Inputs, Options
 
 

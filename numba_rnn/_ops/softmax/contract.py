@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ..._interop.checks import Spec, check_axis, check_dtype
-from ..._interop.dtypes import REAL
-from ..._interop.op import Op
-from ..._interop.sequences import Sequences
+from ..._core.checks import Spec, check_axis, check_dtype
+from ..._core.dtypes import REAL
+from ..._core.op import Op
+from ..._core.sequences import Sequences
 
 
 class Inputs(NamedTuple):

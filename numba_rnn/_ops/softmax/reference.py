@@ -6,7 +6,7 @@ import numpy as np
 
 from numba_rnn_reference import softmax
 
-from ..._interop.sequences import Sequences
+from ..._core.sequences import Sequences
 from .contract import Inputs, Options
 
 

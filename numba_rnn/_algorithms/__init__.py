@@ -1,0 +1,1 @@
+"""What several ops share, each with the op's mathematics as a parameter."""

@@ -1,0 +1,1 @@
+"""A weight kept on chip, for a time loop inside one kernel."""

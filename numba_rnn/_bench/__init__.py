@@ -1,0 +1,1 @@
+"""How ops, layers and models are checked and timed, for the tests, `numba-rnn check` and `numba-rnn bench`."""

@@ -1,0 +1,1 @@
+"""What every layer stands on: an op's contract, checks, types, sequences and the disk cache."""

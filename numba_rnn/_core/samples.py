@@ -1,0 +1,40 @@
+"""What the ops' rows share: random arrays, and torch's baselines."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .cases import Arguments, Peer
+from .dtypes import numpy_dtype
+
+
+def normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    values = rng.standard_normal(shape, np.float32)
+    return np.asarray(values + 1j * rng.normal(size=shape) if "complex" in dtype else values, numpy_dtype(dtype))
+
+
+def with_axis_last(array: np.ndarray, axis: int) -> np.ndarray:
+    """The same values, with `axis` contiguous in memory."""
+    return np.moveaxis(np.moveaxis(array, axis, -1).copy(), -1, axis)
+
+
+def division_of(options: Mapping[str, Any]) -> Arguments:
+    """`cu_seqlens`, `lengths` and `reverse` as arguments."""
+    return {name: value if name == "reverse" else np.asarray(value) for name, value in options.items()}
+
+
+def seqs_of(batch: int, division: Mapping[str, Any]) -> int:
+    return len(division["cu_seqlens"]) - 1 if "cu_seqlens" in division else batch
+
+
+def torch_peer(name: str) -> Peer:
+    """The tensor method of that name, along `axis`."""
+    return Peer("torch", "torch", ("cpu", "cuda"), lambda given: (lambda x, axis: getattr(x, name)(axis), given))
+
+
+def _copy(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
+    return lambda x, axis: x.clone(), given
+
+
+COPY = Peer("copy", "torch", ("cpu", "cuda"), _copy, differentiable=False)

@@ -1,0 +1,52 @@
+"""Loads numba-cuda, and works around the two things that it cannot do as released."""
+
+import contextlib
+import functools
+import gc
+import importlib
+from collections.abc import Iterator
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+
+from ..._core.optional import require
+
+
+@functools.cache
+def load() -> ModuleType:
+    """`numba.cuda`, with its registries filled. That looks up `np.row_stack`, which NumPy 2.5 removed."""
+    require("numba_cuda", "Compiling a GPU kernel")
+    lent = "row_stack" not in vars(np)
+    if lent:
+        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        target = importlib.import_module("numba.cuda.descriptor").cuda_target
+        target.typing_context.refresh()
+        target.target_context.refresh()
+    finally:
+        if lent:
+            del vars(np)["row_stack"]
+    return importlib.import_module("numba.cuda")
+
+
+@contextlib.contextmanager
+def targeting(capability: tuple[int, int]) -> Iterator[None]:
+    """Holds the compiler's lock, and has device functions compiled for `capability`.
+
+    numba-cuda asks the current device even in `compile_ptx(cc=...)`, which fails where there is none.
+    """
+    load()
+    from numba.cuda import dispatcher
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+
+    with global_compiler_lock:
+        original = dispatcher.get_current_device
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        collecting = gc.isenabled()
+        gc.disable()  # the compiler's many small objects would set off collection after collection
+        try:
+            yield
+        finally:
+            dispatcher.get_current_device = original
+            if collecting:
+                gc.enable()

@@ -1,0 +1,114 @@
+"""From a kernel's Python source to machine code. None of this needs a GPU."""
+
+import functools
+import re
+import types as python
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import language
+from ..language import WARP, Kernel, SharedArray
+from . import numba_cuda
+
+Capability = tuple[int, int]
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    report: str  # the assembler's: registers, spills
+
+
+def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capability) -> str:
+    """The kernel's PTX for arguments of the same types as `arguments`."""
+    with numba_cuda.targeting(capability):
+        from .emitter import Emitter
+
+        Emitter.capability = capability
+        ptx, _ = numba_cuda.load().compile_ptx(
+            _rebound(kernel.function, capability),
+            tuple(_numba_type(arguments)),
+            cc=capability,
+            launch_bounds=(kernel.max_warps * WARP, kernel.min_blocks),
+        )
+    # numba's name for the kernel spells out every argument's type; profilers read better with the function's own.
+    [mangled] = re.findall(r"\.entry (\w+)", ptx)
+    return ptx.replace(mangled, kernel.function.__name__)
+
+
+def assemble(ptx: str, capability: Capability) -> Binary:
+    """Assembles with nvJitLink rather than the driver, which refuses PTX from a toolkit newer than itself."""
+    from cuda.bindings import nvjitlink
+
+    options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v"]
+    linker, source = nvjitlink.create(len(options), options), ptx.encode() + b"\0"
+
+    def fetched(size: Any, get: Any) -> bytes:
+        buffer = bytearray(size(linker))
+        get(linker, buffer)
+        return bytes(buffer)
+
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
+        nvjitlink.complete(linker)
+        cubin = fetched(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
+        return Binary(cubin, fetched(nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode())
+    except nvjitlink.nvJitLinkError as error:
+        log = fetched(nvjitlink.get_error_log_size, nvjitlink.get_error_log).decode()
+        raise RuntimeError(f"Assembling a kernel with {options[0]} failed: {log}") from error
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def _scalar_type(dtype: np.dtype) -> Any:
+    return getattr(numba_cuda.load().types, dtype.name)
+
+
+def _numba_type(value: Any) -> Any:
+    types = numba_cuda.load().types
+    if value is None:
+        return types.none
+    if isinstance(value, int):
+        return types.int64
+    if isinstance(value, float):
+        return types.float64
+    if isinstance(value, tuple):
+        return types.BaseTuple.from_types([_numba_type(item) for item in value], type(value))
+    return types.Array(_scalar_type(value.dtype), len(value.shape), "A")
+
+
+def _rebound(function: Any, capability: Capability) -> Any:
+    """A copy of `function` in which each name has its meaning on the GPU."""
+    from .loops import counted_range
+
+    names = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
+    scope = function.__globals__ | {name: _meaning(value, capability) for name, value in names.items()}
+    scope["counted_range"] = counted_range  # under another name, since numba refuses a redefined `range`
+    renamed = tuple("counted_range" if name == "range" else name for name in function.__code__.co_names)
+    cells = tuple(python.CellType(_meaning(cell.cell_contents, capability)) for cell in function.__closure__ or ())
+    return python.FunctionType(function.__code__.replace(co_names=renamed), scope, function.__name__, None, cells)
+
+
+def _meaning(value: Any, capability: Capability) -> Any:
+    from .loops import unrolled_range
+
+    if value is language.unrolled:
+        return unrolled_range
+    if value is language.cuda:
+        return numba_cuda.load()
+    if isinstance(value, SharedArray) or (isinstance(value, python.FunctionType) and "kernel_role" in vars(value)):
+        return _callable(value, capability)
+    return value
+
+
+@functools.cache
+def _callable(value: Any, capability: Capability) -> Any:
+    from numba.cuda.extending import intrinsic
+
+    from . import arithmetic_lowering, matrix_lowering, memory_lowering
+
+    if isinstance(value, SharedArray):
+        return intrinsic(memory_lowering.shared_array(value, _scalar_type(value.dtype)))
+    if value.kernel_role == "primitive":
+        return intrinsic((vars(matrix_lowering) | vars(arithmetic_lowering) | vars(memory_lowering))[value.__name__])
+    return numba_cuda.load().jit(_rebound(value, capability), device=True, forceinline=True)

@@ -1,0 +1,1 @@
+"""Launches kernels and library products on a GPU."""

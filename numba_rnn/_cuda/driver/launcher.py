@@ -1,0 +1,245 @@
+"""Launches kernels on CuPy arrays.
+
+`kernel[grid, block](...)` spends about 200 microseconds on the host. Here each variant is compiled once, and a launch
+is a dictionary look-up, a list of integers in numba's calling convention, and one call to the driver. A
+call whose shapes were seen before does not even build the lists: it writes its addresses into those of a `Replay`.
+"""
+
+import array
+import contextlib
+import functools
+import importlib.metadata
+import math
+import struct
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..._core import cache
+from ..._core.checks import Spec
+from ..._core.digests import reach_digest, source_digest
+from ..._core.optional import require
+from ..compiler import ptx as compiler
+from ..language import WARP, Array, Index, Kernel, KernelFactory
+from .cublas import Product
+
+driver = require("cuda.bindings.driver", 'backend="cuda"')
+
+OLDEST_CAPABILITY = (7, 5)
+_HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of that, "end"; and the size
+_ALREADY_CURRENT = contextlib.nullcontext()
+# cuBLAS divides a deep product among blocks only if it has room for their partial sums.
+_DEEP, _WORKSPACE_BYTES, _DEEP_WORKSPACE_BYTES = 2**14, 2**22, 2**24
+
+
+class Device:
+    """One GPU, and the kernels loaded on it."""
+
+    def __init__(self, index: int) -> None:
+        _checked(driver.cuInit(0))
+        handle = _checked(driver.cuDeviceGet(index))
+
+        def attribute(name: str) -> int:
+            code = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return _checked(driver.cuDeviceGetAttribute(code, handle))
+
+        self.name = _checked(driver.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
+        self.capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        if self.capability < OLDEST_CAPABILITY:
+            found = "{}.{}".format(*self.capability)
+            raise ValueError(f'backend="cuda" needs compute capability 7.5 or later, but {self.name} has {found}')
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.context = _checked(driver.cuDevicePrimaryCtxRetain(handle))
+        self.kernels: dict[Hashable, tuple[Any, Kernel]] = {}
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """Makes this device's context current, if another's is, or none yet in this thread."""
+        return _ALREADY_CURRENT if int(driver.cuCtxGetCurrent()[1]) == int(self.context) else self._pushed()
+
+    @contextlib.contextmanager
+    def _pushed(self) -> Iterator[None]:
+        _checked(driver.cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def load(self, factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...]) -> tuple[Any, Kernel]:
+        """The driver's handle on a kernel, and its description. This device's context is current."""
+        kernel = factory(variant)
+        module = _checked(driver.cuModuleLoadData(cubin(factory, variant, arguments, self.capability)))
+        function = _checked(driver.cuModuleGetFunction(module, kernel.function.__name__.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        most = min(kernel.shared_bytes(kernel.max_warps), self.shared_bytes)
+        _checked(driver.cuFuncSetAttribute(function, limit, most))
+        return function, kernel
+
+
+device = functools.cache(Device)
+
+
+class Launch(NamedTuple):
+    """A kernel with its arguments in numba's calling convention."""
+
+    function: Any
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cooperative: bool
+    words: "array.array[int]"  # the header of cuLaunchKernel's `extra` list, then the arguments
+
+    def send(self, words: "array.array[int]", stream: int) -> None:
+        (address, count), (function, blocks, threads, shared_bytes, cooperative, _) = words.buffer_info(), self
+        if cooperative:  # the driver then starts all blocks together, but wants a pointer to each argument
+            pointers = array.array("q", range(address + 8 * len(_HEADER), address + 8 * count, 8))
+            shape = blocks, 1, 1, threads, 1, 1
+            _checked(
+                driver.cuLaunchCooperativeKernel(function, *shape, shared_bytes, stream, pointers.buffer_info()[0])
+            )
+            return
+        words[1], words[3], words[5] = address + 8 * len(_HEADER), address + 8 * 5, 8 * (count - len(_HEADER))
+        _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, address))
+
+
+class Replay(NamedTuple):
+    """The launches of one call, to be made again on other arrays of the same shapes, types and strides."""
+
+    device: Device
+    scratch: list[tuple[Spec, bool]]
+    launches: list[tuple[Any, list[tuple[int, int, int]]]]  # or products; with each pointer's word, array and offset
+
+    def run(self, addresses: list[int], stream: int) -> None:
+        """`addresses` are those of the call's arrays, and then of new scratch arrays."""
+        with self.device.current():
+            for launch, pointers in self.launches:
+                words = launch.words[:]
+                for word, source, offset in pointers:
+                    words[word] = addresses[source] + offset
+                launch.send(words, stream)
+
+
+@dataclass(frozen=True)
+class View:
+    """As much of a CuPy array as a launch needs. CuPy's own `reshape` may copy without saying so."""
+
+    data: Any
+    dtype: Any
+    itemsize: int
+    size: int
+    shape: Index
+    strides: Index
+
+
+class Gpu:
+    """A `Machine`: the caller's device, stream and allocator, for the length of one call."""
+
+    def __init__(self, index: int, stream: int, allocate: Callable[[Spec, bool], Array], tf32: bool = False) -> None:
+        self._index, self._device, self._stream, self._allocate = index, device(index), stream, allocate
+        self.multiprocessors, self.shared_bytes = self._device.multiprocessors, self._device.shared_bytes
+        self.capability, self.tf32 = self._device.capability, tf32
+        self._scratch: list[tuple[tuple[Spec, bool], Array]] = []
+        self._launches: list[tuple[Launch | Product, dict[int, Array]]] = []
+        self._workspace: Array = None
+
+    def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
+        request = Spec(shape, dtype), zeroed
+        self._scratch.append((request, self._allocate(*request)))
+        return self._scratch[-1][1]
+
+    def view(self, array: Array, shape: Index, strides: Index, offset: int = 0) -> Array:
+        data = array.data + offset if offset and array.size else array.data
+        return View(data, array.dtype, array.itemsize, math.prod(shape), shape, strides)
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
+        if blocks == 0:
+            return
+        words, kinds = list(_HEADER), [factory, variant]
+        arrays: dict[int, Array] = {}
+        flatten(arguments, words, kinds, arrays)
+        key, kernels = tuple(kinds), self._device.kernels
+        with self._device.current():
+            if key not in kernels:
+                kernels[key] = self._device.load(factory, variant, arguments)
+            function, kernel = kernels[key]
+            shape = blocks, warps * WARP, kernel.shared_bytes(warps)
+            launch = Launch(function, *shape, kernel.cooperative, array.array("q", words))
+            launch.send(launch.words, self._stream)
+        self._launches.append((launch, arrays))
+
+    def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
+        needed = _DEEP_WORKSPACE_BYTES if left.shape[1] > _DEEP else _WORKSPACE_BYTES
+        if self._workspace is None or self._workspace.nbytes < needed:
+            self._workspace = self.scratch((needed // 4,), "float32")
+        arrays = out, left, right, self._workspace
+        product = Product.of(self._index, arrays, operand, adds)
+        with self._device.current():
+            product.send(product.words, self._stream)
+        self._launches.append((product, dict(enumerate(arrays))))
+
+    def replay(self, arrays: list[Array]) -> Replay | None:
+        """What was launched on views of `arrays` and of scratch; None if their memory does not tell them apart."""
+        arrays = [*arrays, *(scratch for _, scratch in self._scratch)]
+        used = [(i, source) for i, source in enumerate(arrays) if source is not None and source.size]
+        owners = {id(source.data.mem): (i, source.data.ptr) for i, source in used}
+        if len(owners) < len(used):
+            return None
+        launches = []
+        for launch, views in self._launches:
+            places = [(word, *owners[id(view.data.mem)]) for word, view in views.items() if view.size]
+            launches.append((launch, [(word, source, launch.words[word] - start) for word, source, start in places]))
+        return Replay(self._device, [request for request, _ in self._scratch], launches)
+
+
+def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arrays: dict[int, Array]) -> None:
+    """Appends the arguments to `words` as a numba kernel takes them, and to `kinds` what decides their types.
+
+    `arrays` receives each array, under the position of its pointer in `words`.
+    """
+    for value in arguments:
+        if value is None:
+            words.append(0)
+            kinds.append(None)
+        elif isinstance(value, int):
+            words.append(value)
+            kinds.append(int)
+        elif isinstance(value, float):
+            words += struct.unpack("q", struct.pack("d", value))
+            kinds.append(float)
+        elif isinstance(value, tuple):
+            flatten(value, words, kinds, arrays)
+        else:
+            shape, arrays[len(words) + 4] = value.shape, value
+            words += (0, 0, value.size, value.itemsize, value.data.ptr, *shape, *value.strides)
+            kinds += (value.dtype, len(shape))
+
+
+def cubin(factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...], capability: tuple[int, int]) -> bytes:
+    """Machine code, from the disk cache unless something that the kernel reaches, or the compiler, has changed."""
+    kernel = factory(variant)
+
+    def build() -> bytes:
+        return compiler.assemble(compiler.compile_ptx(kernel, arguments, capability), capability).cubin
+
+    kinds: list[Any] = []
+    flatten(arguments, [], kinds, {})
+    code = reach_digest(kernel), source_digest(compiler.__name__)
+    key = repr((code, kinds, capability, _compiler_versions()))
+    return cache.fetch(key, build)
+
+
+@functools.cache
+def _compiler_versions() -> tuple[Any, ...]:
+    require("numba_cuda", 'backend="cuda"')
+    from cuda.bindings import nvjitlink
+
+    return importlib.metadata.version("numba-cuda"), nvjitlink.version()
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"The CUDA driver reported {result[0].name}")
+    return result[-1]

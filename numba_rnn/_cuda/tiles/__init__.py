@@ -1,0 +1,1 @@
+"""The pieces that kernels are built from: indices, chunks of sequences, reductions and tiles."""

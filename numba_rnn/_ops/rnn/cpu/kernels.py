@@ -1,0 +1,100 @@
+"""The RNN's CPU kernels. Rows of units are padded to whole vectors, and the padding holds zeros."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ...._cpu.jit import array, compile_kernel
+from ...._cpu.primitives import copy_row, prefetch_row, tanh
+from ...._cpu.products import ROWS, add_product
+
+AHEAD = 3  # steps at which the cache is warmed: a head's rows lie too far apart for the processor to guess
+CHUNK_STEPS = 64  # of the weight's gradient
+
+
+@functools.cache
+def loop_kernel(number: str, backward: bool) -> Callable[..., None]:
+    real = np.dtype(number).type
+
+    def rnn_loop(
+        first: int, end: int, spans: Any, order: Any, direction: int, limit: Any, panels: Any,
+        given: Any, y: Any, start: Any, results: Any, finish: Any,
+    ) -> None:  # fmt: skip
+        """A task is one head of `ROWS` sequences. `order` lists them longest first, so those still running come first.
+
+        `panels` is the weight, (heads, panels, size, columns), so that the product reads it from front to back.
+        """
+        (_, heads, size), panel, ahead = start.shape, panels.shape[3], AHEAD * direction
+        shape = ROWS, panels.shape[1] * panel
+        state, totals, outputs = np.zeros(shape, real), np.zeros(shape, real), np.zeros(shape, real)
+        flat_state, flat_totals, flat_outputs = state.ravel(), totals.ravel(), outputs.ravel()
+        for task in range(first, end):
+            head, mine = task % heads, order[task // heads * ROWS :][:ROWS]
+            input_head, weight = head // (heads // given.shape[2]), panels[head // (heads // len(panels))]
+            for i in range(len(mine)):
+                copy_row((totals if backward else state)[i], start[mine[i], head])
+            running, step = len(mine), 0
+            while running:
+                if step or not backward:
+                    flat_totals[:] = 0
+                    for j in range(len(weight)):
+                        add_product(totals[:, j * panel :], state, weight[j], running, panel, size)
+                while running and spans[mine[running - 1], 2] == step:
+                    running -= 1
+                    copy_row(finish[mine[running], head], (totals if backward else state)[running, :size])
+
+                for i in range(running):
+                    row, time = spans[mine[i], 0], spans[mine[i], 1] + direction * step
+                    prefetch_row(given[row, time, input_head], ahead * given.strides[1])
+                    prefetch_row(results[row, time, head], ahead * results.strides[1])
+                    copy_row(state[i], given[row, time, input_head])
+                    if backward:
+                        prefetch_row(y[row, time, head], ahead * y.strides[1])
+                        copy_row(outputs[i], y[row, time, head])
+                for k in range(running * shape[1]):
+                    total = flat_totals[k] + flat_state[k]
+                    if backward:
+                        total = limit if total > limit else -limit if total < -limit else total
+                        flat_state[k] = total * (real(1) - flat_outputs[k] * flat_outputs[k])
+                    else:
+                        flat_state[k] = tanh(total)
+                for i in range(running):
+                    copy_row(results[spans[mine[i], 0], spans[mine[i], 1] + direction * step, head], state[i, :size])
+                step += 1
+
+    sources = array(number, 4), array(number, 4), array(number, 4), array(number, 3)
+    settings = array("int64", 2), array("int64", 1), types.int64, getattr(types, number)
+    targets = array(number, 4, writable=True), array(number, 3, writable=True)
+    return compile_kernel(rnn_loop, (number, backward), *settings, *sources, *targets, allocates=True)
+
+
+@functools.cache
+def weight_kernel(number: str) -> Callable[..., None]:
+    real = np.dtype(number).type
+
+    def rnn_weight_gradient(
+        first: int, end: int, spans: Any, direction: int, y: Any, d_x: Any, initial_state: Any, partials: Any
+    ) -> None:
+        """A task is one head of one share of all steps: `partials` is (heads, shares, size, padded size)."""
+        (heads, shares, size, width), steps = partials.shape, spans[:, 2].sum()
+        before, after = np.zeros((CHUNK_STEPS, width), real), np.zeros((CHUNK_STEPS, width), real)
+        for task in range(first, end):
+            head, share, passed, held = task % heads, task // heads, 0, 0
+            low, high = steps * share // shares, steps * (share + 1) // shares
+            for sequence in range(len(spans)):
+                row, origin, length = spans[sequence, 0], spans[sequence, 1], spans[sequence, 2]
+                for step in range(max(low - passed, 0), min(high - passed, length)):
+                    time = origin + direction * step
+                    copy_row(before[held], y[row, time - direction, head] if step else initial_state[sequence, head])
+                    copy_row(after[held], d_x[row, time, head])
+                    held += 1
+                    if held == CHUNK_STEPS or passed + step + 1 == high:
+                        add_product(partials[head, share], before.T, after, size, size, held)
+                        held = 0
+                passed += length
+
+    arrays = array(number, 4), array(number, 4), array(number, 3), array(number, 4, writable=True)
+    return compile_kernel(rnn_weight_gradient, number, array("int64", 2), types.int64, *arrays, allocates=True)

@@ -1,0 +1,59 @@
+"""Sends a call to the library that its arrays belong to."""
+
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from .._core.checks import as_flag, check_choice
+from .._core.op import Call
+from . import execute
+from .libraries import CuPyPlace, NumPyPlace, Place, is_from, refuse_stranger, whereabouts
+
+BACKENDS = (None, "cuda", "cpu", "reference", "emulator")
+
+# While `vjp` runs an op, a list that receives what the backward pass needs.
+tape: ContextVar[list[tuple[Call, Place, list[Any], list[Any]]] | None] = ContextVar("tape", default=None)
+
+
+def call(request: Call) -> list[Any]:
+    """The op's outputs. torch.compile traces this function, so the path of a tensor must stay plain."""
+    check_choice("backend", request.backend, BACKENDS)
+    if not isinstance(request.reverse, bool):
+        request = request._replace(reverse=as_flag("reverse", request.reverse))
+    if hasattr(request.inputs[0], "requires_grad"):
+        from .torch import bridge
+
+        return bridge.call(request)
+
+    place = _place_of(request)
+    request = request._replace(
+        cu_seqlens=_boundaries("cu_seqlens", request.cu_seqlens, request),
+        lengths=_boundaries("lengths", request.lengths, request),
+    )
+    recorded = tape.get()
+    outputs, saved = execute.forward(request, place, save=recorded is not None)
+    if recorded is not None:
+        recorded.append((request, place, outputs, saved))
+    return outputs
+
+
+def _place_of(request: Call) -> Place:
+    names, first = request.inputs._fields, request.inputs[0]
+    if not (isinstance(first, np.ndarray) or is_from("cupy", "ndarray", first)):
+        raise TypeError(f"{names[0]} is {whereabouts(first)}; expected a NumPy array, a CuPy array or a torch tensor")
+    home = whereabouts(first)
+    for name, array in zip(names, request.inputs, strict=True):
+        if not (array is None and name in request.op.optional) and whereabouts(array) != home:
+            refuse_stranger(name, array, names[0], first)
+    return NumPyPlace() if isinstance(first, np.ndarray) else CuPyPlace(first.device.id)
+
+
+def _boundaries(name: str, value: Any, request: Call) -> Any:
+    if isinstance(value, list | tuple):
+        return np.array(value) if value else np.zeros(0, np.int64)
+    if isinstance(value, np.ndarray):
+        return value.copy()  # a pullback may use it long after
+    if value is not None and whereabouts(value) != whereabouts(request.inputs[0]):
+        refuse_stranger(name, value, request.inputs._fields[0], request.inputs[0])
+    return value

@@ -1,0 +1,104 @@
+"""torch's devices as places. CUDA tensors reach the kernels as CuPy arrays, by DLPack, with no copy."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from ..._core.checks import Spec
+from ..._core.dtypes import name_of, numpy_dtype
+from ..._core.optional import require
+from ..libraries import GpuPlace, Place
+
+# What torch.compile's own code allocates with. It skips argument parsing and dispatch, most of `torch.empty`'s time.
+empty_on_current_device: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+# It reflects every way to set the precision.
+matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+
+
+@functools.lru_cache(maxsize=4096)
+def strided(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    model = TorchPlace(torch.device("meta")).empty(spec)
+    return spec.shape, model.stride(), model.dtype
+
+
+class _Memory:
+    """Shows a CPU tensor to NumPy. `Tensor.numpy` would forbid resizing its storage for ever, as FSDP must."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, size = tensor, tensor.element_size()
+        layout = dict(shape=tuple(tensor.shape), strides=tuple(size * stride for stride in tensor.stride()))
+        self.__array_interface__ = dict(version=3, typestr=f"|V{size}", data=(tensor.data_ptr(), False), **layout)
+
+
+class TorchPlace(Place):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def empty(self, spec: Spec, zeroed: bool = False) -> torch.Tensor:
+        order = spec.order or tuple(range(len(spec.shape)))
+        tensor = torch.empty_permuted(spec.shape, order, dtype=getattr(torch, spec.dtype), device=self._device)
+        return tensor.zero_() if zeroed else tensor
+
+    def plain(self, array: torch.Tensor) -> Any:
+        return (
+            np.asarray(_Memory(array)).view(numpy_dtype(name_of(array.dtype)))
+            if array.data_ptr()
+            else self.to_host(array)
+        )
+
+    def signature(self, array: torch.Tensor) -> tuple[Any, ...]:
+        return array.shape, array.dtype, array.stride()
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def tf32(self) -> bool:
+        return matmul_precision() == "tf32"
+
+    def on_host(self, array: torch.Tensor) -> bool:
+        return array.is_cpu
+
+    def to_host(self, array: torch.Tensor) -> np.ndarray:
+        if array.dtype is torch.bfloat16:
+            return array.view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
+        return array.numpy(force=True)
+
+
+class TorchGpuPlace(TorchPlace, GpuPlace):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.device, self._from_dlpack = device.index, require("cupy", "Running on a GPU").from_dlpack
+        require("ml_dtypes", "Running on a GPU")
+
+    def empty(self, spec: Spec, zeroed: bool = False) -> torch.Tensor:
+        if zeroed or current_device() != self.device:
+            return super().empty(spec, zeroed)
+        return empty_on_current_device(*strided(spec))
+
+    def plain(self, array: torch.Tensor) -> Any:
+        return self._from_dlpack(to_dlpack(array))  # a capsule, since the __dlpack__ protocol costs seven times more
+
+    def address(self, array: torch.Tensor) -> int:
+        return array.data_ptr()
+
+    def stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.device)
+
+    def capturing(self) -> bool:
+        with torch.cuda.device(self.device):
+            return torch.cuda.is_current_stream_capturing()
+
+    def upload(self, array: torch.Tensor) -> torch.Tensor:
+        return array.to(self._device, non_blocking=not array.is_pinned())  # pageable memory is read before this returns
+
+    def version(self, array: torch.Tensor) -> int:
+        return 0 if array.is_inference() else array._version
+
+
+@functools.cache
+def place_of(device: torch.device) -> TorchPlace:
+    return TorchGpuPlace(device) if device.type == "cuda" else TorchPlace(device)

@@ -1,0 +1,135 @@
+"""The patch, on the real transformers and small random models."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from helpers import assert_close
+from transformers.models.falcon_mamba import modeling_falcon_mamba
+from transformers.models.mamba import modeling_mamba
+
+from numba_rnn._runtime.torch import bridge as torch_bridge
+from numba_rnn.compat import _mamba
+from numba_rnn.compat.transformers import patch, unpatch
+
+both_families = pytest.mark.parametrize("family", ["Mamba", "FalconMamba"])
+
+
+@pytest.fixture(autouse=True)
+def restored():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+    unpatch()
+
+
+@pytest.fixture
+def lengths_scanned(monkeypatch):
+    seen = []
+    for owner, name in [(torch_bridge, "call"), (_mamba, "call_in_place")]:
+        run = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda call, run=run: (seen.append(call.inputs.u.shape[1]), run(call))[1])
+    return seen
+
+
+def small(family, device):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=50, hidden_size=16, num_hidden_layers=2, initializer_range=0.5
+    )
+    return getattr(transformers, f"{family}ForCausalLM")(config).to(device), torch.randint(
+        3, 50, (2, 24), device=device
+    )
+
+
+def training_results(model, tokens):
+    output = model.train()(tokens, labels=tokens, use_cache=False)
+    return dict(enumerate([output.logits, *torch.autograd.grad(output.loss, list(model.parameters()))]))
+
+
+@both_families
+def test_training_agrees(device, family, lengths_scanned):
+    model, tokens = small(family, device)
+    expected = training_results(model, tokens)
+    with patch():
+        assert_close(training_results(model, tokens), expected)
+    training_results(model, tokens)
+    assert lengths_scanned == [24, 24]
+
+
+@both_families
+def test_generation_agrees(device, family, lengths_scanned):
+    model, tokens = small(family, device)
+    mask = (torch.arange(24) >= torch.tensor([[0], [5]])).long().to(device)
+    options = dict(
+        min_new_tokens=6, max_new_tokens=6, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    expected = model.eval().generate(tokens, attention_mask=mask, **options)
+    patch()
+    found = model.generate(tokens, attention_mask=mask, **options)
+    assert found.sequences.equal(expected.sequences) and lengths_scanned == [24, 24] + [1] * 10
+    assert_close(torch.stack(found.logits), torch.stack(expected.logits))
+
+
+@both_families
+def test_bfloat16_is_no_less_accurate_than_before(device, family):
+    model, tokens = small(family, device)
+    exact = model.bfloat16().float()(tokens).logits
+    unpatched = (model.bfloat16()(tokens).logits - exact).norm()
+    patch()
+    assert (model(tokens).logits - exact).norm() < 1.5 * unpatched
+    assert all(value.isfinite().all() for value in training_results(model, tokens).values())
+    assert model.eval().generate(tokens, min_new_tokens=3, max_new_tokens=3).shape == (2, 27)
+
+
+def test_mamba_ssm_s_fused_path_is_turned_off(monkeypatch):
+    monkeypatch.setattr(modeling_mamba, "mamba_inner_fn", lambda *_, **__: 1 / 0)
+    model, tokens = small("Mamba", "cpu")
+    with patch():
+        training_results(model, tokens)
+    with pytest.raises(ZeroDivisionError):
+        training_results(model, tokens)
+
+
+def test_patching_twice_and_undoing():
+    before = dict(vars(modeling_mamba))
+    patch()
+    with patch():
+        pass
+    with pytest.raises(ValueError, match="seq_idx was given"):
+        modeling_mamba.mamba_selective_scan(*[None] * 5, seq_idx=torch.zeros(1))
+    unpatch()
+    unpatch()
+    assert vars(modeling_mamba) == before
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value", "message"),
+    [
+        ("transformers", "__version__", "4.57.1", r"transformers 4\.57\.1: it is not a release of version 5"),
+        (
+            modeling_falcon_mamba.__name__,
+            "mamba_selective_scan",
+            None,
+            r"it has no .*falcon_mamba\.mamba_selective_scan",
+        ),
+        (modeling_falcon_mamba.__name__, "mamba_selective_state_update", lambda state: 0, "has other parameters"),
+    ],
+)
+def test_a_release_that_is_not_understood(monkeypatch, module, name, value, message):
+    before = dict(vars(modeling_mamba))
+    monkeypatch.setattr(sys.modules[module], name, value)
+    with pytest.raises(RuntimeError, match=f"{message}.* Nothing was changed"):
+        patch()
+    assert vars(modeling_mamba) == before
+
+
+@pytest.mark.skipif("OLDEST_TRANSFORMERS" not in os.environ, reason="`./run test` installs it")
+def test_the_oldest_supported_release():
+    environment = dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    environment["PYTHONPATH"] = environment.pop("OLDEST_TRANSFORMERS")
+    code = f"import pytest, transformers; print(transformers.__version__); exit(pytest.main([{__file__!r}, '-q']))"
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.startswith("5.17."), result.stdout + result.stderr

@@ -1,0 +1,283 @@
+"""The kernels that each kind of call launches, compiled with no GPU."""
+
+import importlib.util
+import re
+
+import numpy as np
+import pytest
+from helpers import CUMSUM, EGRU, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, assert_passes, run_python
+
+import numba_rnn as nr
+from numba_rnn._bench.accuracy import compare
+from numba_rnn._cuda.compiler import ptx as compiler
+from numba_rnn._cuda.emulator import device as emulator
+
+CARDS = {(7, 5): (40, 64 * 1024), (8, 0): (108, 163 * 1024), (9, 0): (132, 227 * 1024)}
+both_generations = pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
+needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Gives the launches of a forward and backward pass on a card, without running them."""
+
+    def record(arguments, capability=(9, 0), backward=True, op=nr.selective_scan, **options):
+        seen = []
+
+        class Recorder(emulator.Emulator):
+            def launch(self, factory, variant, blocks, warps, *arguments):
+                assert factory(variant).shared_bytes(warps) <= self.shared_bytes
+                seen.append((factory, variant, warps, arguments))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(emulator, "Emulator", lambda tf32: Recorder(*CARDS[capability], capability, tf32))
+            if backward:
+                result, pullback = nr.vjp(op, **arguments, backend="emulator", **options)
+                pullback(result[0] if isinstance(result, tuple) else result)
+            else:
+                op(**arguments, backend="emulator", **options)
+        return seen
+
+    return record
+
+
+def shaped(batch, time, channels, states, **options):
+    """Arguments of any size that take no memory."""
+    sizes = {2: batch, 3: time, 5: channels, 7: states}
+    small = SCAN.arguments(*sizes, **options)
+    arrays = {name: value for name, value in small.items() if isinstance(value, np.ndarray)}
+    return small | {name: np.broadcast_to(a.flat[0], [sizes[n] for n in a.shape]) for name, a in arrays.items()}
+
+
+def computes_in_doubles(ptx):
+    """Beyond taking a setting as one, and rounding it."""
+    return ".f64" in re.sub(r"(param ?|reg |cvt\.rn\.f32)\.f64", "", ptx)
+
+
+def compiled(launch, capability, halves=True):
+    """Assembles for later cards too, where the primitives emit the same: from 8.0 on, or with no half types."""
+    factory, variant, _, arguments = launch
+    ptx = compiler.compile_ptx(factory(variant), arguments, capability)
+    for later in (card for card in CARDS if card > capability and (capability >= (8, 0) or not halves)):
+        assert compiler.assemble(ptx, later).cubin.startswith(b"\x7fELF")
+    return ptx, compiler.assemble(ptx, capability)
+
+
+@needs_compiler
+@both_generations
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(dtype="bfloat16", gated=True, initial_state=True, cu_seqlens=[0, 9, 70]),
+        dict(dtype="float16", time_last=True, groups=("constant", 2), lengths=[5]),
+    ],
+    ids=["packed", "padded"],
+)
+def test_single_precision_kernels_hold_no_doubles_and_no_local_arrays(launches, capability, options):
+    token = SCAN.arguments(1, 1, 4, 16, dtype=options["dtype"], gated=True)
+    every = launches(
+        SCAN.arguments(1, 70, 4, 16 if "gated" in options else 4, **options), capability, algorithm="parallel"
+    )
+    every += launches(token, capability, backward=False)
+    assert len({factory for factory, *_ in every}) == 7
+    for launch in every:
+        ptx, binary = compiled(launch, capability)
+        assert ".f64" not in ptx and ".local" not in ptx, launch[0].__name__
+        assert binary.cubin.startswith(b"\x7fELF")
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("states", "options"),
+    [(1024, dict(dtype="float64")), (3, dict(complex_A=True, gated=True))],
+    ids=["wide", "complex"],
+)
+def test_other_kernels_compile(launches, states, options):
+    for launch in launches(SCAN.arguments(1, 70, 2, states, **options), (7, 5), algorithm="parallel"):
+        assert compiled(launch, (7, 5), halves=False)[1].cubin.startswith(b"\x7fELF")
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("entry", "shape", "options"),
+    [
+        (CUMSUM, (1, 900, 64), dict(dtype="bfloat16", cu_seqlens=[0, 9, 900])),
+        (LOGCUMSUMEXP, (2, 2100), dict(dtype="float16")),
+        (LINEAR, (1, 300, 17), dict(gate_shape=(17,), initial_state=True, lengths=[5])),
+        (LINEAR, (1, 2100), dict(dtype="complex128")),
+        (SOFTMAX, (5, 72), dict(dtype="bfloat16")),
+        (SOFTMAX, (2100, 17), dict(axis=0)),
+    ],
+    ids=["cumsum", "logcumsumexp", "linear", "complex", "softmax", "split-softmax"],
+)
+def test_scans_and_softmax_compile(launches, entry, shape, options):
+    forced, halves = dict(algorithm="parallel") if entry.algorithms else {}, "16" in options.get("dtype", "")
+    for capability in [(7, 5), (8, 0)] if halves else [(7, 5)]:
+        every = launches(entry.arguments(*shape, **options), capability, op=entry.function, **forced)
+        assert len(every) >= (2 if shape == (5, 72) else 4)
+        for launch in every[:2] if entry is CUMSUM else every:
+            ptx, binary = compiled(launch, capability, halves)
+            assert binary.cubin.startswith(b"\x7fELF") and ".local" not in ptx
+            assert (".f64" in ptx) == (options.get("dtype") == "complex128")
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("capability", "size", "dtype", "instruction"),
+    [
+        ((7, 5), 48, "float16", "m16n8k8.row.col.f32.f16"),
+        ((7, 5), 7, "bfloat16", "fma.rn.f32"),
+        ((7, 5), 300, "float16", "m16n8k8.row.col.f32.f16"),
+        ((8, 0), 16, "bfloat16", "m16n8k16.row.col.f32.bf16"),
+        ((8, 0), 100, "float64", "fma.rn.f64"),
+        ((9, 0), 36, "float32", "fma.rn.f32"),
+        ((9, 0), 300, "bfloat16", "m16n8k16.row.col.f32.bf16"),
+    ],
+)
+def test_rnn_compiles(launches, capability, size, dtype, instruction):
+    arguments = RNN.arguments(1, 3, 2, size, dtype=dtype, initial_state=True, gradient_clipping=1, cu_seqlens=[0, 3])
+    for launch in {each[0]: each for each in launches(arguments, capability, op=nr.rnn)}.values():  # the last of each
+        ptx, binary = compiled(launch, capability)
+        assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)
+        assert instruction in ptx or "rnn" not in launch[0].__module__.split(".")[2:]
+        assert dtype == "float64" or not computes_in_doubles(ptx)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("capability", "time", "options", "kernels"),
+    [
+        ((7, 5), 9, dict(gated=False), {"attention_sweep", "attention_gates_backward"}),
+        ((7, 5), 1, dict(initial_state=True), {"attention_token"}),
+        ((8, 0), 9, dict(cu_seqlens=[0, 9]), {"attention_states", "attention_scores", "attention_outputs"}),
+        ((8, 0), 1, dict(group=2), {"attention_token"}),
+        ((8, 0), 2, {}, {"attention_sweep"}),
+    ],
+)
+def test_slot_attention_compiles(launches, capability, time, options, kernels):
+    arguments = SLOTS.arguments(1, time, 1, 8, 8, dtype="bfloat16", **options)
+    seen = launches(arguments, capability, backward=time > 2, op=nr.gated_slot_attention)
+    last = {each[0](each[1]).function.__name__: each for each in seen if "slot_attention" in each[0].__module__}
+    assert kernels <= last.keys()
+    for launch in last.values():
+        ptx, binary = compiled(launch, capability)
+        assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx) and not computes_in_doubles(ptx)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("capability", "seqs", "hidden", "dtype", "instruction"),
+    [
+        ((7, 5), 9, 40, "bfloat16", "fma.rn.f32"),
+        ((8, 0), 40, 900, "float16", "m16n8k16.row.col.f32.f16"),
+        ((9, 0), 500, 590, "bfloat16", "m16n8k16.row.col.f32.bf16"),
+    ],
+)
+def test_egru_compiles(launches, capability, seqs, hidden, dtype, instruction):
+    options = dict(dtype=dtype, masked=True, initial_state=True, settings=dict(max_grad_norm=1))
+    seen = launches(EGRU.arguments(seqs, 1, 3, hidden, **options), capability, op=nr.egru)
+    for factory, launch in {each[0]: each for each in seen if "egru" in each[0].__module__}.items():
+        ptx, binary = compiled(launch, capability)
+        assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)
+        assert instruction in ptx or not factory.__module__.endswith("ward_pass")
+        assert factory.__module__.endswith("clipping") or not computes_in_doubles(ptx)
+
+
+@needs_compiler
+def test_headline_kernels_barely_spill(launches):
+    for launch in launches(SCAN.arguments(1, 70, 4, 16, dtype="bfloat16"), algorithm="sequential"):
+        spilled = re.findall(r"(\d+) bytes spill stores", compiled(launch, (9, 0))[1].report)
+        assert spilled and int(spilled[0]) <= 64, launch[0].__name__
+
+
+@needs_compiler
+def test_compiles_where_numpy_has_no_row_stack():
+    code = """
+import numpy as np
+vars(np).pop("row_stack", None)
+from numba_rnn._cuda.compiler import ptx as compiler
+from numba_rnn._cuda import language
+
+cuda = language.cuda
+def triple(x):
+    x[cuda.threadIdx.x] *= 3
+
+assert ".entry triple" in compiler.compile_ptx(language.Kernel(triple), (np.ones(3),), (7, 5))
+assert not hasattr(np, "row_stack")
+"""
+    result = run_python(code)
+    assert result.returncode == 0, result.stderr
+
+
+def names(seen):
+    return [factory.__name__.removesuffix("_kernel") for factory, *_ in seen]
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((32, 2048, 1024, 16), ["forward"]),
+        ((2, 256, 256, 16), ["forward"]),
+        ((1, 65536, 256, 16), ["state_summary", "carry", "forward"]),
+        ((8, 1, 64, 16), ["token"]),
+    ],
+)
+def test_automatic_choice(launches, shape, expected):
+    assert names(launches(shaped(*shape), backward=False)) == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [((128, 8192, 64), 1), ((4, 100, 64), 1), ((4, 262144, 64), 2), ((1, 10**7), 2), ((9999, 999), 1)],
+)
+def test_a_scan_splits_a_long_axis_that_leaves_the_card_empty(launches, shape, count):
+    assert len(launches(dict(x=np.broadcast_to(np.float32(0), shape)), backward=False, op=nr.cumsum)) == count
+
+
+def test_new_sizes_of_a_scan_need_a_handful_of_kernels(launches):
+    sizes = [(batch, time, 96) for batch in (1, 3, 250) for time in (1, 2, 100, 1001, 5000)]
+    seen = [launches(dict(x=np.zeros(shape, np.float32)), op=nr.logcumsumexp) for shape in sizes]
+    assert len(distinct_kernels(seen)) <= 6
+
+
+def distinct_kernels(seen):
+    def kinds(value):
+        return tuple(map(kinds, value)) if isinstance(value, tuple) else getattr(value, "dtype", type(value))
+
+    return {(factory, variant, kinds(arguments)) for each in seen for factory, variant, _, arguments in each}
+
+
+def test_new_batch_sizes_and_lengths_need_a_handful_of_kernels(launches):
+    seen = [launches(shaped(batch, time, 96, 16)) for batch in (1, 3, 32, 250) for time in (1, 2, 100, 1001, 5000)]
+    assert len(distinct_kernels(seen)) <= 9
+
+
+@pytest.mark.parametrize("division", [{}, dict(cu_seqlens=[0, 17, 17, 300], reverse=True)], ids=["dense", "packed"])
+@pytest.mark.parametrize("initial_state", [False, True])
+def test_chunks_summarised_in_halves(monkeypatch, division, initial_state):
+    used = []
+
+    class Card(emulator.Emulator):
+        def launch(self, factory, variant, blocks, warps, *arguments):
+            used.extend(arguments[1:2] if factory.__name__ == "carry_kernel" else [])
+            super().launch(factory, variant, blocks, warps, *arguments)
+
+    monkeypatch.setattr(emulator, "Emulator", lambda tf32: Card(multiprocessors=132))
+    arguments = SCAN.arguments(1, 300, 2, 4, initial_state=initial_state, **division)
+    arguments["delta"] /= 50  # so that a state outlasts several chunks
+    assert_passes(compare(SCAN, arguments, "emulator", algorithm="parallel"))
+    assert used == [2, 2]
+
+
+@pytest.mark.parametrize(("channels", "warps"), [(32, 1), (64, 2), (100, 4), (130, 1)])
+def test_backward_block_widths(monkeypatch, channels, warps):
+    used = {}
+
+    class Card(emulator.Emulator):
+        def launch(self, factory, variant, blocks, warps, *arguments):
+            used[factory.__name__] = warps
+            super().launch(factory, variant, blocks, warps, *arguments)
+
+    monkeypatch.setattr(emulator, "Emulator", lambda tf32: Card(multiprocessors=4, shared_bytes=227 * 1024))
+    assert_passes(compare(SCAN, SCAN.arguments(3, 3, channels, 9), "emulator"))
+    assert used["backward_kernel"] == warps

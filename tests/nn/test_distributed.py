@@ -1,0 +1,96 @@
+"""Real processes on loopback: the split scans, and the layers under DDP and FSDP2."""
+
+import copy
+import datetime
+import os
+import sys
+
+import pytest
+import torch
+from helpers import LAYERS, LINEAR, SCAN, assert_close, to_torch
+from torch import distributed
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import numba_rnn.distributed as split
+from numba_rnn._bench.language_model import LanguageModel
+
+CASES = [
+    (LINEAR, (2, 50, 3), dict(initial_state=True)),
+    (LINEAR, (2, 50, 3), dict(dtype="complex64", gate_shape=(3,), initial_state=True, reverse=True)),
+    (SCAN, (2, 50, 6, 4), dict(gated=True, initial_state=True)),
+    (SCAN, (1, 50, 4, 3), dict(complex_A=True, groups=("constant", 2), reverse=True)),
+]
+
+
+def loss(*tensors):
+    return sum((tensor - 1).abs().square().sum() for tensor in tensors)
+
+
+def check_scan(entry, arguments, steps, sent):
+    """This rank holds `steps`. Summed over the ranks, the gradients are those of one process."""
+    leaves = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    y, state = entry.function(**arguments)
+    expected = torch.autograd.grad(loss(y) + distributed.get_world_size() * loss(state), list(leaves.values()))
+
+    own = {name: value[:, steps] for name, value in leaves.items() if value.shape[1:2] == (50,)}
+    sent.clear()
+    own_y, own_state = getattr(split, entry.name)(**arguments | own)
+    found = torch.autograd.grad(loss(own_y, own_state), list(leaves.values()), materialize_grads=True)
+    found = [gradient.resolve_conj().contiguous() for gradient in found]
+    for gradient in found:
+        distributed.all_reduce(gradient)
+    assert sent == [2 * state.numel()] * 2
+    assert_close(dict(enumerate([own_y, own_state, *found])), dict(enumerate([y[:, steps], state, *expected])))
+
+
+def check_data_parallel(rank, count):
+    torch.manual_seed(0)
+    model, tokens = LanguageModel(8, (make(8) for make in LAYERS), 16), torch.randint(16, (2 * count, 12))
+
+    def trained(model, tokens):
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        for _ in range(2):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(tokens[:, :-1])[0].mT, tokens[:, 1:]).backward()
+            optimizer.step()
+        return [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters()]
+
+    sharded, mesh = copy.deepcopy(model), distributed.init_device_mesh("cpu", (count,))
+    for module in (*sharded.layers, sharded):
+        fully_shard(module, mesh=mesh)
+    found = [trained(each, tokens[rank::count]) for each in (DistributedDataParallel(copy.deepcopy(model)), sharded)]
+    expected = dict(enumerate(trained(model, tokens)))
+    for parameters in found:
+        assert_close(dict(enumerate(parameters)), expected)
+
+
+def worker(rank, cuts, store):
+    count, sent, gather = len(cuts) - 1, [], distributed.all_gather
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    distributed.init_process_group("gloo", f"file://{store}", datetime.timedelta(minutes=5), count, rank)
+    distributed.all_gather = lambda *given: (sent.append(given[1].numel()), gather(*given))
+    for entry, shape, options in CASES:
+        arguments = to_torch(entry.arguments(*shape, **options))
+        if entry is SCAN:
+            arguments["A"].data /= 20  # so that a state outlasts a rank's steps
+        check_scan(entry, arguments, slice(*cuts[rank : rank + 2]), sent)
+    distributed.all_gather = gather
+    if count == 2:
+        check_data_parallel(rank, count)
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("cuts", [(0, 19, 50), (0, 47, 47, 49, 50)], ids=["two", "four-and-one-empty"])
+def test_ranks_agree_with_one_process(tmp_path, cuts):
+    context = torch.multiprocessing.spawn(worker, (cuts, tmp_path / "store"), len(cuts) - 1, join=False)
+    while not context.join():  # it raises what a worker raised
+        pass
+    assert [process.exitcode for process in context.processes] == [0] * (len(cuts) - 1)
+
+
+def test_no_process_group_or_no_tensors():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        split.linear_scan(**to_torch(LINEAR.arguments(1, 3, 2)))
+    with pytest.raises(TypeError, match="u is a NumPy array; expected a torch tensor"):
+        split.selective_scan(**SCAN.arguments(1, 3, 2, 2))

@@ -1,0 +1,249 @@
+"""What the launcher sends to the driver, with a stand-in for the driver and for CuPy's arrays."""
+
+import contextlib
+import ctypes
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from helpers import CUMSUM, LINEAR, RNN, SCAN, SLOTS, SOFTMAX, for_entries, to_torch, training_step
+
+from numba_rnn._core.op import Call
+from numba_rnn._ops.scans.contract import LINEAR_SCAN, LinearInputs
+from numba_rnn._ops.scans.contract import Options as ScanOptions
+from numba_rnn._ops.selective_scan.contract import OP, Inputs, Options
+from numba_rnn._ops.softmax import contract as softmax
+from numba_rnn._runtime import execute
+from numba_rnn._runtime.libraries import GpuPlace, NumPyPlace
+from numba_rnn._runtime.torch import bridge as torch_bridge
+from numba_rnn._runtime.torch import fast_path as torch_shortcuts
+from numba_rnn._runtime.torch import libraries as torch_places
+
+pytest.importorskip("cuda.bindings.driver")
+from numba_rnn._cuda.driver import launcher
+
+
+class Pointer(NamedTuple):
+    ptr: int
+    mem: object
+
+    def __add__(self, offset):
+        return Pointer(self.ptr + offset, self.mem)
+
+
+class View:
+    def __init__(self, array, memory):
+        self._array, self.data = array, Pointer(array.ctypes.data, memory)
+
+    def __getattr__(self, name):
+        return getattr(self._array, name)
+
+    def __getitem__(self, index):
+        return View(self._array[index], self.data.mem)
+
+
+class Card(NumPyPlace, GpuPlace):
+    """Hands out the same arrays each time that `allocated` is rewound, so that two calls can be compared."""
+
+    device, capturing, upload, version = 0, None, None, None
+
+    def __init__(self):
+        self.pool, self.allocated, self.viewed = [], 0, 0
+
+    def empty(self, spec, zeroed=False):
+        if self.allocated == len(self.pool):
+            self.pool.append(super().empty(spec, zeroed))
+        self.allocated += 1
+        return self.pool[self.allocated - 1]
+
+    def plain(self, array):
+        self.viewed += 1
+        return View(array, object())
+
+    def address(self, array):
+        return array.ctypes.data
+
+    def stream(self):
+        return 77
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    launches = []
+
+    def launch(function, blocks, _y, _z, threads, _ty, _tz, shared_bytes, stream, _parameters, extra):
+        one, buffer, two, size, end = (ctypes.c_int64 * 5).from_address(extra)
+        assert (one, two, end, stream) == (1, 2, 0, 77)
+        launches.append((function, blocks, threads, ctypes.string_at(buffer, ctypes.c_int64.from_address(size).value)))
+        return (0,)
+
+    def load(factory, variant, arguments):
+        loaded.append(factory.__name__)
+        return factory.__name__, factory(variant)
+
+    loaded = []
+    traits = dict(multiprocessors=4, shared_bytes=2**17, capability=(9, 0))
+    card = SimpleNamespace(**traits, kernels={}, current=contextlib.nullcontext, load=load)
+    monkeypatch.setattr(launcher, "device", lambda index: card)
+    monkeypatch.setattr(launcher.driver, "cuLaunchKernel", launch)
+    execute._recent_plan.cache_clear()
+    yield SimpleNamespace(launches=launches, loaded=loaded)
+    execute._recent_plan.cache_clear()
+
+
+def step(place, arguments, algorithm):
+    call = Call(OP, Inputs(*map(arguments.get, Inputs._fields)), None, None, False, Options(True, algorithm), None)
+    outputs, saved = execute.forward(call, place, save=True)
+    execute.backward(call, place, saved, outputs)
+
+
+@pytest.mark.parametrize("algorithm", SCAN.algorithms)
+def test_a_replay_sends_what_a_first_call_would(sent, algorithm):
+    first, second = (SCAN.arguments(2, 70, 5, 4, gated=True, seed=seed) for seed in range(2))
+    step(Card(), first | dict(z=first["u"]), algorithm)
+    count, place = len(sent.launches), Card()
+    step(place, second, algorithm)
+    assert place.viewed == 0
+
+    execute._recent_plan.cache_clear()
+    place.allocated = 0
+    step(place, second, algorithm)
+    assert place.viewed > 0
+    assert sent.launches[count : 2 * count] == sent.launches[2 * count :] != sent.launches[:count]
+
+
+def test_a_replay_follows_views_and_scratch(sent):
+    def run(place, seed):
+        inputs = LinearInputs(**LINEAR.arguments(2, 300, 3, 8, gate_shape=(3, 1), initial_state=True, seed=seed))
+        call = Call(LINEAR_SCAN, inputs, None, None, False, ScanOptions("linear_scan", 1, "", "parallel"), None)
+        for _ in range(2):
+            place.allocated, first = 0, len(sent.launches)
+            outputs, saved = execute.forward(call, place, save=True)
+            execute.backward(call, place, saved, outputs)
+            yield sent.launches[first:], place.viewed
+            execute._recent_plan.cache_clear()
+
+    next(run(Card(), 0))
+    (replayed, viewed), (made, _) = run(Card(), 1)
+    assert viewed == 0 and len(made) == 7 and replayed == made
+
+
+def test_another_alignment_is_not_replayed(sent):
+    memory, place = np.zeros(2 * 64 + 4, np.float32), Card()
+    for offset, loads in [(0, 1), (4, 1), (1, 2)]:
+        inputs, place.allocated = softmax.Inputs(memory[offset:][:128].reshape(2, 64)), 0
+        execute.forward(Call(softmax.OP, inputs, None, None, False, softmax.Options(-1), None), place, save=False)
+        assert len(sent.loaded) == loads
+
+
+def test_new_sizes_load_no_new_kernels(sent):
+    for batch, time in [(1, 2), (3, 50), (7, 9)]:
+        step(Card(), SCAN.arguments(batch, time, 5, 4, gated=True), "sequential")
+    assert sent.loaded == ["forward_kernel", "backward_kernel", "totals_kernel"]
+
+
+class TorchCard(torch_places.TorchGpuPlace):
+    """As `Card`, with CPU tensors. It counts the passes that go the long way."""
+
+    device, stream = 0, Card.stream
+
+    def __init__(self):
+        self._device, self.pool, self.allocated, self.planned = torch.device("cpu"), {}, 0, 0
+
+    def allocate(self, shape, strides, dtype):
+        self.allocated += 1
+        fresh = torch.empty_strided(shape, strides, dtype=dtype).fill_(1)
+        return self.pool.setdefault((self.allocated, shape, strides, dtype), fresh).detach()
+
+    def empty(self, spec, zeroed=False):
+        tensor = self.allocate(*torch_places.strided(spec))
+        return tensor.zero_() if zeroed else tensor
+
+    def plain(self, array):
+        return View(torch_places.TorchPlace.plain(self, array), object())
+
+    def capturing(self):
+        return False
+
+    def tf32(self):
+        self.planned += 1
+        return super().tf32()
+
+
+@pytest.fixture
+def torch_card(monkeypatch, sent):
+    card = TorchCard()
+    monkeypatch.setattr(torch_bridge, "place_of", lambda device: card)
+    monkeypatch.setattr(torch_shortcuts, "empty_on_current_device", card.allocate)
+    monkeypatch.setattr(torch_shortcuts, "current_device", lambda: 0)
+
+    def traffic(function, *arguments):
+        """What `function` launches, and whether all of it took shortcuts."""
+        card.allocated, card.planned, first = 0, 0, len(sent.launches)
+        function(*arguments)
+        return sent.launches[first:], not card.planned
+
+    torch_shortcuts._both_ways.cache_clear()
+    yield traffic
+    torch_shortcuts._both_ways.cache_clear()
+
+
+@for_entries(SCAN, LINEAR, CUMSUM, SOFTMAX, RNN, SLOTS)
+def test_a_shortcut_sends_what_the_long_way_would(torch_card, entry):
+    shape = {SCAN.name: (2, 70, 5, 4), RNN.name: (2, 9, 3, 4), SLOTS.name: (2, 70, 2, 8, 4)}.get(entry.name, (2, 70, 8))
+    first, second = (to_torch(entry.arguments(*shape, seed=seed)) for seed in range(2))
+    with torch.no_grad():
+        inferred = torch_card(lambda: entry.function(**first))[0]
+        assert torch_card(lambda: entry.function(**first)) == (inferred, True)
+
+    def step(arguments):
+        output = entry.function(**arguments)
+        output = output[0] if isinstance(output, tuple) else output
+        torch.autograd.grad(output, arguments[entry.activations[0]], cotangent)
+
+    cotangent = torch.ones(2, 70, 2, 8) if entry is SLOTS else torch.ones_like(first[entry.activations[0]])
+    earlier, _ = torch_card(step, first)
+    launches, short = torch_card(step, second)
+    torch_shortcuts._both_ways.cache_clear()
+    assert short and launches != earlier and torch_card(step, second) == (launches, False)
+
+
+CHANGES = dict(
+    type=lambda given: dict(D=given["D"].double()),
+    strides=lambda given: dict(delta=given["delta"].mT.contiguous().mT),
+    shape=lambda given: dict(B=given["B"][:, :, None]),
+    alignment=lambda given: dict(D=torch.ones(5, requires_grad=True)[1:]),
+    absent=lambda given: dict(D=None, delta_bias=given["D"]),
+    option=lambda given: dict(delta_softplus=True),
+    direction=lambda given: dict(reverse=True),
+    boundaries=lambda given: dict(lengths=[3, 1]),
+)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_another_call_takes_no_shortcut(torch_card, change):
+    given = to_torch(SCAN.arguments(2, 9, 4, 4))
+    torch_card(lambda: SCAN.function(**given))
+    assert not torch_card(lambda: SCAN.function(**given | CHANGES[change](given)))[1]
+    assert torch_card(lambda: SCAN.function(**given))[1]
+
+
+def test_shortcuts_keep_the_checks_and_follow_torch_s_settings(torch_card, request):
+    given = to_torch(SCAN.arguments(2, 9, 4, 4))
+    torch_card(training_step, SCAN, given)
+    with pytest.raises(ValueError, match="D has shape"):
+        SCAN.function(**given | dict(D=given["D"][1:]))
+    with pytest.raises(TypeError, match="D is a NumPy array"):
+        SCAN.function(**given | dict(D=np.ones(4, np.float32)))
+    (gradient,) = torch.autograd.grad(SCAN.function(**given)[0].sum(), given["u"], create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        gradient.sum().backward()
+    with torch.no_grad():
+        assert not SCAN.function(**given)[0].requires_grad
+    y, _ = SCAN.function(**{name: value.detach() for name, value in given.items() if torch.is_tensor(value)})
+    assert not y.requires_grad
+    assert torch_card(training_step, SCAN, given)[1]
+    request.getfixturevalue("tf32")
+    assert not torch_card(training_step, SCAN, given)[1]
