@@ -29,7 +29,8 @@ def linear_scan(
     reads `initial_state`. Gradients are those of the sum of all ranks' losses, so all must run backward too; an
     argument that the ranks share gets a part of its gradient on each.
     """
-    ranks, options = _Ranks(group, reverse, "x", x), dict(reverse=reverse, algorithm=algorithm, backend=backend)
+    ranks = _Ranks(group, reverse, "x", x)
+    options = dict(reverse=reverse, algorithm=algorithm, backend=backend)
     start = ranks.own(initial_state)
     _, added = scans.linear_scan(a, x, initial_state=start, **options)  # type: ignore[arg-type]
     gates = a.reshape((1,) * (x.ndim - a.ndim) + a.shape)
@@ -81,14 +82,16 @@ class _Ranks:
             raise TypeError(f"{name} is {whereabouts(tensor)}; expected a torch tensor")
         if not (distributed.is_available() and distributed.is_initialized()):
             raise RuntimeError("numba_rnn.distributed needs torch.distributed.init_process_group to have been called")
-        self.group, self.reverse = group, as_flag("reverse", reverse)
-        rank, self.count = distributed.get_rank(group), distributed.get_world_size(group)
+        self.group = group
+        self.reverse = as_flag("reverse", reverse)
+        rank = distributed.get_rank(group)
+        self.count = distributed.get_world_size(group)
         if rank < 0:
             raise ValueError("group does not hold this process; expected a group that it belongs to")
-        self.place = self.count - 1 - rank if self.reverse else rank
+        self.position = self.count - 1 - rank if self.reverse else rank
 
     def own(self, initial_state: Tensor | None) -> Tensor | None:
-        return initial_state if self.place == 0 else None
+        return initial_state if self.position == 0 else None
 
     def gather(self, *tensors: Tensor) -> list[Tensor]:
         mine = torch.stack(tensors)
@@ -107,15 +110,16 @@ class _Exchange(torch.autograd.Function):
         for other_decay, other_added in pairs[1:]:
             states.append(other_decay * states[-1] + other_added)
         context.ranks = ranks
-        context.save_for_backward(states[ranks.place], *(pair[0] for pair in pairs))
-        return states[ranks.place], states[-1]
+        context.save_for_backward(states[ranks.position], *(pair[0] for pair in pairs))
+        return states[ranks.position], states[-1]
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, d_incoming: Tensor, d_final_state: Tensor) -> tuple[None, Tensor, Tensor]:
-        ranks, (incoming, *decays) = context.ranks, context.saved_tensors
+        ranks = context.ranks
+        incoming, *decays = context.saved_tensors
         cotangents = ranks.gather(d_incoming, d_final_state)
         d_outgoing = torch.stack([pair[1] for pair in cotangents]).sum(0)
-        for later in range(ranks.count - 1, ranks.place, -1):
+        for later in range(ranks.count - 1, ranks.position, -1):
             d_outgoing = cotangents[later][0] + decays[later].conj() * d_outgoing
         return None, incoming.conj() * d_outgoing, d_outgoing

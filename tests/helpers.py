@@ -44,14 +44,14 @@ def assert_passes(deviations):
     assert [str(found) for found in deviations if not found.passes] == []
 
 
-def assert_close(actual, expected, number="float32", operand="float64"):
+def assert_close(actual, expected, acc_dtype="float32", operand="float64"):
     """Applies the tolerance rule to two arrays or tensors, or to two dicts of them."""
     if not isinstance(expected, dict):
         actual, expected = {"value": actual}, {"value": expected}
     assert actual.keys() == expected.keys()
     assert_passes(
         [
-            accuracy.deviation(name, detached(actual[name]), detached(expected[name]), number, operand)
+            accuracy.deviation(name, detached(actual[name]), detached(expected[name]), acc_dtype, operand)
             for name in expected
         ]
     )

@@ -45,9 +45,9 @@ class Deviation(NamedTuple):
         return f"{self.tensor}: error {self.error:.1e}, limit {self.limit:.1e}"
 
 
-def deviation(name: str, actual: Any, expected: Any, number: str, operand: str = "float64") -> Deviation:
+def deviation(name: str, actual: Any, expected: Any, acc_dtype: str, operand: str = "float64") -> Deviation:
     """Takes NumPy arrays or torch tensors. NaN, or a wrong shape, is an infinite error."""
-    limit = max(_EPSILON[real_type(name_of(actual.dtype))], _EPSILON[operand]) + 256 * _EPSILON[real_type(number)]
+    limit = max(_EPSILON[real_type(name_of(actual.dtype))], _EPSILON[operand]) + 256 * _EPSILON[real_type(acc_dtype)]
     if actual.shape != expected.shape:
         return Deviation(name, math.inf, limit)
     errors = abs(actual - expected)
@@ -70,7 +70,7 @@ def worst(deviations: list[Deviation]) -> Deviation:
     return max(deviations, key=lambda found: found.share)
 
 
-def number_of(arguments: Arguments) -> str:
+def acc_dtype_of(arguments: Arguments) -> str:
     return working_type(name_of(value.dtype) for value in flat(arguments).values() if hasattr(value, "dtype"))
 
 
@@ -79,9 +79,9 @@ def operand_of(entry: Entry, arguments: Arguments, tf32: bool = False) -> str:
     return "tf32" if tf32 and first == "float32" else first
 
 
-def ties(entry: Entry, found: Arguments, number: str, operand: str) -> Arguments:
+def ties(entry: Entry, found: Arguments, acc_dtype: str, operand: str) -> Arguments:
     """Keywords that make a reference follow `found` at each unit within rounding of its threshold, and nowhere else."""
-    return dict(ties=(found[entry.events], 4 * (_EPSILON[operand] + 256 * _EPSILON[number]))) if entry.events else {}
+    return dict(ties=(found[entry.events], 4 * (_EPSILON[operand] + 256 * _EPSILON[acc_dtype]))) if entry.events else {}
 
 
 def random_like(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -148,7 +148,8 @@ def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) ->
     """An op's outputs and gradients on a back end, by name and on the host, and the random cotangents behind them."""
     there, back = (to_gpu, _to_host) if backend == "cuda" else (np.asarray, np.asarray)
     result, pullback = vjp(entry.function, **mapped(there, arguments), backend=backend, **options)
-    result, rng = mapped(back, result), np.random.default_rng(1)
+    result = mapped(back, result)
+    rng = np.random.default_rng(1)
     cotangents = mapped(lambda output: random_like(output, rng), result if isinstance(result, tuple) else (result,))
     return by_name(result) | gradients_by_name(mapped(back, pullback(*mapped(there, cotangents)))), cotangents
 
@@ -156,7 +157,7 @@ def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) ->
 def compare(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> list[Deviation]:
     """How far each output and gradient on a back end is from the reference's."""
     found, cotangents = results(entry, arguments, backend, **options)
-    types = number_of(arguments), operand_of(entry, arguments)
+    types = acc_dtype_of(arguments), operand_of(entry, arguments)
     arguments = arguments | ties(entry, found, *types)
     gradients = entry.reference.backward(*cotangents, **arguments)
     expected = by_name(entry.reference.forward(**arguments))

@@ -11,12 +11,14 @@ class LanguageModel(nn.Module):
 
     def __init__(self, width: int, layers: Iterable[nn.Module], vocabulary: int = 256) -> None:
         super().__init__()
-        self.embedding, self.head = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.head = nn.Linear(width, vocabulary)
         self.layers = nn.ModuleList(layers)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(len(self.layers) + 1))
 
     def forward(self, tokens: Tensor, states: list[Any] | None = None) -> tuple[Tensor, list[Any]]:
-        x, carried = self.embedding(tokens), []
+        x = self.embedding(tokens)
+        carried = []
         for norm, layer, state in zip(self.norms, self.layers, states or [None] * len(self.layers), strict=False):
             y, state = layer(norm(x), state)
             x = x + y

@@ -14,7 +14,18 @@ import torch
 
 from .._core.cases import Arguments, Entry, Times, Workload
 from .._core.dtypes import name_of
-from .accuracy import Deviation, by_name, deviation, flat, gradients_by_name, mapped, number_of, replaced, ties, worst
+from .accuracy import (
+    Deviation,
+    acc_dtype_of,
+    by_name,
+    deviation,
+    flat,
+    gradients_by_name,
+    mapped,
+    replaced,
+    ties,
+    worst,
+)
 
 RUNS = 15
 RUN_SECONDS = 0.02  # a run is as many calls as fill this
@@ -40,7 +51,7 @@ def precision_of(workload: Workload) -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
-class Trial:
+class Case:
     """A function on its arguments, with a fixed random cotangent on its first output."""
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments, cotangent: Any = None) -> None:
@@ -125,46 +136,46 @@ class Trial:
         tie the last two to the reference.
         """
         if entry.oracle:
-            keywords = ties(entry, self.outputs(), number_of(self.arguments), operand)
-            plain = Trial(functools.partial(entry.oracle, **keywords), self.arguments)
+            keywords = ties(entry, self.outputs(), acc_dtype_of(self.arguments), operand)
+            plain = Case(functools.partial(entry.oracle, **keywords), self.arguments)
             return plain.changed(lambda _, t: t.double(), self.cotangent.double()).results()
         doubles = {name: tensor.detach().double().cpu().requires_grad_() for name, tensor in self.inputs.items()}
         arguments = replaced(self.arguments, doubles) | dict(backend="cpu" if self.on_gpu else "reference")
-        return Trial(self.function, arguments, self.cotangent.double().cpu()).results()
+        return Case(self.function, arguments, self.cotangent.double().cpu()).results()
 
     def accuracy(self, expected: Arguments, operand: str) -> Deviation:
         """The worst of the outputs and the final state, with and without gradients, and of the gradients."""
         for _ in range(2):  # the second call takes the same way as the timed ones
             ways = {"": self.results(), " under no_grad": self.outputs()}
-        number = number_of(self.arguments)
+        acc_dtype = acc_dtype_of(self.arguments)
         return worst(
             [
-                deviation(name + way, ours, expected[name].to(ours.device), number, operand)
+                deviation(name + way, ours, expected[name].to(ours.device), acc_dtype, operand)
                 for way, found in ways.items()
                 for name, ours in found.items()
             ]
         )
 
-    def changed(self, change: Callable[[str, torch.Tensor], torch.Tensor], cotangent: Any = None) -> "Trial":
-        """A trial on `change(name, tensor)` of each input."""
+    def changed(self, change: Callable[[str, torch.Tensor], torch.Tensor], cotangent: Any = None) -> "Case":
+        """A case on `change(name, tensor)` of each input."""
         inputs = {name: change(name, tensor.detach()).requires_grad_() for name, tensor in self.inputs.items()}
-        return Trial(self.function, replaced(self.arguments, inputs), cotangent)
+        return Case(self.function, replaced(self.arguments, inputs), cotangent)
 
 
 def _first(result: Any) -> torch.Tensor:
     return _first(result[0]) if isinstance(result, tuple) else result
 
 
-def with_time_last(entry: Entry, trial: Trial) -> Trial:
+def with_time_last(entry: Entry, case: Case) -> Case:
     """The same values, with time contiguous in memory."""
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
-    return trial.changed(lambda name, t: moved(t) if name in entry.activations else t, moved(trial.cotangent))
+    return case.changed(lambda name, t: moved(t) if name in entry.activations else t, moved(case.cotangent))
 
 
-def resized(entry: Entry, workload: Workload, trial: Trial, shape: tuple[int, ...]) -> Trial:
+def resized(entry: Entry, workload: Workload, case: Case, shape: tuple[int, ...]) -> Case:
     """The same values, repeated to fill another shape. Drawing billions of new ones would take minutes."""
     # A small call on primes shows which size each axis of an argument is a multiple of.
     sizes = dict(zip((5, 7, 11, 13, 17), shape, strict=False))
@@ -177,7 +188,7 @@ def resized(entry: Entry, workload: Workload, trial: Trial, shape: tuple[int, ..
                 tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
         return tensor
 
-    return trial.changed(repeated)
+    return case.changed(repeated)
 
 
 def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = False) -> float:
@@ -189,7 +200,8 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = Fal
             for _ in range(calls):
                 function()
             return (time.perf_counter() - began) / calls
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         if calls > 1:
             function()  # so that the GPU does not start the run waiting for the host
         start.record()
@@ -202,7 +214,8 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = Fal
     first = run(1)
     if first > BUDGET_SECONDS and not compiles:  # warming up would not show in a baseline this slow
         return first * 1000
-    calls, deadline = math.ceil(RUN_SECONDS / run(1)), time.perf_counter() + BUDGET_SECONDS
+    calls = math.ceil(RUN_SECONDS / run(1))
+    deadline = time.perf_counter() + BUDGET_SECONDS
     seconds = [run(calls)]
     while len(seconds) < RUNS and time.perf_counter() < deadline:
         seconds.append(run(calls))

@@ -18,7 +18,8 @@ from .measure import milliseconds
 
 Record = dict[str, Any]
 LOGITS_LIMIT, NEW_TOKENS = 1e-4, 20
-STEPS, LENGTHS = 1000, range(16, 144)  # of the run that looks for growing memory
+STEPS = 1000
+LENGTHS = range(16, 144)  # of the run that looks for growing memory
 
 
 class Size(NamedTuple):
@@ -59,7 +60,9 @@ def hugging_face(device: str) -> Record:
         print("  MISMATCH, so not timed")
         return record
 
-    model, length, unpatched = model.to(size.dtype).train(), 2 * size.length, None
+    model = model.to(size.dtype).train()
+    length = 2 * size.length
+    unpatched = None
     while unpatched is None and length > 1:
         length //= 2
         with contextlib.suppress(torch.OutOfMemoryError):

@@ -12,7 +12,7 @@ import torch
 
 from .._bench import models, system
 from .._bench.accuracy import operand_of
-from .._bench.measure import Trial, ceilings, precision_of, resized, tensors_for, with_time_last
+from .._bench.measure import Case, ceilings, precision_of, resized, tensors_for, with_time_last
 from .._bench.recorded import recorded_peers
 from .._bench.startup import startup_seconds
 from .._bench.system import UsageError
@@ -28,7 +28,8 @@ def run(options: argparse.Namespace) -> int:
         _check_destination(options.json)
     device = system.torch_device(options.device)
     processor = f"{system.processor()}, {torch.get_num_threads()} threads"
-    hardware, limits = torch.cuda.get_device_name() if device == "cuda" else processor, ceilings(device)
+    hardware = torch.cuda.get_device_name() if device == "cuda" else processor
+    limits = ceilings(device)
     print(f"{hardware}; a copy moves {limits[0] / 1e9:,.0f} GB/s. Times are ms, forward / forward + backward.")
 
     torch.manual_seed(0)
@@ -72,45 +73,47 @@ def _run_workload(
         results.append(dict(op=entry.name, **description, tf32=workload.tf32, time_last=time_last))
         return results[-1]
 
-    record, trial = new_record(time_last=False), Trial(entry.function, tensors_for(entry, workload))
+    record = new_record(time_last=False)
+    case = Case(entry.function, tensors_for(entry, workload))
     bandwidth, exponentials = limits
-    floor = max(trial.forward_bytes() / bandwidth, entry.exponentials(workload) / exponentials) * 1000
-    operand = operand_of(entry, trial.arguments, workload.tf32)
-    expected = trial.oracle(entry, operand)
-    if _measure(record, operand, trial, expected, floor):
+    floor = max(case.forward_bytes() / bandwidth, entry.exponentials(workload) / exponentials) * 1000
+    operand = operand_of(entry, case.arguments, workload.tf32)
+    expected = case.oracle(entry, operand)
+    if _measure(record, operand, case, expected, floor):
         if entry.events:
-            record["activity"] = trial.outputs()[entry.events].mean().item()
+            record["activity"] = case.outputs()[entry.events].mean().item()
             print(f"  activity    {record['activity']:.1%} of the units fire")
         if entry.bound_by_latency:
             step = Times(*(1e6 * ms / workload.shape[entry.time_axis] for ms in record["ms"].values()))
             record["ns_per_step"] = step._asdict()
             print(f"  each step   {_pair(step)} ns")
-        if trial.on_gpu and workload.shape[entry.time_axis] == 1:
-            replayed = record["forward_in_graph_ms"] = trial.time_in_graph()
+        if case.on_gpu and workload.shape[entry.time_axis] == 1:
+            replayed = record["forward_in_graph_ms"] = case.time_in_graph()
             print(f"  in a graph  {replayed:#.3g} forward")
-        _time_peers(record, entry, workload, trial)
+        _time_peers(record, entry, workload, case)
         _recall_peers(record)
         if scaling:
-            _time_other_sizes(record, entry, workload, trial)
+            _time_other_sizes(record, entry, workload, case)
     if workload.also_time_last:
         record = new_record(time_last=True)
-        if _measure(record, operand, with_time_last(entry, trial), expected, floor):
+        if _measure(record, operand, with_time_last(entry, case), expected, floor):
             _recall_peers(record)
 
 
-def _measure(record: Record, operand: str, trial: Trial, expected: Record, floor: float) -> bool:
-    """Times the trial if it is accurate, and says whether it was."""
-    found = trial.accuracy(expected, operand)
+def _measure(record: Record, operand: str, case: Case, expected: Record, floor: float) -> bool:
+    """Times the case if it is accurate, and says whether it was."""
+    found = case.accuracy(expected, operand)
     error = found.error if math.isfinite(found.error) else None
     record.update(accurate=found.passes, worst_error=dict(tensor=found.tensor, error=error, limit=found.limit))
     print(f"  accuracy    {'ok' if found.passes else 'MISMATCH, so not timed'}; worst is {found}")
     if found.passes:
-        times, peak = trial.times(), trial.peak_mebibytes()
+        times = case.times()
+        peak = case.peak_mebibytes()
         record.update(ms=times._asdict(), peak_mib=peak, forward_floor_ms=floor, peers=[])
         share = f"forward floor {floor:.3g}, {floor / times.forward:.0%} reached"
         print(f"  numba_rnn   {_pair(times)}   {peak:,.0f} MiB   {share}", flush=True)
-        if trial.on_gpu:
-            alone = record["with_backward_in_one_thread_ms"] = trial.time_in_one_thread()
+        if case.on_gpu:
+            alone = record["with_backward_in_one_thread_ms"] = case.time_in_one_thread()
             print(f"  one thread  {alone:#.3g} with backward, where torch hands nothing to its autograd thread")
     return found.passes
 
@@ -120,11 +123,11 @@ def _report_peer(record: Record, name: str, theirs: Times, note: str = "", **det
     print(f"  {name:11} {_pair(theirs)}   {_pair(_ratio(theirs, record))} times ours{note}", flush=True)
 
 
-def _time_peers(record: Record, entry: Entry, workload: Workload, trial: Trial) -> None:
+def _time_peers(record: Record, entry: Entry, workload: Workload, case: Case) -> None:
     for peer in entry.peers:
         if workload.device in peer.devices and peer.serves(workload) and importlib.util.find_spec(peer.module):
             try:
-                times = Trial(*peer.prepare(trial.arguments)).times(peer.module != "torch", peer.differentiable)
+                times = Case(*peer.prepare(case.arguments)).times(peer.module != "torch", peer.differentiable)
                 _report_peer(record, peer.name, times, measured_in_this_run=True)
             except (ImportError, torch.OutOfMemoryError) as error:
                 print(f"  {peer.name:11} did not run: {str(error).splitlines()[0]}")
@@ -139,8 +142,9 @@ def _recall_peers(record: Record) -> None:
         _report_peer(record, row["peer"], Times(*row["ms"]), note, **details)
 
 
-def _time_other_sizes(record: Record, entry: Entry, workload: Workload, trial: Trial) -> None:
-    time, channels = workload.shape[entry.time_axis], workload.shape[entry.channel_axis]
+def _time_other_sizes(record: Record, entry: Entry, workload: Workload, case: Case) -> None:
+    time = workload.shape[entry.time_axis]
+    channels = workload.shape[entry.channel_axis]
     changes = {
         "just off": {entry.time_axis: time + 1, entry.channel_axis: channels + 8},
         "ten times": {entry.time_axis: 10 * time},
@@ -148,8 +152,9 @@ def _time_other_sizes(record: Record, entry: Entry, workload: Workload, trial: T
     for name, change in changes.items():
         shape = tuple(change.get(axis, size) for axis, size in enumerate(workload.shape))
         try:
-            other = resized(entry, workload, trial, shape)
-            times, memory = _ratio(other.times(), record), other.peak_mebibytes() / record["peak_mib"]
+            other = resized(entry, workload, case, shape)
+            times = _ratio(other.times(), record)
+            memory = other.peak_mebibytes() / record["peak_mib"]
         except torch.OutOfMemoryError:
             print(f"  {name:11} does not fit in memory")
             continue

@@ -16,8 +16,13 @@ from .._core.optional import require
 from . import text
 from .main import MODELS
 
-WIDTH, LAYERS, BATCH, CONTEXT = 64, 2, 16, 128
-LEARNING_RATE, TEMPERATURE, SCORED_AT_ONCE = 1.2e-2, 0.7, 4096
+WIDTH = 64
+LAYERS = 2
+BATCH = 16
+CONTEXT = 128
+LEARNING_RATE = 1.2e-2
+TEMPERATURE = 0.7
+SCORED_AT_ONCE = 4096
 
 
 def train(model: LanguageModel, tokens: Tensor, steps: int) -> float:
@@ -61,7 +66,9 @@ def bits_per_byte(model: LanguageModel, tokens: Tensor) -> float:
 @torch.no_grad()
 def generate(model: LanguageModel, prompt: Tensor, count: int) -> bytes:
     """Samples token by token. After the prompt the model sees only the last token and its carried state."""
-    tokens, states, sampled = prompt[None].long(), None, bytearray()
+    tokens = prompt[None].long()
+    states = None
+    sampled = bytearray()
     for _ in range(count):
         logits, states = model(tokens, states)
         tokens = torch.multinomial((logits[:, -1] / TEMPERATURE).softmax(-1), 1)
@@ -70,7 +77,8 @@ def generate(model: LanguageModel, prompt: Tensor, count: int) -> bytes:
 
 
 def run(options: argparse.Namespace) -> int:
-    content, device = text.read(options.text_file), system.torch_device(options.device)
+    content = text.read(options.text_file)
+    device = system.torch_device(options.device)
     require("tqdm", "numba-rnn demo")
 
     def as_tokens(values: bytes) -> Tensor:
@@ -79,7 +87,8 @@ def run(options: argparse.Namespace) -> int:
     torch.manual_seed(options.seed % 2**64)
     name = MODELS[options.model]
     model = LanguageModel(WIDTH, (getattr(layers, name)(WIDTH) for _ in range(LAYERS))).to(device)
-    tokens, cut = as_tokens(content), len(content) - len(content) // 10
+    tokens = as_tokens(content)
+    cut = len(content) - len(content) // 10
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"Text: {options.text_file or 'Python help topics'}, {len(content):,} bytes; the last tenth is held out")
     print(f"Model: {LAYERS} {name} layers, {sum(p.numel() for p in model.parameters()):,} parameters, on {hardware}")

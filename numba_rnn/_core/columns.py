@@ -27,7 +27,8 @@ def as_columns(arrays: Sequence[Any], axis: int, by_rows: bool, least_rank: int,
     The row is axis 0 if `by_rows`, and otherwise has one entry. The other axes take the first array's memory order, and
     neighbours merge where every array's strides allow, down to `least_rank` of them.
     """
-    model, given = arrays[0], [array for array in arrays if array is not None]
+    model = arrays[0]
+    given = [array for array in arrays if array is not None]
     groups: list[list[int]] = []
     for each in memory_order(model.shape, model.strides):
         size = model.shape[each]

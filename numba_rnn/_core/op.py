@@ -17,10 +17,10 @@ class Op:
     `package` holds the modules `cuda` (which the emulator runs too), `cpu` and `reference`, imported on first use.
     Each works on NumPy or CuPy arrays, and fills arrays that were allocated for it:
 
-        forward(inputs, sequences, options, outputs, saved, number, machine)
-        backward(inputs, sequences, options, saved, cotangents, gradients, number, machine)
+        forward(inputs, sequences, options, outputs, saved, acc_dtype, device)
+        backward(inputs, sequences, options, saved, cotangents, gradients, acc_dtype, device)
 
-    `number` is the working type. `saved` holds None where no gradient is wanted, and a cotangent of None is zeros.
+    `acc_dtype` is the working type. `saved` holds None where no gradient is wanted, and a cotangent of None is zeros.
     With `lengths`, outputs and gradients arrive zeroed, so padding needs no writing. What `cuda` launches must follow
     from the arrays' shapes, types, strides and alignment alone, since later calls replay it.
     """

@@ -19,13 +19,13 @@ def with_axis_last(array: np.ndarray, axis: int) -> np.ndarray:
     return np.moveaxis(np.moveaxis(array, axis, -1).copy(), -1, axis)
 
 
-def division_of(options: Mapping[str, Any]) -> Arguments:
+def sequence_layout(options: Mapping[str, Any]) -> Arguments:
     """`cu_seqlens`, `lengths` and `reverse` as arguments."""
     return {name: value if name == "reverse" else np.asarray(value) for name, value in options.items()}
 
 
-def seqs_of(batch: int, division: Mapping[str, Any]) -> int:
-    return len(division["cu_seqlens"]) - 1 if "cu_seqlens" in division else batch
+def seqs_of(batch: int, layout: Mapping[str, Any]) -> int:
+    return len(layout["cu_seqlens"]) - 1 if "cu_seqlens" in layout else batch
 
 
 def torch_peer(name: str) -> Peer:

@@ -21,23 +21,27 @@ class Sequences(NamedTuple):
         """As the public functions and the references take them."""
         return dict(cu_seqlens=self.cu_seqlens, lengths=self.lengths, reverse=self.reverse)
 
-    def slots(self, steps: int) -> int:
-        """Room for every sequence's pieces of `steps` steps, at least one each, whatever the lengths turn out to be."""
+    def chunks(self, steps: int) -> int:
+        """Room for every sequence's chunks of `steps` steps, at least one each, whatever the lengths turn out to be."""
         if self.cu_seqlens is not None:
             return self.time // steps + self.seqs
         return self.seqs * ((self.time + steps - 1) // steps if self.time else 1)
 
     def spans(self, steps: int) -> np.ndarray:
-        """On the host, for each sequence: its row, the position of its first step, its length and its first slot."""
+        """On the host, for each sequence: its row, the position of its first step, its length, its first chunk id."""
         index = np.arange(self.seqs)
         if self.cu_seqlens is not None:
             edges = self.cu_seqlens.astype(np.int64).clip(0, self.time)
-            row, start, length = 0 * index, edges[:-1], np.diff(edges).clip(0)
-            slot = start // steps + index
+            row = 0 * index
+            start = edges[:-1]
+            length = np.diff(edges).clip(0)
+            chunk_id = start // steps + index
         else:
             length = np.full(self.seqs, self.time) if self.lengths is None else self.lengths.clip(0, self.time)
-            row, start, slot = index, 0 * index, index * self._replace(seqs=1).slots(steps)
-        return np.stack([row, start + length - 1 if self.reverse else start, length, slot], axis=1, dtype=np.int64)
+            row = index
+            start = 0 * index
+            chunk_id = index * self._replace(seqs=1).chunks(steps)
+        return np.stack([row, start + length - 1 if self.reverse else start, length, chunk_id], axis=1, dtype=np.int64)
 
 
 def describe(batch: int, time: int, cu_seqlens: Spec | None, lengths: Spec | None) -> Sequences:

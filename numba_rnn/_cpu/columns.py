@@ -27,14 +27,14 @@ class Block(NamedTuple):
 
 
 def run_on_columns(
-    machine: Threads, kernel: Callable[..., None], sequences: int, width: int, settings: tuple[Any, ...], *arrays: Array
+    device: Threads, kernel: Callable[..., None], sequences: int, width: int, settings: tuple[Any, ...], *arrays: Array
 ) -> None:
     """Calls `kernel(first, end, width, *settings, *arrays)` on the tasks that `find_block` tells apart."""
     *further, outer, middle, inner, _ = arrays[0].shape[1:]
     tasks = sequences * outer * middle * -(-inner // width)
     for index in np.ndindex(*further):
         parts = [array[:, *index] for array in arrays]
-        machine.run(kernel, tasks, parts[0].size, width, *settings, *parts)
+        device.run(kernel, tasks, parts[0].size, width, *settings, *parts)
 
 
 @helper

@@ -18,7 +18,8 @@ from .jit import OPTIONS, helper
 _LOG1P = tuple(map(np.float32, LOG1P_SERIES))
 _TANH = tuple(map(np.float32, (-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)))  # Taylor's, from x ** 3 on
 _INLINE = dict(jit_options=OPTIONS | dict(forceinline=True), strict=False)
-_ONE, _ZERO = np.float32(1), np.float32(0)
+_ONE = np.float32(1)
+_ZERO = np.float32(0)
 
 
 @intrinsic(prefer_literal=True)
@@ -28,8 +29,10 @@ def _stack_array(typing: Any, rows: Any, columns: Any, dtype: Any) -> Any:
     result = types.Array(dtype.dtype, 2, "C")
 
     def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        element, shape = context.get_data_type(result.dtype), (rows.literal_value, columns.literal_value)
-        size, view = context.get_abi_sizeof(element), context.make_array(result)(context, builder)
+        element = context.get_data_type(result.dtype)
+        shape = (rows.literal_value, columns.literal_value)
+        size = context.get_abi_sizeof(element)
+        view = context.make_array(result)(context, builder)
         data = cgutils.alloca_once(builder, element, size=math.prod(shape))
         data.align = 64
         extents, strides = ([cgutils.intp_t(n) for n in pair] for pair in (shape, (size * shape[1], size)))
@@ -58,7 +61,8 @@ as_contiguous: Any = _as_contiguous
 def copy_row(target: Any, source: Any) -> None:
     """`target[:len(source)] = source` for one-dimensional arrays, with vector moves where both are contiguous."""
     if source.strides[0] == source.itemsize and target.strides[0] == target.itemsize:
-        dense_target, dense_source = as_contiguous(target), as_contiguous(source)
+        dense_target = as_contiguous(target)
+        dense_source = as_contiguous(source)
         for i in range(len(source)):
             dense_target[i] = dense_source[i]
     else:
@@ -69,7 +73,8 @@ def copy_row(target: Any, source: Any) -> None:
 @intrinsic
 def _prefetch(typing: Any, address: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        word, pointer = cgutils.int32_t, builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        word = cgutils.int32_t
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
         builder.call(
             builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind),
@@ -120,7 +125,10 @@ def _exp2_single(typing: Any, x: Any) -> Any:
     """In LLVM's own terms, since the kernels' licence to reorder sums must not reach these."""
 
     def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        [x], single, word, exact = arguments, ir.FloatType(), ir.IntType(32), ("contract",)
+        [x] = arguments
+        single = ir.FloatType()
+        word = ir.IntType(32)
+        exact = ("contract",)
 
         def multiply_add(a: Any, b: Any, c: Any) -> Any:
             return builder.fadd(builder.fmul(a, b, flags=exact), c, flags=exact)
@@ -132,7 +140,8 @@ def _exp2_single(typing: Any, x: Any) -> Any:
         f = builder.fsub(x, builder.fsub(shifted, single(2**23 + 127), flags=exact), flags=exact)
         scale = builder.bitcast(builder.shl(builder.bitcast(shifted, word), word(23)), single)
         # Odd and even terms apart: the loops that use this are bound by the length of the chain.
-        c, square = [single(value) for value in EXP2_SERIES], builder.fmul(f, f, flags=exact)
+        c = [single(value) for value in EXP2_SERIES]
+        square = builder.fmul(f, f, flags=exact)
         high = multiply_add(multiply_add(f, c[6], c[5]), square, multiply_add(f, c[4], c[3]))
         series = multiply_add(high, square, multiply_add(f, c[2], c[1]))
         return builder.fmul(multiply_add(series, f, c[0]), scale, flags=exact)
@@ -143,8 +152,8 @@ def _exp2_single(typing: Any, x: Any) -> Any:
 @overload(exp2, **_INLINE)
 def _exp2(x: Any) -> Any:
     if isinstance(x, types.Complex):
-        number = x
-        return lambda x: number(cmath.exp(x * LN_2))
+        scalar = x
+        return lambda x: scalar(cmath.exp(x * LN_2))
     return (lambda x: _exp2_single(x)) if x == types.float32 else lambda x: np.exp2(x)
 
 
@@ -182,7 +191,8 @@ def tanh(x: Any) -> Any:
 @overload(tanh, **_INLINE)
 def _tanh(x: Any) -> Any:
     def single(x: Any) -> Any:
-        c, square = _TANH, x * x
+        c = _TANH
+        square = x * x
         near_zero = x + x * square * (c[0] + square * (c[1] + square * (c[2] + square * (c[3] + square * c[4]))))
         decay = exp2(abs(x) * np.float32(-2 * LOG2_E))
         return near_zero if square < np.float32(0.1) else math.copysign((_ONE - decay) / (_ONE + decay), x)

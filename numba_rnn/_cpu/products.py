@@ -24,7 +24,8 @@ def padded(columns: int, dtype: Any) -> int:
 def in_panels(matrices: np.ndarray, dtype: Any) -> np.ndarray:
     """(..., rows, columns) as contiguous (..., panels, rows, a panel's columns), padded with zeros."""
     *leading, columns = matrices.shape
-    wider, width = np.zeros((*leading, padded(columns, dtype)), dtype), padded(1, dtype)
+    wider = np.zeros((*leading, padded(columns, dtype)), dtype)
+    width = padded(1, dtype)
     wider[..., :columns] = matrices
     return wider.reshape(*leading, wider.shape[-1] // width, width).swapaxes(-3, -2).copy()
 
@@ -36,8 +37,10 @@ def _add_block(typing: Any, target: Any, left: Any, right: Any, row: Any, column
 
     def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first_row, first_column, count = arguments[3:6]
-        scalar, lanes = context.get_value_type(target.dtype), 8 * PANEL_BYTES // target.dtype.bitwidth
-        vector, alignment = ir.VectorType(scalar, lanes), target.dtype.bitwidth // 8
+        scalar = context.get_value_type(target.dtype)
+        lanes = 8 * PANEL_BYTES // target.dtype.bitwidth
+        vector = ir.VectorType(scalar, lanes)
+        alignment = target.dtype.bitwidth // 8
 
         def pointer(position: int, index: list[Any], kind: ir.Type) -> Any:
             array = context.make_array(signature.args[position])(context, builder, arguments[position])

@@ -8,12 +8,12 @@ import numpy as np
 from .._core.checks import as_flag, check_choice
 from .._core.op import Call
 from . import execute
-from .libraries import CuPyPlace, NumPyPlace, Place, is_from, refuse_stranger, whereabouts
+from .libraries import ArrayLibrary, CuPyLibrary, NumPyLibrary, is_from, refuse_stranger, whereabouts
 
 BACKENDS = (None, "cuda", "cpu", "reference", "emulator")
 
 # While `vjp` runs an op, a list that receives what the backward pass needs.
-tape: ContextVar[list[tuple[Call, Place, list[Any], list[Any]]] | None] = ContextVar("tape", default=None)
+tape: ContextVar[list[tuple[Call, ArrayLibrary, list[Any], list[Any]]] | None] = ContextVar("tape", default=None)
 
 
 def call(request: Call) -> list[Any]:
@@ -26,19 +26,19 @@ def call(request: Call) -> list[Any]:
 
         return bridge.call(request)
 
-    place = _place_of(request)
+    library = _library_of(request)
     request = request._replace(
         cu_seqlens=_boundaries("cu_seqlens", request.cu_seqlens, request),
         lengths=_boundaries("lengths", request.lengths, request),
     )
     recorded = tape.get()
-    outputs, saved = execute.forward(request, place, save=recorded is not None)
+    outputs, saved = execute.forward(request, library, save=recorded is not None)
     if recorded is not None:
-        recorded.append((request, place, outputs, saved))
+        recorded.append((request, library, outputs, saved))
     return outputs
 
 
-def _place_of(request: Call) -> Place:
+def _library_of(request: Call) -> ArrayLibrary:
     names, first = request.inputs._fields, request.inputs[0]
     if not (isinstance(first, np.ndarray) or is_from("cupy", "ndarray", first)):
         raise TypeError(f"{names[0]} is {whereabouts(first)}; expected a NumPy array, a CuPy array or a torch tensor")
@@ -46,7 +46,7 @@ def _place_of(request: Call) -> Place:
     for name, array in zip(names, request.inputs, strict=True):
         if not (array is None and name in request.op.optional) and whereabouts(array) != home:
             refuse_stranger(name, array, names[0], first)
-    return NumPyPlace() if isinstance(first, np.ndarray) else CuPyPlace(first.device.id)
+    return NumPyLibrary() if isinstance(first, np.ndarray) else CuPyLibrary(first.device.id)
 
 
 def _boundaries(name: str, value: Any, request: Call) -> Any:

@@ -12,7 +12,7 @@ from .._core.dtypes import name_of, working_type
 from .._core.op import Call, Op
 from .._core.sequences import Sequences, check_values, describe
 from .._cuda.language import VECTOR_BYTES
-from .libraries import GpuPlace, Place
+from .libraries import ArrayLibrary, GpuLibrary
 
 # Is shown a GPU pass's results, and the `Replay` of its launches.
 Witness = Callable[[Sequence[Any], Any], None]
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
     seqs: int
     time: int
-    number: str
+    acc_dtype: str
     outputs: tuple[Spec, ...]
     saved: tuple[Spec, ...]
     gradients: tuple[Spec | None, ...]
@@ -39,52 +39,54 @@ def make_plan(op: Op, signatures: tuple[Any, ...], options: Any) -> Plan:
     inputs = op.inputs(*specs)
     sequences = describe(*op.extent(inputs, options), cu_seqlens, lengths)
     outputs, saved = op.layout(inputs, sequences, options)
-    number = working_type(spec.dtype for spec in (*specs, *outputs) if spec is not None)
-    return Plan(sequences.seqs, sequences.time, number, outputs, saved, op.gradients(inputs, options), {})
+    acc_dtype = working_type(spec.dtype for spec in (*specs, *outputs) if spec is not None)
+    return Plan(sequences.seqs, sequences.time, acc_dtype, outputs, saved, op.gradients(inputs, options), {})
 
 
 _recent_plan = functools.lru_cache(maxsize=1024)(make_plan)
 
 
-def _signatures(place: Place, *arrays: Any) -> tuple[Any, ...]:
-    signature = place.signature
+def _signatures(library: ArrayLibrary, *arrays: Any) -> tuple[Any, ...]:
+    signature = library.signature
     return tuple([None if array is None else signature(array) for array in arrays])
 
 
-def signatures(call: Call, place: Place) -> tuple[Any, ...]:
-    return _signatures(place, *call.inputs, call.cu_seqlens, call.lengths)
+def signatures(call: Call, library: ArrayLibrary) -> tuple[Any, ...]:
+    return _signatures(library, *call.inputs, call.cu_seqlens, call.lengths)
 
 
-def plan_of(call: Call, place: Place) -> Plan:
-    return _recent_plan(call.op, signatures(call, place), call.options)
+def plan_of(call: Call, library: ArrayLibrary) -> Plan:
+    return _recent_plan(call.op, signatures(call, library), call.options)
 
 
 def forward(
-    call: Call, place: Place, save: bool, state: Any = None, witness: Witness | None = None
+    call: Call, library: ArrayLibrary, save: bool, state: Any = None, witness: Witness | None = None
 ) -> tuple[list[Any], list[Any]]:
     """The outputs, and what backward needs if `save`. With `state`, the last output goes there and is not allocated."""
-    plan, padded = plan_of(call, place), call.lengths is not None
-    _check_backend(call.backend, place)
-    boundaries = all_boundaries(call.cu_seqlens, call.lengths, place, plan.time, check=True)
-    outputs = [place.empty(spec, padded) for spec in (plan.outputs if state is None else plan.outputs[:-1])]
+    plan = plan_of(call, library)
+    padded = call.lengths is not None
+    _check_backend(call.backend, library)
+    boundaries = all_boundaries(call.cu_seqlens, call.lengths, library, plan.time, check=True)
+    outputs = [library.empty(spec, padded) for spec in (plan.outputs if state is None else plan.outputs[:-1])]
     if state is not None:
         outputs.append(state)
-    saved = [place.empty(spec, padded) if save else None for spec in plan.saved]
-    replay = _run("forward", call, place, plan, boundaries, (outputs, saved), (save, state is None))
+    saved = [library.empty(spec, padded) if save else None for spec in plan.saved]
+    replay = _run("forward", call, library, plan, boundaries, (outputs, saved), (save, state is None))
     if witness and replay:
         witness([*outputs, *saved], replay)
     return outputs, saved
 
 
 def backward(
-    call: Call, place: Place, saved: Sequence[Any], cotangents: Sequence[Any], witness: Witness | None = None
+    call: Call, library: ArrayLibrary, saved: Sequence[Any], cotangents: Sequence[Any], witness: Witness | None = None
 ) -> list[Any]:
     """The gradient of each input; None for one that was None."""
-    plan, padded = plan_of(call, place), call.lengths is not None
-    boundaries = all_boundaries(call.cu_seqlens, call.lengths, place, plan.time, check=False)
-    gradients = call.op.inputs._make([spec and place.empty(spec, padded) for spec in plan.gradients])
-    detail = _signatures(place, *saved, *cotangents)
-    replay = _run("backward", call, place, plan, boundaries, (saved, cotangents, gradients), detail)
+    plan = plan_of(call, library)
+    padded = call.lengths is not None
+    boundaries = all_boundaries(call.cu_seqlens, call.lengths, library, plan.time, check=False)
+    gradients = call.op.inputs._make([spec and library.empty(spec, padded) for spec in plan.gradients])
+    detail = _signatures(library, *saved, *cotangents)
+    replay = _run("backward", call, library, plan, boundaries, (saved, cotangents, gradients), detail)
     if witness and replay:
         witness(gradients, replay)
     return list(gradients)
@@ -93,7 +95,7 @@ def backward(
 def _run(
     direction: str,
     call: Call,
-    place: Place,
+    library: ArrayLibrary,
     plan: Plan,
     boundaries: Sequence[Any],
     groups: Sequence[Any],
@@ -104,46 +106,44 @@ def _run(
     Returns the `Replay` of its launches, if there is one.
     """
     groups = (call.inputs, boundaries, *groups)
-    if not isinstance(place, GpuPlace):
-        name, machine = _host_back_end(call.backend, place)
-        _call_module(name, direction, call, plan, _plain(place, groups), machine)
+    if not isinstance(library, GpuLibrary):
+        name, device = _host_back_end(call.backend, library)
+        _call_module(name, direction, call, plan, _plain(library, groups), device)
         return None
 
-    address = place.address
+    address = library.address
     addresses = [0 if array is None else address(array) for group in groups for array in group]
     misaligned = functools.reduce(operator.or_, addresses) % VECTOR_BYTES and tuple(a % VECTOR_BYTES for a in addresses)
-    key = direction, place.device, place.tf32(), call.reverse, detail, misaligned, _signatures(place, *boundaries)
+    key = direction, library.device, library.tf32(), call.reverse, detail, misaligned, _signatures(library, *boundaries)
     replay = plan.replays.get(key)
     if replay is not None:
-        scratch = [place.empty(spec, zeroed) for spec, zeroed in replay.scratch]
-        replay.run([*addresses, *map(address, scratch)], place.stream())
+        scratch = [library.empty(spec, zeroed) for spec, zeroed in replay.scratch]
+        replay.run([*addresses, *map(address, scratch)], library.stream())
         return replay
 
     def allocate(spec: Spec, zeroed: bool) -> Any:
-        return place.plain(place.empty(spec, zeroed))
+        return library.plain(library.empty(spec, zeroed))
 
-    gpu, views = (
-        _module("numba_rnn._cuda.driver", "launcher").Gpu(place.device, place.stream(), allocate, place.tf32()),
-        _plain(place, groups),
-    )
+    gpu = _module("numba_rnn._cuda.driver", "launcher").Gpu(library.device, library.stream(), allocate, library.tf32())
+    views = _plain(library, groups)
     _call_module("cuda", direction, call, plan, views, gpu)
     replay = plan.replays[key] = gpu.replay([view for group in views for view in group])
     return replay
 
 
-def _plain(place: Place, groups: Sequence[Any]) -> list[Any]:
+def _plain(library: ArrayLibrary, groups: Sequence[Any]) -> list[Any]:
     """NumPy or CuPy views of each group of arrays. A named tuple stays one."""
-    return [getattr(group, "_make", list)([None if a is None else place.plain(a) for a in group]) for group in groups]
+    return [getattr(group, "_make", list)([None if a is None else library.plain(a) for a in group]) for group in groups]
 
 
-def _call_module(name: str, direction: str, call: Call, plan: Plan, views: Sequence[Any], machine: Any) -> None:
+def _call_module(name: str, direction: str, call: Call, plan: Plan, views: Sequence[Any], device: Any) -> None:
     inputs, (cu_seqlens, lengths), *rest = views
     sequences = Sequences(plan.seqs, plan.time, cu_seqlens, lengths, call.reverse)
-    getattr(_module(call.op.package, name), direction)(inputs, sequences, call.options, *rest, plan.number, machine)
+    getattr(_module(call.op.package, name), direction)(inputs, sequences, call.options, *rest, plan.acc_dtype, device)
 
 
-def _check_backend(backend: str | None, place: Place) -> None:
-    if isinstance(place, GpuPlace):
+def _check_backend(backend: str | None, library: ArrayLibrary) -> None:
+    if isinstance(library, GpuLibrary):
         if backend not in (None, "cuda"):
             raise ValueError(f"backend is {backend!r}, but the arrays are on a GPU; expected 'cuda' or None")
     elif backend == "cuda":
@@ -153,13 +153,13 @@ def _check_backend(backend: str | None, place: Place) -> None:
         )
 
 
-def _host_back_end(backend: str | None, place: Place) -> tuple[str, Any]:
+def _host_back_end(backend: str | None, library: ArrayLibrary) -> tuple[str, Any]:
     """The name of the op's module for the back end, and the machine that it runs on."""
     if backend == "emulator":
-        return "cuda", _module("numba_rnn._cuda.emulator", "device").Emulator(tf32=place.tf32())
+        return "cuda", _module("numba_rnn._cuda.emulator", "device").Emulator(tf32=library.tf32())
     if backend == "reference":
         return "reference", None
-    return "cpu", _module("numba_rnn._cpu", "threads").Threads(place.threads())
+    return "cpu", _module("numba_rnn._cpu", "threads").Threads(library.threads())
 
 
 @functools.cache
@@ -167,10 +167,10 @@ def _module(package: str, name: str) -> Any:
     return importlib.import_module(f"{package}.{name}")
 
 
-def all_boundaries(cu_seqlens: Any, lengths: Any, place: Place, time: int, check: bool) -> tuple[Any, Any]:
+def all_boundaries(cu_seqlens: Any, lengths: Any, library: ArrayLibrary, time: int, check: bool) -> tuple[Any, Any]:
     return (
-        None if cu_seqlens is None else _boundaries("cu_seqlens", cu_seqlens, place, time, check),
-        None if lengths is None else _boundaries("lengths", lengths, place, time, check),
+        None if cu_seqlens is None else _boundaries("cu_seqlens", cu_seqlens, library, time, check),
+        None if lengths is None else _boundaries("lengths", lengths, library, time, check),
     )
 
 
@@ -178,20 +178,21 @@ def all_boundaries(cu_seqlens: Any, lengths: Any, place: Place, time: int, check
 _passed: dict[int, tuple[Any, tuple[str, int, int]]] = {}
 
 
-def _boundaries(name: str, array: Any, place: Place, time: int, check: bool) -> Any:
+def _boundaries(name: str, array: Any, library: ArrayLibrary, time: int, check: bool) -> Any:
     """`cu_seqlens` or `lengths`, on the place's device."""
-    if place.on_host(array):
+    if library.on_host(array):
         if check:
-            check_values(name, place.to_host(array), time)
-        if not isinstance(place, GpuPlace):
+            check_values(name, library.to_host(array), time)
+        if not isinstance(library, GpuLibrary):
             return array
-        if place.capturing():
+        if library.capturing():
             raise ValueError(f"{name} is on the host during CUDA graph capture; expected it on the arrays' device")
-        return place.upload(array)
+        return library.upload(array)
 
-    if check and isinstance(place, GpuPlace):
-        key, stamp = id(array), (name, time, place.version(array))
-        if (key not in _passed or _passed[key][1] != stamp) and not place.capturing():
-            check_values(name, place.to_host(array), time)
+    if check and isinstance(library, GpuLibrary):
+        key = id(array)
+        stamp = (name, time, library.version(array))
+        if (key not in _passed or _passed[key][1] != stamp) and not library.capturing():
+            check_values(name, library.to_host(array), time)
             _passed[key] = weakref.ref(array, functools.partial(_passed.pop, key)), stamp
     return array

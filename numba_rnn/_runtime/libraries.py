@@ -12,7 +12,7 @@ from .._core.dtypes import numpy_dtype
 HOST = -1
 
 
-class Place(ABC):
+class ArrayLibrary(ABC):
     device = HOST  # or a GPU's index
 
     @abstractmethod
@@ -42,7 +42,7 @@ class Place(ABC):
         return array
 
 
-class GpuPlace(Place):
+class GpuLibrary(ArrayLibrary):
     @abstractmethod
     def address(self, array: Any) -> int:
         """Of the array's first element."""
@@ -65,17 +65,18 @@ class GpuPlace(Place):
 
 
 def _allocate(library: Any, spec: Spec, zeroed: bool) -> Any:
-    allocate, dtype = library.zeros if zeroed else library.empty, numpy_dtype(spec.dtype)
+    allocate = library.zeros if zeroed else library.empty
+    dtype = numpy_dtype(spec.dtype)
     order = spec.order or range(len(spec.shape))
     return allocate([spec.shape[axis] for axis in order], dtype).transpose(tuple(map(order.index, sorted(order))))
 
 
-class NumPyPlace(Place):
+class NumPyLibrary(ArrayLibrary):
     def empty(self, spec: Spec, zeroed: bool = False) -> Any:
         return _allocate(np, spec, zeroed)
 
 
-class CuPyPlace(GpuPlace):
+class CuPyLibrary(GpuLibrary):
     def __init__(self, device: int) -> None:
         self.device, self._cupy = device, sys.modules["cupy"]
 

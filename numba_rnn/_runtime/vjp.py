@@ -36,23 +36,26 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         tape.reset(token)
     if not recorded:
         raise TypeError("vjp was given torch tensors; expected NumPy or CuPy arrays (for tensors, use torch.autograd)")
-    [(call, place, outputs, saved)] = recorded
-    specs, home, call = execute.plan_of(call, place).outputs, whereabouts(outputs[0]), call.for_backward(outputs)
+    [(call, library, outputs, saved)] = recorded
+    specs = execute.plan_of(call, library).outputs
+    home = whereabouts(outputs[0])
+    call = call.for_backward(outputs)
     saved = [*saved, *outputs[: call.op.kept_outputs]]
 
     def pullback(d_output: Any, d_state: Any = None) -> dict[str, Any]:
         if d_state is not None and len(specs) == 1:
             raise TypeError(f"d_state was given, but {call.op.name} has no state; expected d_output alone")
-        timed, state_parts = call.op.outputs[: call.op.timed_outputs], call.op.outputs[call.op.timed_outputs :]
+        timed = call.op.outputs[: call.op.timed_outputs]
+        state_parts = call.op.outputs[call.op.timed_outputs :]
         cotangents = (*_parts("d_output", d_output, timed), *_parts("d_state", d_state, state_parts))
         for name, cotangent, spec in zip(call.op.outputs, cotangents, specs, strict=True):
             if cotangent is not None:
                 _check_cotangent(name, cotangent, spec, home)
         if call.op.transposed:
-            d_output = place.empty(specs[0], zeroed=True) if d_output is None else d_output
-            found, _ = execute.forward(call.on(d_output), place, save=False)
+            d_output = library.empty(specs[0], zeroed=True) if d_output is None else d_output
+            found, _ = execute.forward(call.on(d_output), library, save=False)
         else:
-            found = execute.backward(call, place, saved, cotangents)
+            found = execute.backward(call, library, saved, cotangents)
         gradients = dict(zip(call.inputs._fields, found, strict=True))
         if len(state_parts) > 1:
             parts = tuple(gradients.pop(f"initial_{name.removeprefix('final_')}") for name in state_parts)

@@ -105,7 +105,8 @@ class EGRU(EventCell):
         return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
 
     def _read_settings(self) -> None:
-        self._values, self._stamp = [getattr(self, name).item() for name in _SETTINGS], self._current_stamp()
+        self._values = [getattr(self, name).item() for name in _SETTINGS]
+        self._stamp = self._current_stamp()
 
 
 def _after_loading(module: EGRU, _: Any) -> None:

@@ -58,13 +58,12 @@ def patch() -> contextlib.AbstractContextManager[Any]:
     version = require("transformers", "numba_rnn.compat.transformers").__version__
     if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_UNKNOWN:
         raise _not_understood(version, "it is not a release of version 5 from 5.17 on")
-    modules, scans = (
-        [importlib.import_module(name) for name in _MODULES],
-        (mamba_selective_scan, mamba_selective_state_update),
-    )
+    modules = [importlib.import_module(name) for name in _MODULES]
+    scans = (mamba_selective_scan, mamba_selective_state_update)
     for module in modules:
         for ours in scans:
-            theirs, name = getattr(module, ours.__name__, None), f"{module.__name__}.{ours.__name__}"
+            theirs = getattr(module, ours.__name__, None)
+            name = f"{module.__name__}.{ours.__name__}"
             if not callable(theirs):
                 raise _not_understood(version, f"it has no {name}")
             if _parameters(theirs) != _parameters(ours):

@@ -9,7 +9,7 @@ from torch.nn import functional
 from .._core.checks import as_number
 from .._ops.egru import Outputs, egru
 from ._checks import positive, rate
-from ._layer import Division, Layer
+from ._layer import Layer, SequenceLayout
 
 State = tuple[Tensor, Tensor, Tensor]
 
@@ -22,8 +22,10 @@ class EventCell(nn.Module):
         device: Any = None, dtype: Any = None,
     ) -> None:  # fmt: skip
         super().__init__()
-        self.input_size, self.hidden_size = positive("input_size", input_size), positive("hidden_size", hidden_size)
-        self.dropout, self.zoneout = rate("dropout", dropout), rate("zoneout", zoneout)
+        self.input_size = positive("input_size", input_size)
+        self.hidden_size = positive("hidden_size", hidden_size)
+        self.dropout = rate("dropout", dropout)
+        self.zoneout = rate("zoneout", zoneout)
         if not 0 < as_number("thr_mean", thr_mean) < 1:
             raise ValueError(f"thr_mean is {thr_mean}; expected a number above 0 and below 1")
         self.thr_mean, self.weight_initialization_gain = thr_mean, gain
@@ -31,8 +33,11 @@ class EventCell(nn.Module):
         def empty(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
-        self.kernel, self.recurrent_kernel = empty(input_size, 3 * hidden_size), empty(hidden_size, 3 * hidden_size)
-        self.bias, self.recurrent_bias, self.thr = empty(3 * hidden_size), empty(3 * hidden_size), empty(hidden_size)
+        self.kernel = empty(input_size, 3 * hidden_size)
+        self.recurrent_kernel = empty(hidden_size, 3 * hidden_size)
+        self.bias = empty(3 * hidden_size)
+        self.recurrent_bias = empty(3 * hidden_size)
+        self.thr = empty(hidden_size)
 
     def _reset_weights(self) -> None:
         for weight, bias in ((self.kernel, self.bias), (self.recurrent_kernel, self.recurrent_bias)):
@@ -49,7 +54,8 @@ class EventCell(nn.Module):
         self.thr.data.clamp_(0, 1)  # with no mark on its version, so that an earlier call can still be differentiated
         if x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))  # the op then rounds the weights as it uses them
-        weight, mask = functional.dropout(self.recurrent_kernel, self.dropout, self.training), None
+        weight = functional.dropout(self.recurrent_kernel, self.dropout, self.training)
+        mask = None
         if self.training and self.zoneout:
             mask = x.new_empty(*x.shape[:2], self.hidden_size).bernoulli_(1 - self.zoneout)
         arrays = x, self.kernel, weight, self.bias, self.recurrent_bias, self.thr
@@ -98,11 +104,11 @@ class EGRU(EventCell, Layer):
     def _width(self) -> tuple[str, int]:
         return "input_size", self.input_size
 
-    def _mix(self, x: Tensor, state: Any, division: Division) -> tuple[Tensor, Any]:
+    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         surrogate = dict(
             dampening_factor=self.dampening_factor, pseudo_derivative_support=self.pseudo_derivative_support
         )
         outputs, state = self._run(
-            x, max_grad_norm=self.max_grad_norm, initial_state=state, **surrogate, **division.keywords
+            x, max_grad_norm=self.max_grad_norm, initial_state=state, **surrogate, **layout.keywords
         )
         return outputs.y, state

@@ -9,7 +9,7 @@ from .._runtime.libraries import whereabouts
 from .._runtime.torch.bridge import boundaries_beside
 
 
-class Division(NamedTuple):
+class SequenceLayout(NamedTuple):
     """How the steps divide into sequences."""
 
     keywords: dict[str, Any]  # `cu_seqlens` and `lengths` as they were given, for the op
@@ -23,7 +23,7 @@ class Layer(nn.Module):
         """The name and the size of the input's last axis."""
         return "d_model", self.d_model  # type: ignore[return-value]
 
-    def _mix(self, x: Tensor, state: Any, division: Division) -> tuple[Tensor, Any]:
+    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         raise NotImplementedError
 
     def forward(
@@ -40,12 +40,12 @@ class Layer(nn.Module):
             raise ValueError(f"x has shape {tuple(x.shape)}; expected (batch, time, {name} = {width})")
         edges, ends = boundaries_beside(x, cu_seqlens, lengths)
         seqs = x.shape[0] if edges is None else edges.shape[0] - 1
-        division = Division(dict(cu_seqlens=cu_seqlens, lengths=lengths), edges, ends, seqs)
+        layout = SequenceLayout(dict(cu_seqlens=cu_seqlens, lengths=lengths), edges, ends, seqs)
         if ends is None:
-            return self._mix(x, state, division)
+            return self._mix(x, state, layout)
         # A projection would carry NaN from the padding into its weight's gradient, and a bias into the padding.
         within = (torch.arange(x.shape[1], device=x.device) < ends[:, None])[..., None]
-        y, state = self._mix(x.where(within, 0), state, division)
+        y, state = self._mix(x.where(within, 0), state, layout)
         return y.where(within, 0), state
 
 

@@ -11,7 +11,7 @@ from .._core.checks import Spec, check_choice, check_shape
 from .._ops.selective_scan import selective_scan
 from ._checks import positive
 from ._convolution import causal_convolution
-from ._layer import Division, Layer, precise
+from ._layer import Layer, SequenceLayout, precise
 
 
 class Mamba(Layer):
@@ -54,16 +54,16 @@ class Mamba(Layer):
         check_choice("dt_init", dt_init, ("random", "constant"))
         if not 0 < dt_min <= dt_max:
             raise ValueError(f"dt_min is {dt_min} and dt_max is {dt_max}; expected 0 < dt_min <= dt_max")
-        self.d_model, self.d_state = positive("d_model", d_model), positive("d_state", d_state)
-        self.d_conv, self.d_inner = positive("d_conv", d_conv), positive("expand * d_model", int(expand * d_model))
+        self.d_model = positive("d_model", d_model)
+        self.d_state = positive("d_state", d_state)
+        self.d_conv = positive("d_conv", d_conv)
+        self.d_inner = positive("expand * d_model", int(expand * d_model))
         self.dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else positive("dt_rank", dt_rank)
         self.expand, self.use_fast_path, self.layer_idx = expand, use_fast_path, layer_idx
-        self._dt_range, self._dt_floor, self._dt_init, self._dt_scale = (
-            (dt_min, dt_max),
-            dt_init_floor,
-            dt_init,
-            dt_scale,
-        )
+        self._dt_range = (dt_min, dt_max)
+        self._dt_floor = dt_init_floor
+        self._dt_init = dt_init
+        self._dt_scale = dt_scale
 
         channels = self.d_inner
         self.in_proj = nn.Linear(d_model, 2 * channels, bias, device, dtype)
@@ -92,19 +92,20 @@ class Mamba(Layer):
         self.A_log.copy_(torch.arange(1, self.d_state + 1, device=self.A_log.device, dtype=self.A_log.dtype).log())
         self.D.fill_(1)
 
-    def _mix(self, x: Tensor, state: Any, division: Division) -> tuple[Tensor, Any]:
+    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
             raise TypeError(f"state is of type {type(state).__name__}; expected the pair (conv, ssm), or None")
         conv, ssm = state or (None, None)
         for name, part, width in (("state[0]", conv, self.d_conv - 1), ("state[1]", ssm, self.d_state)):
             if part is not None:
-                check_shape(name, Spec(tuple(part.shape), ""), seqs=division.seqs, channels=self.d_inner, width=width)
+                check_shape(name, Spec(tuple(part.shape), ""), seqs=layout.seqs, channels=self.d_inner, width=width)
 
         u, z = self.in_proj(x).chunk(2, dim=-1)
-        u, conv = causal_convolution(self.conv1d, u, conv, division)
+        u, conv = causal_convolution(self.conv1d, u, conv, layout)
         u = functional.silu(u)
         dt, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], dim=-1)
-        delta, A = functional.linear(dt, self.dt_proj.weight), -precise(self.A_log).exp()
-        options = dict(z=z, delta_bias=self.dt_proj.bias, delta_softplus=True, initial_state=ssm) | division.keywords
+        delta = functional.linear(dt, self.dt_proj.weight)
+        A = -precise(self.A_log).exp()
+        options = dict(z=z, delta_bias=self.dt_proj.bias, delta_softplus=True, initial_state=ssm) | layout.keywords
         y, ssm = selective_scan(u, delta, A, B, C, self.D, **options)
         return self.out_proj(y), (conv, ssm)

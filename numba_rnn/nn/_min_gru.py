@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from .._ops.scans import linear_scan
 from ._checks import positive
-from ._layer import Division, Layer, precise
+from ._layer import Layer, SequenceLayout, precise
 
 
 class MinGRU(Layer):
@@ -37,8 +37,8 @@ class MinGRU(Layer):
         if self.out_proj is not None:
             self.out_proj.reset_parameters()
 
-    def _mix(self, x: Tensor, state: Any, division: Division) -> tuple[Tensor, Any]:
+    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         z, candidate = self.in_proj(x).chunk(2, dim=2)
         kept = (-precise(z)).sigmoid()  # a half type would round a slow decay to none
-        h, state = linear_scan(kept, z.sigmoid() * candidate, initial_state=state, **division.keywords)
+        h, state = linear_scan(kept, z.sigmoid() * candidate, initial_state=state, **layout.keywords)
         return h if self.out_proj is None else self.out_proj(h), state

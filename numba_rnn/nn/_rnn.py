@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._core.checks import as_number
 from .._ops.rnn import rnn
 from ._checks import dividing, positive
-from ._layer import Division, Layer
+from ._layer import Layer, SequenceLayout
 
 
 class MultiHeadRNN(Layer):
@@ -33,7 +33,8 @@ class MultiHeadRNN(Layer):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.d_model, default = positive("d_model", d_model), d_model // math.gcd(d_model, 16)
+        self.d_model = positive("d_model", d_model)
+        default = d_model // math.gcd(d_model, 16)
         self.num_heads = default if num_heads is None else dividing("num_heads", num_heads, "d_model", d_model)
         self.gradient_clipping = (
             None if gradient_clipping is None else as_number("gradient_clipping", gradient_clipping)
@@ -50,7 +51,8 @@ class MultiHeadRNN(Layer):
         bound = self.weight.shape[1] ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
 
-    def _mix(self, x: Tensor, state: Any, division: Division) -> tuple[Tensor, Any]:
-        heads, limit = self.in_proj(x).unflatten(2, self.weight.shape[:2]), self.gradient_clipping
-        y, state = rnn(heads, self.weight, gradient_clipping=limit, initial_state=state, **division.keywords)
+    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
+        heads = self.in_proj(x).unflatten(2, self.weight.shape[:2])
+        limit = self.gradient_clipping
+        y, state = rnn(heads, self.weight, gradient_clipping=limit, initial_state=state, **layout.keywords)
         return self.out_proj(y.flatten(2)), state

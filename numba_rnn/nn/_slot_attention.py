@@ -9,7 +9,7 @@ from torch.nn import functional
 from .._core.checks import as_number
 from .._ops.slot_attention import gated_slot_attention
 from ._checks import dividing, positive
-from ._layer import Division, Layer, precise
+from ._layer import Layer, SequenceLayout, precise
 
 
 class GatedSlotAttention(Layer):
@@ -40,7 +40,8 @@ class GatedSlotAttention(Layer):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.d_model, self.num_slots = positive("d_model", d_model), positive("num_slots", num_slots)
+        self.d_model = positive("d_model", d_model)
+        self.num_slots = positive("num_slots", num_slots)
         heads = math.gcd(d_model, 4) if num_heads is None else dividing("num_heads", num_heads, "d_model", d_model)
         shared = heads if num_kv_heads is None else dividing("num_kv_heads", num_kv_heads, "num_heads", heads)
         if as_number("gate_normalizer", gate_normalizer) <= 0:
@@ -50,9 +51,12 @@ class GatedSlotAttention(Layer):
         def projection(width: int) -> nn.Linear:
             return nn.Linear(d_model, width, False, device, dtype)
 
-        self.q_proj, self.f_proj = projection(d_model), projection(shared * num_slots)
-        self.k_proj, self.v_proj = projection(d_model // heads * shared), projection(d_model // heads * shared)
-        self.g_norm, self.o_proj = nn.RMSNorm(d_model, norm_eps, device=device, dtype=dtype), projection(d_model)
+        self.q_proj = projection(d_model)
+        self.f_proj = projection(shared * num_slots)
+        self.k_proj = projection(d_model // heads * shared)
+        self.v_proj = projection(d_model // heads * shared)
+        self.g_norm = nn.RMSNorm(d_model, norm_eps, device=device, dtype=dtype)
+        self.o_proj = projection(d_model)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -61,11 +65,11 @@ class GatedSlotAttention(Layer):
             nn.init.xavier_uniform_(projection.weight, 2**-2.5)
         self.g_norm.reset_parameters()
 
-    def _mix(self, x: Tensor, state: Any, division: Division) -> tuple[Tensor, Any]:
+    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         size = self.d_model // self.num_heads
         q = functional.silu(self.q_proj(x)).unflatten(2, (self.num_heads, size))
         k, v = (functional.silu(each(x)).unflatten(2, (self.num_kv_heads, size)) for each in (self.k_proj, self.v_proj))
         gates = precise(self.f_proj(x)).unflatten(2, (self.num_kv_heads, self.num_slots))
         g = functional.logsigmoid(gates) / self.gate_normalizer
-        o, state = gated_slot_attention(q, k, v, -g.expm1(), g, scale=1.0, initial_state=state, **division.keywords)
+        o, state = gated_slot_attention(q, k, v, -g.expm1(), g, scale=1.0, initial_state=state, **layout.keywords)
         return self.o_proj(self.g_norm(functional.silu(o.flatten(2)).to(self.g_norm.weight.dtype))), state

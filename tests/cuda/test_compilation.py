@@ -149,7 +149,7 @@ def test_rnn_compiles(launches, capability, size, dtype, instruction):
     [
         ((7, 5), 9, dict(gated=False), {"attention_sweep", "attention_gates_backward"}),
         ((7, 5), 1, dict(initial_state=True), {"attention_token"}),
-        ((8, 0), 9, dict(cu_seqlens=[0, 9]), {"attention_states", "attention_scores", "attention_outputs"}),
+        ((8, 0), 9, dict(cu_seqlens=[0, 9]), {"chunk_states", "attention_scores", "chunk_outputs"}),
         ((8, 0), 1, dict(group=2), {"attention_token"}),
         ((8, 0), 2, {}, {"attention_sweep"}),
     ],
@@ -157,7 +157,7 @@ def test_rnn_compiles(launches, capability, size, dtype, instruction):
 def test_slot_attention_compiles(launches, capability, time, options, kernels):
     arguments = SLOTS.arguments(1, time, 1, 8, 8, dtype="bfloat16", **options)
     seen = launches(arguments, capability, backward=time > 2, op=nr.gated_slot_attention)
-    last = {each[0](each[1]).function.__name__: each for each in seen if "slot_attention" in each[0].__module__}
+    last = {each[0](each[1]).function.__name__: each for each in seen if "softmax" not in each[0].__module__}
     assert kernels <= last.keys()
     for launch in last.values():
         ptx, binary = compiled(launch, capability)
@@ -254,7 +254,7 @@ def test_new_batch_sizes_and_lengths_need_a_handful_of_kernels(launches):
 
 @pytest.mark.parametrize("division", [{}, dict(cu_seqlens=[0, 17, 17, 300], reverse=True)], ids=["dense", "packed"])
 @pytest.mark.parametrize("initial_state", [False, True])
-def test_chunks_summarised_in_halves(monkeypatch, division, initial_state):
+def test_chunks_summarised_in_halves(monkeypatch, layout, initial_state):
     used = []
 
     class Card(emulator.Emulator):
@@ -263,7 +263,7 @@ def test_chunks_summarised_in_halves(monkeypatch, division, initial_state):
             super().launch(factory, variant, blocks, warps, *arguments)
 
     monkeypatch.setattr(emulator, "Emulator", lambda tf32: Card(multiprocessors=132))
-    arguments = SCAN.arguments(1, 300, 2, 4, initial_state=initial_state, **division)
+    arguments = SCAN.arguments(1, 300, 2, 4, initial_state=initial_state, **layout)
     arguments["delta"] /= 50  # so that a state outlasts several chunks
     assert_passes(compare(SCAN, arguments, "emulator", algorithm="parallel"))
     assert used == [2, 2]

@@ -11,8 +11,8 @@ SHARED = SharedMemory()
 ROW = SHARED.array((32,), np.float32)
 
 
-def launch(function, *arguments, blocks=1, warps=2, machine=None):
-    (machine or Emulator()).launch(lambda _: Kernel(function, SHARED), None, blocks, warps, *arguments)
+def launch(function, *arguments, blocks=1, warps=2, device=None):
+    (device or Emulator()).launch(lambda _: Kernel(function, SHARED), None, blocks, warps, *arguments)
 
 
 @pytest.mark.parametrize(("shift", "message"), [(1, r"thread 63: index \(64,\)"), (-1, r"thread 0: index \(-1,\)")])
@@ -102,4 +102,4 @@ def test_launch_beyond_the_card():
     with pytest.raises(KernelError, match="takes 1 to 8 warps a block, not 9"):
         launch(lambda: None, warps=9)
     with pytest.raises(KernelError, match="needs 256 bytes of shared memory, but the card has 200"):
-        launch(lambda: None, machine=Emulator(shared_bytes=200))
+        launch(lambda: None, device=Emulator(shared_bytes=200))

@@ -1,4 +1,4 @@
-"""The primitives of tensor cores, patches and teams, in the emulator and on the GPU against the same expectation."""
+"""The primitives of tensor cores, patches and block groups, in the emulator and on the GPU."""
 
 import numba
 import numpy as np
@@ -9,11 +9,12 @@ from numba_rnn._core.dtypes import REAL, numpy_dtype
 from numba_rnn._cpu import primitives as cpu
 from numba_rnn._cpu.products import add_product, padded
 from numba_rnn._cuda.language import Kernel, SharedMemory, cuda, unrolled
-from numba_rnn._cuda.language.matrix import KINDS, load_matrices, mma, multiply_add, pack, per_word, read_rows, to_tf32
+from numba_rnn._cuda.language.matrix import KINDS, ldmatrix, mma, multiply_add, pack, per_word, read_rows, to_tf32
 from numba_rnn._cuda.language.primitives import (
     clear,
-    commit_copies,
-    copy_async,
+    cp_async,
+    cp_async_commit,
+    cp_async_wait,
     load,
     load_fresh,
     load_patch,
@@ -24,7 +25,6 @@ from numba_rnn._cuda.language.primitives import (
     tanh,
     unpack,
     wait_for,
-    wait_for_copies,
 )
 
 
@@ -50,7 +50,7 @@ def product_kernel(operand):
         pack(kind, wide_words, wide, wide_count)
         clear(sums, 24)
         for _ in range(2):
-            mma(kind, sums, tall_words, wide_words, 2, 3)
+            mma(kind, sums, tall_words, wide_words, rows=2, columns=3)
         for i in range(24):
             index = i // 12 * 16 + i // 2 % 2 * 8 + quad, i // 4 % 3 * 8 + 2 * place + i % 2
             store(result, index, sums[i // 12, i // 4 % 3, i % 4], True)
@@ -87,9 +87,31 @@ def test_twin_and_instruction_agree(operand):
 def patch_kernel(vector):
     def patches(source, loaded, stored):
         lane, values = cuda.threadIdx.x, cuda.local.array((3, 8), np.float64)
-        unpack(values, load_patch(source, (lane, 2, 0), -1, lane % 5 - 1, lane % 3 * 4, 3, 8, vector))
-        store_patch(loaded, (lane, 2, 0), -1, 3, 8, 3, 8, 1, values)
-        store_patch(stored, (lane, 2, 0), -1, lane % 5 - 1, lane % 3 * 4, 3, 8, vector, values)
+        unpack(
+            values,
+            load_patch(
+                source,
+                (lane, 2, 0),
+                direction=-1,
+                rows=lane % 5 - 1,
+                columns=lane % 3 * 4,
+                height=3,
+                width=8,
+                vector=vector,
+            ),
+        )
+        store_patch(loaded, (lane, 2, 0), values, direction=-1, rows=3, columns=8, height=3, width=8)
+        store_patch(
+            stored,
+            (lane, 2, 0),
+            values,
+            direction=-1,
+            rows=lane % 5 - 1,
+            columns=lane % 3 * 4,
+            height=3,
+            width=8,
+            vector=vector,
+        )
 
     return Kernel(patches)
 
@@ -111,11 +133,22 @@ def copying_kernel(transposed):
 
     def copying(halves, found):
         lane, words = cuda.threadIdx.x, cuda.local.array(4, np.uint32)
-        copy_async(halves, (0, lane, 0), 1, 30 - lane, 8, 1, 8, rows()[lane:], 0, 1)
-        commit_copies()
-        wait_for_copies(0)
+        cp_async(
+            halves,
+            (0, lane, 0),
+            direction=1,
+            rows=30 - lane,
+            columns=8,
+            height=1,
+            width=8,
+            shared=rows()[lane:],
+            column=0,
+            rows_apart=1,
+        )
+        cp_async_commit()
+        cp_async_wait(0)
         cuda.syncwarp()
-        load_matrices(words, rows(), (lane, 0), transposed)
+        ldmatrix(words, rows(), (lane, 0), transposed)
         for i in range(4):
             store(found, (i, lane), words[i], True)
 
@@ -140,10 +173,10 @@ def plain_product_kernel(_):
         for i in range(cuda.threadIdx.x, 64, 32):
             square()[i // 8, i % 8] = load(matrix, (i // 8, i % 8), True)
         cuda.syncwarp()
-        read_rows(left, square(), 1, 4, 4, 2, 4, 0)
-        read_rows(right, square(), 0, 2, 0, 3, 4, 1)
+        read_rows(left, square(), first=1, apart=4, depth=4, rows=2, count=4, transposed=0)
+        read_rows(right, square(), first=0, apart=2, depth=0, rows=3, count=4, transposed=1)
         clear(sums, 6)
-        multiply_add(sums, left, right, 2, 3, 4)
+        multiply_add(sums, left, right, rows=2, columns=3, depth=4)
         for i in range(6):
             store(result, (i // 3, i % 3), sums[i // 3, i % 3], cuda.threadIdx.x == 0)
 
@@ -157,22 +190,22 @@ def test_a_product_within_one_thread(launch):
 
 
 def relay_kernel(_):
-    def relay(board, counter):
+    def relay(buffer, counter):
         """The two blocks take turns to add 1, the second block first."""
         values = cuda.local.array(4, np.float32)
         if cuda.threadIdx.x == 0:
             for turn in range(1 - cuda.blockIdx.x, 50, 2):
                 wait_for(counter, (0,), turn)
-                load_fresh(values, board, (0,))
-                store(board, (0,), values[0] + np.float32(1), True)
+                load_fresh(values, buffer, (0,))
+                store(buffer, (0,), values[0] + np.float32(1), True)
                 signal(counter, (0,))
 
     return Kernel(relay, cooperative=True)
 
 
 def test_blocks_see_what_came_before_a_signal(launch):
-    board, counter = launch(relay_kernel, None, np.zeros(4, np.float32), np.zeros(1, np.int64), blocks=2)
-    assert (board[0], counter[0]) == (50, 50)
+    buffer, counter = launch(relay_kernel, None, np.zeros(4, np.float32), np.zeros(1, np.int64), blocks=2)
+    assert (buffer[0], counter[0]) == (50, 50)
 
 
 ANGLES = np.float32([0, np.inf, np.nan, 1e-30, *np.geomspace(1e-4, 100, 124)]) * np.float32([1, -1] * 64)

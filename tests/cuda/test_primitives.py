@@ -15,18 +15,16 @@ from numba_rnn._cuda.language.primitives import (
     ldexp,
     load,
     load_run,
-    load_vectors,
     prefetch,
     read_vector,
     shuffle,
     split,
     store,
     store_run,
-    store_vectors,
     unpack,
     write_vector,
 )
-from numba_rnn._cuda.tiles.chunks import Chunk, chunk_in_slot
+from numba_rnn._cuda.tiles.chunks import Chunk, chunk_by_id
 from numba_rnn._cuda.tiles.lanes import max_over_lanes, sum_over_lanes
 from numba_rnn._cuda.tiles.strips import SWAP_SHAPE, TILE, Strip, fetch_tile, prefetch_tile, unpack_tile, write_tile
 
@@ -67,15 +65,15 @@ def test_none_reads_as_zero_and_ignores_writes(launch):
     assert launch(copy_kernel, None, np.ones(32, np.float32), None, 32, 32)[0].all()
 
 
-def run_kernel(number):
-    number = np.dtype(number).type
+def run_kernel(scalar):
+    scalar = np.dtype(scalar).type
 
     def runs(source, loaded, stored, direction):
-        lane, values = cuda.threadIdx.x, cuda.local.array(4, number)
+        lane, values = cuda.threadIdx.x, cuda.local.array(4, scalar)
         start = 0 if direction == 1 else 3
-        unpack(values, load_run(source, (start, lane), 0, direction, lane % 7 - 1, 4))
-        store_run(loaded, (lane, 0), 1, 1, 4, 4, values)
-        store_run(stored, (start, lane), 0, direction, lane % 7 - 1, 4, values)
+        unpack(values, load_run(source, (start, lane), axis=0, direction=direction, count=lane % 7 - 1, size=4))
+        store_run(loaded, (lane, 0), values, axis=1, count=4, size=4)
+        store_run(stored, (start, lane), values, axis=0, direction=direction, count=lane % 7 - 1, size=4)
 
     return Kernel(runs)
 
@@ -83,11 +81,11 @@ def run_kernel(number):
 @pytest.mark.parametrize("direction", [1, -1])
 @pytest.mark.parametrize("dtype", REAL + COMPLEX)
 def test_runs_stop_at_their_count(launch, dtype, direction):
-    source, number = random((4, 32), dtype), dtype if dtype in WORKING else "float32"
-    _, loaded, stored, _ = launch(run_kernel, number, source, np.ones((32, 4), number), np.ones_like(source), direction)
+    source, scalar = random((4, 32), dtype), dtype if dtype in WORKING else "float32"
+    _, loaded, stored, _ = launch(run_kernel, scalar, source, np.ones((32, 4), scalar), np.ones_like(source), direction)
     within = np.arange(4)[:, None] < np.arange(32) % 7 - 1
-    assert np.array_equal(loaded.T, np.where(within, source[::direction].astype(number), 0))
-    assert np.array_equal(stored.astype(number), np.where(within[::direction], source.astype(number), 1))
+    assert np.array_equal(loaded.T, np.where(within, source[::direction].astype(scalar), 0))
+    assert np.array_equal(stored.astype(scalar), np.where(within[::direction], source.astype(scalar), 1))
 
 
 def wide_kernel(width):
@@ -95,9 +93,9 @@ def wide_kernel(width):
 
     def vectors(source, loaded, stored):
         lane, values = cuda.threadIdx.x, cuda.local.array(held, np.float32)
-        unpack(values, load_vectors(source, (4, lane * width), 0, -2, lane % 5, 3, width))
-        store_run(loaded, (lane, 0), 1, 1, held, held, values)
-        store_vectors(stored, (4, lane * width), 0, -2, lane % 5, 3, width, values)
+        unpack(values, load_run(source, (4, lane * width), axis=0, direction=-2, count=lane % 5, size=3, width=width))
+        store_run(loaded, (lane, 0), values, axis=1, count=held, size=held)
+        store_run(stored, (4, lane * width), values, axis=0, direction=-2, count=lane % 5, size=3, width=width)
 
     return Kernel(vectors)
 
@@ -149,18 +147,18 @@ def test_split_and_ldexp(launch, dtype):
             np.testing.assert_array_equal(part(shifted), np.ldexp(part(source), shifts.clip(-9999, 9999).astype(int)))
 
 
-def vector_kernel(number):
-    number, shared = np.dtype(number).type, SharedMemory()
+def vector_kernel(scalar):
+    scalar, shared = np.dtype(scalar).type, SharedMemory()
     shared.array((3,), np.float32)  # so that the next one needs aligning
-    rows = shared.array((32, 12), number)
+    rows = shared.array((32, 12), scalar)
 
     def swap_with_other_warp(source, target):
-        thread, values = cuda.threadIdx.x, cuda.local.array(8, number)
-        unpack(values, load_run(source, (thread, 0), 1, 1, 8, 8))
+        thread, values = cuda.threadIdx.x, cuda.local.array(8, scalar)
+        unpack(values, load_run(source, (thread, 0), axis=1, count=8, size=8))
         write_vector(rows(thread >> 5), (thread & 31, 4), 8, values)
         cuda.syncthreads()
         read_vector(values, rows(1 - (thread >> 5)), (thread & 31, 4), 8)
-        store_run(target, (thread, 0), 1, 1, 8, 8, values)
+        store_run(target, (thread, 0), values, axis=1, count=8, size=8)
 
     return Kernel(swap_with_other_warp, shared, max_warps=2)
 
@@ -298,7 +296,7 @@ def tile_kernel(time_last):
         for step in range(0, 32, TILE):
             prefetch_tile(source, strip, step - TILE, time_last)
             unpack_tile(values, fetch_tile(source, strip, step, time_last), time_last, swap(0))
-            store_run(seen, (step, lane), 0, 1, TILE, TILE, values)
+            store_run(seen, (step, lane), values, axis=0, count=TILE, size=TILE)
             write_tile(target, strip, step, values, time_last, swap(0))
 
     return Kernel(move, shared, max_warps=1)
@@ -317,7 +315,7 @@ def test_tiles_cover_their_strip_and_no_more(launch, time_last, origin, directio
 
 def chunk_kernel(_):
     def list_chunks(seqs, time, cu_seqlens, lengths, reverse, found):
-        chunk = chunk_in_slot(Sequences(seqs, time, cu_seqlens, lengths, reverse), cuda.blockIdx.x, 4)
+        chunk = chunk_by_id(Sequences(seqs, time, cu_seqlens, lengths, reverse), cuda.blockIdx.x, 4)
         for i in range(chunk.steps):
             index = (chunk.row, chunk.origin + chunk.direction * i)
             store(found, index, 100 * chunk.sequence + chunk.first_step + i, cuda.threadIdx.x == 0)
@@ -336,4 +334,4 @@ def chunk_kernel(_):
 )
 def test_slots_hold_every_step(launch, sequences, expected):
     found = np.full(np.shape(expected), -1, np.float32)
-    assert launch(chunk_kernel, None, *sequences, found, blocks=sequences.slots(4))[-1].tolist() == expected
+    assert launch(chunk_kernel, None, *sequences, found, blocks=sequences.chunks(4))[-1].tolist() == expected

@@ -83,15 +83,15 @@ def test_built_on_the_meta_device_then_reset(make):
 
 @every_layer
 @pytest.mark.parametrize("division", ["dense", "cu_seqlens", "lengths"])
-def test_compiles_once_for_all_lengths(make, division):
+def test_compiles_once_for_all_lengths(make, layout):
     torch.compiler.reset()
     layer = make(WIDTH)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
         for time in (130, 333):
-            x = inputs(1 if division == "cu_seqlens" else 2, time)
+            x = inputs(1 if layout == "cu_seqlens" else 2, time)
             keywords = dict(cu_seqlens=torch.tensor([0, 5, time]), lengths=torch.tensor([time, 5]))
-            keywords = {name: value for name, value in keywords.items() if name == division}
+            keywords = {name: value for name, value in keywords.items() if name == layout}
             assert_close(*(with_gradients(layer, x, *each(x, **keywords)) for each in (compiled, layer)))
 
 

@@ -56,8 +56,8 @@ def test_empty_axes(backend, axis):
     assert_passes(compare(EGRU, EGRU.arguments(*shape, initial_state=True, settings=dict(max_grad_norm=1)), backend))
 
 
-TEAM_CASES = {
-    "wider-slabs": ("bfloat16", (9, 2, 2, 20), Shape(16, 16), {}),
+GROUP_CASES = {
+    "wider-shards": ("bfloat16", (9, 2, 2, 20), Shape(16, 16), {}),
     "odd-tile-part-resident": ("float16", (2, 2, 2, 25), Shape(32, 24), dict(shared_bytes=90_000)),
     "warps-divide-rows": (
         "bfloat16",
@@ -66,13 +66,13 @@ TEAM_CASES = {
         dict(multiprocessors=1, shared_bytes=227 * 1024),
     ),
     "plain-sums-in-groups": ("float32", (18, 2, 2, 9), Shape(32, 8, 2), {}),
-    "several-slabs-and-jobs": ("float32", (9, 2, 2, 17), Shape(8, 8), {}),
-    "several-teams": ("float16", (17, 2, 2, 5), Shape(8, 8), dict(capability=(7, 5))),
+    "several-shards-and-jobs": ("float32", (9, 2, 2, 17), Shape(8, 8), {}),
+    "several-block groups": ("float16", (17, 2, 2, 5), Shape(8, 8), dict(capability=(7, 5))),
 }
 
 
-@pytest.mark.parametrize(("dtype", "sizes", "shape", "traits"), TEAM_CASES.values(), ids=TEAM_CASES)
-def test_each_shape_of_team_in_the_emulator(monkeypatch, card, dtype, sizes, shape, traits):
+@pytest.mark.parametrize(("dtype", "sizes", "shape", "traits"), GROUP_CASES.values(), ids=GROUP_CASES)
+def test_each_shape_of_block_group_in_the_emulator(monkeypatch, card, dtype, sizes, shape, traits):
     monkeypatch.setattr(cuda, "shapes", lambda operand: [shape])  # the sizes that lead to it would take minutes
     monkeypatch.setattr(cuda, "LONGEST_SUM", 16)
     card(**traits)

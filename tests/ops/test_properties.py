@@ -44,20 +44,20 @@ TIMED = {"output", *(prefix + name for entry in RECURRENCES for name in entry.ac
 PER_SEQUENCE = {"state", "initial_state", "d_initial_state"}
 
 
-def random_case(entry, seed, backend="cpu", batch=1, **division):
+def random_case(entry, seed, backend="cpu", batch=1, **layout):
     if backend == "emulator" and entry in (SLOTS, EGRU) and seed:
         pytest.skip("one seed is as much as the emulator has time for")
     rng = np.random.default_rng(seed)
     time, channels = rng.integers(34, 70), rng.integers(2, 9)
     time = time // 4 if entry is EGRU else time  # it has no tiles of time, and fewer cells mean no near ties
-    division = {name: make(rng, time) for name, make in division.items()}
+    layout = {name: make(rng, time) for name, make in layout.items()}
     sizes, options = {
         SCAN.name: ((channels, 4), dict(gated=True)),
         RNN.name: ((1, channels), {}),
         SLOTS.name: ((1, channels, 3), {}),
         EGRU.name: ((3, channels), dict(masked=True)),
     }[entry.name]
-    return rng, time, entry.arguments(batch, time, *sizes, seed=seed, initial_state=True, **options, **division)
+    return rng, time, entry.arguments(batch, time, *sizes, seed=seed, initial_state=True, **options, **layout)
 
 
 def differentiate(entry, arguments, backend, algorithm, **options):

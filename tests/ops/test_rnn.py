@@ -69,23 +69,28 @@ def test_any_strides(backend, dtype):
     assert_passes(compare(RNN, {name: np.asfortranarray(value) for name, value in arguments.items()}, backend))
 
 
-TEAM_CASES = {
-    "one-team": ("bfloat16", (3, 3, 1, 40), dict(initial_state=True, gradient_clipping=1.0), dict(multiprocessors=3)),
-    "two-teams-in-turn": (
+GROUP_CASES = {
+    "one-block group": (
+        "bfloat16",
+        (3, 3, 1, 40),
+        dict(initial_state=True, gradient_clipping=1.0),
+        dict(multiprocessors=3),
+    ),
+    "two-block groups-in-turn": (
         "float16",
         (1, 5, 3, 19),
         dict(cu_seqlens=[0, 2, 2, 5], reverse=True),
         dict(multiprocessors=2),
     ),
     "many-sequences": ("float16", (33, 2, 1, 36), dict(lengths=[2, 1, 0] * 11), dict(multiprocessors=2)),
-    "several-slabs-each": ("float16", (2, 2, 1, 68), dict(initial_state=True), dict(multiprocessors=2)),
+    "several-shards-each": ("float16", (2, 2, 1, 68), dict(initial_state=True), dict(multiprocessors=2)),
     "float32": ("float32", (9, 2, 2, 20), dict(weight_heads=1, initial_state=True), dict(multiprocessors=2)),
     "part-resident": ("float64", (1, 2, 1, 65), dict(initial_state=True), dict(multiprocessors=5, shared_bytes=20_000)),
 }
 
 
-@pytest.mark.parametrize(("dtype", "shape", "options", "traits"), TEAM_CASES.values(), ids=TEAM_CASES)
-def test_teams_of_blocks_in_the_emulator(monkeypatch, card, dtype, shape, options, traits):
+@pytest.mark.parametrize(("dtype", "shape", "options", "traits"), GROUP_CASES.values(), ids=GROUP_CASES)
+def test_block_groups_of_blocks_in_the_emulator(monkeypatch, card, dtype, shape, options, traits):
     monkeypatch.setitem(narrow.LARGEST, dtype, 0)  # a head that is really too wide would take minutes
     card(**traits)
     assert_passes(compare(RNN, RNN.arguments(*shape, dtype=dtype, **options), "emulator"))

@@ -9,7 +9,7 @@ from helpers import LINEAR, SCAN, assert_close, to_torch
 
 import numba_rnn as nr
 from numba_rnn._runtime import execute
-from numba_rnn._runtime.libraries import NumPyPlace
+from numba_rnn._runtime.libraries import NumPyLibrary
 
 GOOD = SCAN.arguments(1, 6, 4, 3, gated=True, initial_state=True)
 
@@ -116,7 +116,7 @@ def test_an_op_of_one_result_takes_one_cotangent():
     ],
 )
 def test_sizes_beyond_the_kernels_counters(monkeypatch, shape, options, message):
-    monkeypatch.setattr(NumPyPlace, "empty", lambda self, spec, zeroed: np.broadcast_to(np.float32(0), spec.shape))
+    monkeypatch.setattr(NumPyLibrary, "empty", lambda self, spec, zeroed: np.broadcast_to(np.float32(0), spec.shape))
     with pytest.raises(ValueError, match=f"x has {message}; expected at most"):
         nr.cumsum(np.broadcast_to(np.float32(0), shape), backend="emulator", **options)
 
@@ -137,9 +137,9 @@ def test_libraries_and_devices_do_not_mix():
 @pytest.mark.parametrize(
     ("entry", "shape"), [(SCAN, (1, 40, 2, 4)), (LINEAR, (1, 140, 17))], ids=["selective", "linear"]
 )
-def test_kernels_clamp_values_that_were_not_checked(monkeypatch, entry, shape, division, algorithm):
+def test_kernels_clamp_values_that_were_not_checked(monkeypatch, entry, shape, layout, algorithm):
     monkeypatch.setattr(execute, "check_values", lambda *_: None)  # as under graph capture
-    arguments = entry.arguments(*shape, **division)
+    arguments = entry.arguments(*shape, **layout)
     (y, _), pullback = nr.vjp(entry.function, **arguments, backend="emulator", algorithm=algorithm)
     assert pullback(y)[entry.activations[0]].shape == y.shape  # the emulator raises on any index out of bounds
 

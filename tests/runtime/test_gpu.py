@@ -33,8 +33,8 @@ def test_runs_repeat_bit_for_bit(algorithm):
 @pytest.mark.parametrize("packed", [False, True])
 def test_more_than_65535_sequences(algorithm, packed):
     count, edges = 70_000, np.cumsum([0, *np.arange(70_000) % 4])
-    shape, division = ((1, edges[-1]), dict(cu_seqlens=edges)) if packed else ((count, 40), {})
-    arguments = SCAN.arguments(*shape, 2, 4, **FULL, **division)
+    shape, layout = ((1, edges[-1]), dict(cu_seqlens=edges)) if packed else ((count, 40), {})
+    arguments = SCAN.arguments(*shape, 2, 4, **FULL, **layout)
     doubles = {name: a.astype(np.float64) for name, a in arguments.items() if np.asarray(a).dtype == np.float32}
     assert_close(results(SCAN, arguments, "cuda", algorithm=algorithm)[0], results(SCAN, arguments | doubles, "cpu")[0])
 

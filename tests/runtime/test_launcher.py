@@ -16,10 +16,10 @@ from numba_rnn._ops.scans.contract import Options as ScanOptions
 from numba_rnn._ops.selective_scan.contract import OP, Inputs, Options
 from numba_rnn._ops.softmax import contract as softmax
 from numba_rnn._runtime import execute
-from numba_rnn._runtime.libraries import GpuPlace, NumPyPlace
+from numba_rnn._runtime.libraries import GpuLibrary, NumPyLibrary
 from numba_rnn._runtime.torch import bridge as torch_bridge
 from numba_rnn._runtime.torch import fast_path as torch_shortcuts
-from numba_rnn._runtime.torch import libraries as torch_places
+from numba_rnn._runtime.torch import libraries as torch_libraries
 
 pytest.importorskip("cuda.bindings.driver")
 from numba_rnn._cuda.driver import launcher
@@ -44,7 +44,7 @@ class View:
         return View(self._array[index], self.data.mem)
 
 
-class Card(NumPyPlace, GpuPlace):
+class Card(NumPyLibrary, GpuLibrary):
     """Hands out the same arrays each time that `allocated` is rewound, so that two calls can be compared."""
 
     device, capturing, upload, version = 0, None, None, None
@@ -93,36 +93,36 @@ def sent(monkeypatch):
     execute._recent_plan.cache_clear()
 
 
-def step(place, arguments, algorithm):
+def step(library, arguments, algorithm):
     call = Call(OP, Inputs(*map(arguments.get, Inputs._fields)), None, None, False, Options(True, algorithm), None)
-    outputs, saved = execute.forward(call, place, save=True)
-    execute.backward(call, place, saved, outputs)
+    outputs, saved = execute.forward(call, library, save=True)
+    execute.backward(call, library, saved, outputs)
 
 
 @pytest.mark.parametrize("algorithm", SCAN.algorithms)
 def test_a_replay_sends_what_a_first_call_would(sent, algorithm):
     first, second = (SCAN.arguments(2, 70, 5, 4, gated=True, seed=seed) for seed in range(2))
     step(Card(), first | dict(z=first["u"]), algorithm)
-    count, place = len(sent.launches), Card()
-    step(place, second, algorithm)
-    assert place.viewed == 0
+    count, library = len(sent.launches), Card()
+    step(library, second, algorithm)
+    assert library.viewed == 0
 
     execute._recent_plan.cache_clear()
-    place.allocated = 0
-    step(place, second, algorithm)
-    assert place.viewed > 0
+    library.allocated = 0
+    step(library, second, algorithm)
+    assert library.viewed > 0
     assert sent.launches[count : 2 * count] == sent.launches[2 * count :] != sent.launches[:count]
 
 
 def test_a_replay_follows_views_and_scratch(sent):
-    def run(place, seed):
+    def run(library, seed):
         inputs = LinearInputs(**LINEAR.arguments(2, 300, 3, 8, gate_shape=(3, 1), initial_state=True, seed=seed))
         call = Call(LINEAR_SCAN, inputs, None, None, False, ScanOptions("linear_scan", 1, "", "parallel"), None)
         for _ in range(2):
-            place.allocated, first = 0, len(sent.launches)
-            outputs, saved = execute.forward(call, place, save=True)
-            execute.backward(call, place, saved, outputs)
-            yield sent.launches[first:], place.viewed
+            library.allocated, first = 0, len(sent.launches)
+            outputs, saved = execute.forward(call, library, save=True)
+            execute.backward(call, library, saved, outputs)
+            yield sent.launches[first:], library.viewed
             execute._recent_plan.cache_clear()
 
     next(run(Card(), 0))
@@ -131,10 +131,10 @@ def test_a_replay_follows_views_and_scratch(sent):
 
 
 def test_another_alignment_is_not_replayed(sent):
-    memory, place = np.zeros(2 * 64 + 4, np.float32), Card()
+    memory, library = np.zeros(2 * 64 + 4, np.float32), Card()
     for offset, loads in [(0, 1), (4, 1), (1, 2)]:
-        inputs, place.allocated = softmax.Inputs(memory[offset:][:128].reshape(2, 64)), 0
-        execute.forward(Call(softmax.OP, inputs, None, None, False, softmax.Options(-1), None), place, save=False)
+        inputs, library.allocated = softmax.Inputs(memory[offset:][:128].reshape(2, 64)), 0
+        execute.forward(Call(softmax.OP, inputs, None, None, False, softmax.Options(-1), None), library, save=False)
         assert len(sent.loaded) == loads
 
 
@@ -144,7 +144,7 @@ def test_new_sizes_load_no_new_kernels(sent):
     assert sent.loaded == ["forward_kernel", "backward_kernel", "totals_kernel"]
 
 
-class TorchCard(torch_places.TorchGpuPlace):
+class TorchCard(torch_libraries.TorchGpuLibrary):
     """As `Card`, with CPU tensors. It counts the passes that go the long way."""
 
     device, stream = 0, Card.stream
@@ -158,11 +158,11 @@ class TorchCard(torch_places.TorchGpuPlace):
         return self.pool.setdefault((self.allocated, shape, strides, dtype), fresh).detach()
 
     def empty(self, spec, zeroed=False):
-        tensor = self.allocate(*torch_places.strided(spec))
+        tensor = self.allocate(*torch_libraries.strided(spec))
         return tensor.zero_() if zeroed else tensor
 
     def plain(self, array):
-        return View(torch_places.TorchPlace.plain(self, array), object())
+        return View(torch_libraries.TorchLibrary.plain(self, array), object())
 
     def capturing(self):
         return False

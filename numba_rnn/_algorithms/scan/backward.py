@@ -2,17 +2,21 @@
 
 from ..._cuda.language import Array, Kernel, cuda
 from ..._cuda.language.primitives import store
-from ..._cuda.tiles.chunks import quotient
+from ..._cuda.tiles.indices import div32
 from .forward import Parts
 from .recurrence import scalars
 from .skeleton import Grid, Variant, checkpoint_index, skeleton, steps_left
 
 
 def backward_kernel(variant: Variant) -> Kernel:
-    shared, find_work, fetch, receive, send, idle_past_end, get, put, read, write, scan, scan_back = skeleton(variant)
-    forward, _, _, _, adjoint, mirrored, linearised, gradients = variant.recurrence(variant.number)
-    (parts, empty, advance, _), (_, _, retreat, join_back) = forward, adjoint
-    (_, number), steps, steady = scalars(variant.number), variant.steps, variant.steady
+    threads = skeleton(variant)
+    recurrence = variant.recurrence(variant.acc_dtype)
+    forward = recurrence.forward
+    adjoint = recurrence.adjoint
+    parts = forward.parts
+    _, scalar = scalars(variant.acc_dtype)
+    steps = variant.steps
+    steady = variant.steady
 
     def scan_backward(
         grid: Grid,
@@ -32,72 +36,94 @@ def backward_kernel(variant: Variant) -> Kernel:
 
         Without those and the gradients, it is the parallel algorithm's first pass. Tiles open on checkpoints.
         """
-        work = find_work(grid, grid.shape[-2])
-        seat, tile, column = work.seat, work.seat.segments * steps, (*work.outer, work.inner)
-        a, values, d = cuda.local.array(steps, number), cuda.local.array(steps, number), cuda.local.array(steps, number)
-        mine, carried = cuda.local.array((parts, 1), number), cuda.local.array((parts, 1), number)
-        opening, d_steady = cuda.local.array((parts, 1), number), number(0)
+        work = threads.find_work(grid, grid.shape[-2])
+        own = work.own
+        tile = work.own.segments * steps
+        column = (*work.outer, work.inner)
+        a = cuda.local.array(steps, scalar)
+        values = cuda.local.array(steps, scalar)
+        d = cuda.local.array(steps, scalar)
+        mine = cuda.local.array((parts, 1), scalar)
+        carried = cuda.local.array((parts, 1), scalar)
+        opening = cuda.local.array((parts, 1), scalar)
+        d_steady = scalar(0)
 
-        last_step = (quotient(work.chunk.steps + tile - 1, tile) - 1) * tile
-        next_a, next_x, next_d = fetch(gate, work, last_step), fetch(x, work, last_step), fetch(d_y, work, last_step)
-        place, kept = checkpoint_index(work, 0, last_step)
-        next_opening = read(checkpoints, place, kept)
-        start = empty() if initial is None else read((initial, None, None), (*column, work.state), work.active)
-        put(carried, 0, empty() if d_final is None else read((d_final, None, None), (*column, work.state), work.active))
+        last_step = (div32(work.chunk.steps + tile - 1, tile) - 1) * tile
+        next_a = threads.fetch(gate, work, last_step)
+        next_x = threads.fetch(x, work, last_step)
+        next_d = threads.fetch(d_y, work, last_step)
+        checkpoint, kept = checkpoint_index(work, 0, last_step)
+        next_opening = threads.read(checkpoints, checkpoint, kept)
+        start = (
+            forward.empty()
+            if initial is None
+            else threads.read((initial, None, None), (*column, work.state), work.active)
+        )
+        threads.put(
+            carried,
+            0,
+            forward.empty()
+            if d_final is None
+            else threads.read((d_final, None, None), (*column, work.state), work.active),
+        )
         if summaries is not None:
-            share = quotient(work.end_slot - work.slot + seat.segments - 2, seat.segments)
-            first, run = work.slot + 1 + seat.segment * share, empty()
-            for slot in range(min(first + share, work.end_slot) - 1, first - 1, -1):
-                run = join_back(run, read(summaries, (*column, slot), work.active))
-            put(mine, 0, run)
-            scan_back(mine, carried, seat)
+            share = div32(work.end_chunk_id - work.chunk_id + own.segments - 2, own.segments)
+            first = work.chunk_id + 1 + own.segment * share
+            run = forward.empty()
+            for chunk_id in range(min(first + share, work.end_chunk_id) - 1, first - 1, -1):
+                run = adjoint.join(run, threads.read(summaries, (*column, chunk_id), work.active))
+            threads.put(mine, 0, run)
+            threads.scan_back(mine, carried, own)
 
         for step in range(last_step, -1, -tile):
             if gate is not None:
-                receive(a, next_a)
-            receive(values, next_x)
-            receive(d, next_d)
-            put(opening, 0, next_opening if kept else start)
+                threads.receive(a, next_a)
+            threads.receive(values, next_x)
+            threads.receive(d, next_d)
+            threads.put(opening, 0, next_opening if kept else start)
             ahead = step - tile
-            next_a, next_x, next_d = fetch(gate, work, ahead), fetch(x, work, ahead), fetch(d_y, work, ahead)
-            place, kept = checkpoint_index(work, 0, ahead)
-            next_opening = read(checkpoints, place, kept)
-            count = steps_left(work, step + seat.segment * steps)
-            idle_past_end(a, values, count)
+            next_a = threads.fetch(gate, work, ahead)
+            next_x = threads.fetch(x, work, ahead)
+            next_d = threads.fetch(d_y, work, ahead)
+            checkpoint, kept = checkpoint_index(work, 0, ahead)
+            next_opening = threads.read(checkpoints, checkpoint, kept)
+            count = steps_left(work, step + own.segment * steps)
+            threads.idle_past_end(a, values, count)
 
-            run = empty()
+            run = forward.empty()
             for i in range(steps):
-                run = advance(run, a[i], values[i])
-            put(mine, 0, run)
-            scan(mine, opening, seat)
-            before = get(mine, 0)
+                run = forward.step(run, a[i], values[i])
+            threads.put(mine, 0, run)
+            threads.scan_forward(mine, opening, own)
+            before = threads.get(mine, 0)
             for i in range(steps):
-                after = advance(before, a[i], values[i])
-                a[i], d[i], values[i] = linearised(before, after, a[i], values[i], d[i])
+                after = forward.step(before, a[i], values[i])
+                a[i], d[i], values[i] = recurrence.linearised(before, after, a[i], values[i], d[i])
                 before = after
 
-            run = mirrored(run)
+            run = recurrence.mirrored(run)
             for i in range(steps - 1, -1, -1):
-                run = retreat(run, a[i], d[i])
-            put(mine, 0, run)
-            scan_back(mine, carried, seat)
+                run = adjoint.step(run, a[i], d[i])
+            threads.put(mine, 0, run)
+            threads.scan_back(mine, carried, own)
             if d_x is not None:
-                before = get(mine, 0)
+                before = threads.get(mine, 0)
                 for i in range(steps - 1, -1, -1):
-                    after = retreat(before, a[i], d[i])
-                    a[i], values[i] = gradients(before, after, d[i], values[i])
+                    after = adjoint.step(before, a[i], d[i])
+                    a[i], values[i] = recurrence.gradients(before, after, d[i], values[i])
                     before = after
-                send(d_x, work, step, values)
+                threads.store_tile(d_x, work, step, values)
                 if steady:
                     for i in range(steps):
-                        d_steady += a[i] if i < count else number(0)
+                        d_steady += a[i] if i < count else scalar(0)
                 elif d_gate is not None:
-                    send(d_gate, work, step, a)
+                    threads.store_tile(d_gate, work, step, a)
 
-        writes, opens = work.active & (seat.segment == 0), work.slot == work.first_slot
-        write(summary, (*column, work.slot), get(carried, 0), writes)
-        write((d_initial, None, None), (*column, work.state), get(carried, 0), writes & opens)
+        writes = work.active & (own.segment == 0)
+        opens = work.chunk_id == work.first_chunk_id
+        threads.write(summary, (*column, work.chunk_id), threads.get(carried, 0), writes)
+        threads.write((d_initial, None, None), (*column, work.state), threads.get(carried, 0), writes & opens)
         if steady:
-            store(d_gate, (*column, work.slot * seat.segments + seat.segment), d_steady, work.active)
+            store(d_gate, (*column, work.chunk_id * own.segments + own.segment), d_steady, work.active)
 
-    return Kernel(scan_backward, shared, variant.max_warps, variant.min_blocks)
+    return Kernel(scan_backward, threads.shared, variant.max_warps, variant.min_blocks)

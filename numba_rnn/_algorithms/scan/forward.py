@@ -1,7 +1,7 @@
 """The forward kernel of every scan. It is bound by memory: each value is read once and written once."""
 
 from ..._cuda.language import Array, Kernel, cuda
-from ..._cuda.tiles.chunks import quotient
+from ..._cuda.tiles.indices import div32
 from .recurrence import scalars
 from .skeleton import Grid, Variant, checkpoint_index, skeleton, steps_left
 
@@ -9,9 +9,13 @@ Parts = tuple[Array, Array, Array]  # an array for each part of a summary, or No
 
 
 def forward_kernel(variant: Variant) -> Kernel:
-    shared, find_work, fetch, receive, send, idle_past_end, get, put, read, write, scan, _ = skeleton(variant)
-    (parts, empty, advance, join), _, output, *_ = variant.recurrence(variant.number)
-    (_, number), width, steps = scalars(variant.number), variant.width, variant.steps
+    threads = skeleton(variant)
+    recurrence = variant.recurrence(variant.acc_dtype)
+    forward = recurrence.forward
+    parts = forward.parts
+    _, scalar = scalars(variant.acc_dtype)
+    width = variant.width
+    steps = variant.steps
     held = steps * width
 
     def scan_forward(
@@ -29,52 +33,72 @@ def forward_kernel(variant: Variant) -> Kernel:
 
         Without those and `y`, it is the parallel algorithm's first pass, which writes only the chunk's `summary`.
         """
-        work = find_work(grid, x.shape[-2])
-        seat, tile = work.seat, work.seat.segments * steps
-        a, values = cuda.local.array(held, number), cuda.local.array(held, number)
-        mine, carried = cuda.local.array((parts, width), number), cuda.local.array((parts, width), number)
-        next_a, next_x = fetch(gate, work, 0), fetch(x, work, 0)  # a tile ahead, so that memory never waits
+        work = threads.find_work(grid, x.shape[-2])
+        own = work.own
+        tile = work.own.segments * steps
+        a = cuda.local.array(held, scalar)
+        values = cuda.local.array(held, scalar)
+        mine = cuda.local.array((parts, width), scalar)
+        carried = cuda.local.array((parts, width), scalar)
+        next_a = threads.fetch(gate, work, 0)
+        next_x = threads.fetch(x, work, 0)  # a tile ahead, so that memory never waits
 
         for w in range(width):
             index = (*work.outer, work.inner + w, work.state)
-            put(carried, w, empty() if initial is None else read((initial, None, None), index, work.active))
+            threads.put(
+                carried,
+                w,
+                forward.empty() if initial is None else threads.read((initial, None, None), index, work.active),
+            )
         if summaries is not None:
-            share = quotient(work.slot - work.first_slot + seat.segments - 1, seat.segments)
-            first = work.first_slot + seat.segment * share
+            share = div32(work.chunk_id - work.first_chunk_id + own.segments - 1, own.segments)
+            first = work.first_chunk_id + own.segment * share
             for w in range(width):
-                put(mine, w, empty())
-            for slot in range(first, min(first + share, work.slot)):
+                threads.put(mine, w, forward.empty())
+            for chunk_id in range(first, min(first + share, work.chunk_id)):
                 for w in range(width):
-                    put(mine, w, join(get(mine, w), read(summaries, (*work.outer, work.inner + w, slot), work.active)))
-            scan(mine, carried, seat)
+                    threads.put(
+                        mine,
+                        w,
+                        forward.join(
+                            threads.get(mine, w),
+                            threads.read(summaries, (*work.outer, work.inner + w, chunk_id), work.active),
+                        ),
+                    )
+            threads.scan_forward(mine, carried, own)
 
         for step in range(0, work.chunk.steps, tile):
             if gate is not None:
-                receive(a, next_a)
-            receive(values, next_x)
-            next_a, next_x = fetch(gate, work, step + tile), fetch(x, work, step + tile)
-            own_step = step + seat.segment * steps
-            idle_past_end(a, values, steps_left(work, own_step))
+                threads.receive(a, next_a)
+            threads.receive(values, next_x)
+            next_a = threads.fetch(gate, work, step + tile)
+            next_x = threads.fetch(x, work, step + tile)
+            own_step = step + own.segment * steps
+            threads.idle_past_end(a, values, steps_left(work, own_step))
 
             for w in range(width):
-                run = empty()
+                run = forward.empty()
                 for i in range(steps):
-                    run = advance(run, a[i * width + w], values[i * width + w])
-                put(mine, w, run)
-            scan(mine, carried, seat)
+                    run = forward.step(run, a[i * width + w], values[i * width + w])
+                threads.put(mine, w, run)
+            threads.scan_forward(mine, carried, own)
 
             if y is not None:
                 for w in range(width):
-                    state, (place, kept) = get(mine, w), checkpoint_index(work, w, own_step)
-                    write(checkpoints, place, state, kept)
+                    state = threads.get(mine, w)
+                    checkpoint, kept = checkpoint_index(work, w, own_step)
+                    threads.write(checkpoints, checkpoint, state, kept)
                     for i in range(steps):
-                        state = advance(state, a[i * width + w], values[i * width + w])
-                        values[i * width + w] = output(state)
-                send(y, work, step, values)
+                        state = forward.step(state, a[i * width + w], values[i * width + w])
+                        values[i * width + w] = recurrence.output(state)
+                threads.store_tile(y, work, step, values)
 
-        writes, ends = work.active & (seat.segment == 0), work.slot == work.end_slot - 1
+        writes = work.active & (own.segment == 0)
+        ends = work.chunk_id == work.end_chunk_id - 1
         for w in range(width):
-            write(summary, (*work.outer, work.inner + w, work.slot), get(carried, w), writes)
-            write((final, None, None), (*work.outer, work.inner + w, work.state), get(carried, w), writes & ends)
+            threads.write(summary, (*work.outer, work.inner + w, work.chunk_id), threads.get(carried, w), writes)
+            threads.write(
+                (final, None, None), (*work.outer, work.inner + w, work.state), threads.get(carried, w), writes & ends
+            )
 
-    return Kernel(scan_forward, shared, variant.max_warps, variant.min_blocks)
+    return Kernel(scan_forward, threads.shared, variant.max_warps, variant.min_blocks)

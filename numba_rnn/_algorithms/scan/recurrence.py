@@ -10,21 +10,21 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..._core.dtypes import real_type
-from ..._cuda.language import Number
+from ..._cuda.language import Scalar
 
 
 class Summary(NamedTuple):
     """Each monoid says what these mean, and uses the first `parts` of them."""
 
-    value: Number
-    exponent: Number  # real
-    scale: Number
+    value: Scalar
+    exponent: Scalar  # real
+    scale: Scalar
 
 
 class Monoid(NamedTuple):
     parts: int
     empty: Callable[[], Summary]  # of no steps
-    step: Callable[[Summary, Number, Number], Summary]  # (summary, a, x), with one more step
+    step: Callable[[Summary, Scalar, Scalar], Summary]  # (summary, a, x), with one more step
     join: Callable[[Summary, Summary], Summary]  # (earlier, later)
 
 
@@ -41,8 +41,8 @@ class Recurrence(NamedTuple):
     """A scan and its adjoint, which is a scan too, from the last step to the first."""
 
     forward: Monoid
-    idle: Number  # the x that, with an a of 1, changes nothing
-    output: Callable[[Summary], Number]
+    idle: Scalar  # the x that, with an a of 1, changes nothing
+    output: Callable[[Summary], Scalar]
     tuning: Callable[[bool, bool], Tuning]  # in float32, from whether it is backward and whether vectors can be used
     adjoint: Any = None
     mirrored: Any = None  # the summary of a run -> what its adjoint's summary starts from

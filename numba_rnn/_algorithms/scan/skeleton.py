@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from numpy import int32
 
 from ..._core.sequences import Sequences
-from ..._cuda.language import WARP, Array, Index, Number, SharedMemory, cuda, device_function
-from ..._cuda.language.primitives import Run, load, load_vectors, shuffle, store, store_vectors, unpack
-from ..._cuda.tiles.chunks import Chunk, chunk_in_slot, first_slot, quotient
-from ..._cuda.tiles.columns import Seat, Seating, column_finder, find_seat
+from ..._cuda.language import WARP, Array, Index, Scalar, SharedMemory, cuda, device_function
+from ..._cuda.language.primitives import Run, load, load_run, shuffle, store, store_run, unpack
+from ..._cuda.tiles.chunks import Chunk, chunk_by_id, first_chunk_id
+from ..._cuda.tiles.columns import ThreadLayout, ThreadPosition, column_finder, thread_position
+from ..._cuda.tiles.indices import div32, lane_id, warp_id
 from . import CHECKPOINT_STEPS
 from .recurrence import Monoid, RecurrenceFactory, Summary, scalars
 
@@ -23,7 +24,7 @@ class Variant(NamedTuple):
     """What is fixed when a kernel is compiled, beside the types of its arguments."""
 
     recurrence: RecurrenceFactory
-    number: str
+    acc_dtype: str
     rank: int  # of the columns
     contiguous: bool  # whether the axis is
     lanes: int  # of a warp that share a column
@@ -37,22 +38,22 @@ class Variant(NamedTuple):
 class Grid(NamedTuple):
     sequences: Sequences
     chunk_steps: int
-    seating: Seating
-    shape: Index  # that the seats are numbered in: the arrays', with the innermost columns perhaps padded
+    layout: ThreadLayout
+    shape: Index  # that the threads are numbered in: the arrays', with the innermost columns perhaps padded
 
 
 class Work(NamedTuple):
     """A thread's share. Its column w has the indices `(*outer, inner + w, ...)`."""
 
-    seat: Seat
+    own: ThreadPosition
     active: bool
     chunk: Chunk
     outer: Index
     inner: int
     state: int  # where its sequence's states are, on the last axis
-    slot: int  # likewise its chunk's summary,
-    first_slot: int  # and those of its sequence
-    end_slot: int
+    chunk_id: int  # likewise its chunk's summary,
+    first_chunk_id: int  # and those of its sequence
+    end_chunk_id: int
 
 
 @device_function
@@ -64,10 +65,11 @@ def steps_left(work: Work, step: int) -> int:
 @device_function
 def checkpoint_index(work: Work, w: int, step: int) -> tuple[Index, bool]:
     """Where the state before a step of the chunk is kept, and whether it is."""
-    chunk, elapsed = work.chunk, work.chunk.first_step + step
+    chunk = work.chunk
+    elapsed = work.chunk.first_step + step
     position = chunk.origin + chunk.direction * step - (CHECKPOINT_STEPS if chunk.direction > 0 else 0)
     kept = (elapsed > 0) & (elapsed & (CHECKPOINT_STEPS - 1) == 0) & (steps_left(work, step) > 0)
-    return (*work.outer, work.inner + w, quotient(max(position, 0), CHECKPOINT_STEPS)), kept
+    return (*work.outer, work.inner + w, div32(max(position, 0), CHECKPOINT_STEPS)), kept
 
 
 class Skeleton(NamedTuple):
@@ -77,7 +79,7 @@ class Skeleton(NamedTuple):
     find_work: Any
     fetch: Any
     receive: Any
-    send: Any
+    store_tile: Any
     idle_past_end: Any
     get: Any
     put: Any
@@ -89,26 +91,38 @@ class Skeleton(NamedTuple):
 
 @functools.cache
 def skeleton(variant: Variant) -> Skeleton:
-    recurrence, (real, number) = variant.recurrence(variant.number), scalars(variant.number)
-    contiguous, width, steps, axis = variant.contiguous, variant.width, variant.steps, variant.rank + 1
-    parts, idle, find_column = recurrence.forward.parts, recurrence.idle, column_finder(variant.rank)
-    lanes, lane_bits, peers = variant.lanes, variant.lanes.bit_length() - 1, WARP // variant.lanes
-    spacing, total_column = lanes if contiguous else 1, peers * width
+    recurrence = variant.recurrence(variant.acc_dtype)
+    real, scalar = scalars(variant.acc_dtype)
+    contiguous = variant.contiguous
+    width = variant.width
+    steps = variant.steps
+    axis = variant.rank + 1
+    parts = recurrence.forward.parts
+    idle = recurrence.idle
+    find_column = column_finder(variant.rank)
+    lanes = variant.lanes
+    lane_bits = variant.lanes.bit_length() - 1
+    peers = WARP // variant.lanes
+    spacing = lanes if contiguous else 1
+    total_column = peers * width
 
     shared = SharedMemory()
-    shared_stage = shared.array((WARP * (steps + 1) * contiguous,), number)  # segments padded, against bank conflicts
-    shared_table = shared.array((parts, 2 * total_column), number)  # a warp's summaries; in warp 0, also the block's
+    shared_stage = shared.array((WARP * (steps + 1) * contiguous,), scalar)  # segments padded, against bank conflicts
+    shared_table = shared.array((parts, 2 * total_column), scalar)  # a warp's summaries; in warp 0, also the block's
 
     @device_function
     def find_work(grid: Grid, innermost: int) -> Work:
-        sequences, slot = grid.sequences, quotient(cuda.blockIdx.x, grid.seating.blocks)
-        seat = find_seat(grid.seating, cuda.blockIdx.x - slot * grid.seating.blocks, lane_bits, contiguous)
-        chunk, index = chunk_in_slot(sequences, slot, grid.chunk_steps), find_column(seat.column * width, grid.shape)
-        first = first_slot(sequences, chunk.sequence, grid.chunk_steps)
-        end = first_slot(sequences, chunk.sequence + 1, grid.chunk_steps)
+        sequences = grid.sequences
+        chunk_id = div32(cuda.blockIdx.x, grid.layout.blocks)
+        own = thread_position(grid.layout, cuda.blockIdx.x - chunk_id * grid.layout.blocks, lane_bits, contiguous)
+        chunk = chunk_by_id(sequences, chunk_id, grid.chunk_steps)
+        index = find_column(own.column * width, grid.shape)
+        first = first_chunk_id(sequences, chunk.sequence, grid.chunk_steps)
+        end = first_chunk_id(sequences, chunk.sequence + 1, grid.chunk_steps)
         state, base = (0, first) if sequences.cu_seqlens is None else (chunk.sequence, 0)
-        active, outer = seat.active & (index[-1] < innermost), (chunk.row, *index[:-1])
-        return Work(seat, active, chunk, outer, index[-1], state, slot - base, first - base, end - base)
+        active = own.active & (index[-1] < innermost)
+        outer = (chunk.row, *index[:-1])
+        return Work(own, active, chunk, outer, index[-1], state, chunk_id - base, first - base, end - base)
 
     @device_function
     def accesses(work: Work, step: int) -> tuple[Index, int]:
@@ -116,30 +130,33 @@ def skeleton(variant: Variant) -> Skeleton:
 
         Along a contiguous axis, the lanes of a column take turns, so that together they touch adjacent addresses.
         """
-        turn = work.seat.segment & (spacing - 1)
-        step += (work.seat.segment - turn) * steps + turn
+        turn = work.own.segment & (spacing - 1)
+        step += (work.own.segment - turn) * steps + turn
         index = (*work.outer, work.inner, work.chunk.origin + work.chunk.direction * step)
-        return index, quotient(max(steps_left(work, step), 0) + spacing - 1, spacing)
+        return index, div32(max(steps_left(work, step), 0) + spacing - 1, spacing)
 
     @device_function
     def staged(i: int) -> int:
-        """The place, among its warp's segments, of this lane's access i."""
+        """The index, among its warp's segments, of this lane's access i."""
         turn = cuda.threadIdx.x & (spacing - 1)
-        first = ((cuda.threadIdx.x & (WARP - 1)) - turn) * (steps + 1)
-        return first + turn + quotient(turn, steps) + i * spacing + quotient(i * spacing, steps)
+        first = (lane_id() - turn) * (steps + 1)
+        return first + turn + div32(turn, steps) + i * spacing + div32(i * spacing, steps)
 
     @device_function
     def fetch(array: Array, work: Work, step: int) -> Run:
         """Starts reading the tile that opens at `step`."""
         index, count = accesses(work, step)
-        return load_vectors(array, index, axis, work.chunk.direction * spacing, count, steps, width)
+        return load_run(
+            array, index, axis=axis, direction=work.chunk.direction * spacing, count=count, size=steps, width=width
+        )
 
     @device_function
     def receive(values: Array, fetched: Run) -> None:
         """Leaves step i of the segment's column w in `values[i * width + w]`."""
         unpack(values, fetched)
         if contiguous:
-            stage, lane = shared_stage(cuda.threadIdx.x >> 5), cuda.threadIdx.x & (WARP - 1)
+            stage = shared_stage(warp_id())
+            lane = lane_id()
             cuda.syncwarp()
             for i in range(steps):
                 stage[staged(i)] = values[i]
@@ -148,10 +165,11 @@ def skeleton(variant: Variant) -> Skeleton:
                 values[i] = stage[lane * (steps + 1) + i]
 
     @device_function
-    def send(array: Array, work: Work, step: int, values: Array) -> None:
+    def store_tile(array: Array, work: Work, step: int, values: Array) -> None:
         """The reverse of `fetch` and `receive`. It leaves `values` undefined."""
         if contiguous:
-            stage, lane = shared_stage(cuda.threadIdx.x >> 5), cuda.threadIdx.x & (WARP - 1)
+            stage = shared_stage(warp_id())
+            lane = lane_id()
             cuda.syncwarp()
             for i in range(steps):
                 stage[lane * (steps + 1) + i] = values[i]
@@ -159,20 +177,29 @@ def skeleton(variant: Variant) -> Skeleton:
             for i in range(steps):
                 values[i] = stage[staged(i)]
         index, count = accesses(work, step)
-        store_vectors(array, index, axis, work.chunk.direction * spacing, count, steps, width, values)
+        store_run(
+            array,
+            index,
+            values,
+            axis=axis,
+            direction=work.chunk.direction * spacing,
+            count=count,
+            size=steps,
+            width=width,
+        )
 
     @device_function
     def idle_past_end(a: Array, x: Array, count: int) -> None:
         for i in range(steps):
             for w in range(width):
-                a[i * width + w] = a[i * width + w] if i < count else number(1)
+                a[i * width + w] = a[i * width + w] if i < count else scalar(1)
                 x[i * width + w] = x[i * width + w] if i < count else idle
 
     @device_function
     def get(table: Array, column: int) -> Summary:
         """From a local or shared array of shape (parts, columns)."""
         exponent = table[1, column].real if parts > 1 else real(0)
-        return Summary(table[0, column], exponent, table[2, column] if parts > 2 else number(0))
+        return Summary(table[0, column], exponent, table[2, column] if parts > 2 else scalar(0))
 
     @device_function
     def put(table: Array, column: int, summary: Summary) -> None:
@@ -185,8 +212,9 @@ def skeleton(variant: Variant) -> Skeleton:
     @device_function
     def read(arrays: tuple[Array, Array, Array], index: Index, valid: bool) -> Summary:
         """From an array in global memory for each part, or None."""
-        value, exponent = load(arrays[0], index, valid), load(arrays[1], index, valid)
-        return Summary(number(value), real(exponent.real), number(load(arrays[2], index, valid)))
+        value = load(arrays[0], index, valid)
+        exponent = load(arrays[1], index, valid)
+        return Summary(scalar(value), real(exponent.real), scalar(load(arrays[2], index, valid)))
 
     @device_function
     def write(arrays: tuple[Array, Array, Array], index: Index, summary: Summary, valid: bool) -> None:
@@ -196,36 +224,39 @@ def skeleton(variant: Variant) -> Skeleton:
 
     @device_function
     def shuffled(summary: Summary, lane: int) -> Summary:
-        exponent: Number = shuffle(summary.exponent, lane) if parts > 1 else real(0)
-        return Summary(shuffle(summary.value, lane), exponent, shuffle(summary.scale, lane) if parts > 2 else number(0))
+        exponent: Scalar = shuffle(summary.exponent, lane) if parts > 1 else real(0)
+        return Summary(shuffle(summary.value, lane), exponent, shuffle(summary.scale, lane) if parts > 2 else scalar(0))
 
     def scanner(monoid: Monoid, backwards: bool) -> Any:
         _, empty, _, join = monoid
 
         @device_function
-        def scan_segments(mine: Array, carried: Array, seat: Seat) -> None:
+        def scan_segments(mine: Array, carried: Array, own: ThreadPosition) -> None:
             """Turns the summary of each segment into the state that enters it, and takes `carried` past them all."""
-            lane, warp, warps = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x >> 5, cuda.blockDim.x >> 5
-            place = (~seat.segment if backwards else seat.segment) & (lanes - 1)
-            onward = -seat.lane_stride if backwards else seat.lane_stride
-            totals = cuda.local.array((parts, width), number)
+            lane = lane_id()
+            warp = warp_id()
+            warps = cuda.blockDim.x >> 5
+            rank = (~own.segment if backwards else own.segment) & (lanes - 1)
+            onward = -own.lane_stride if backwards else own.lane_stride
+            totals = cuda.local.array((parts, width), scalar)
             for w in range(width):
-                running, earlier = get(mine, w), empty()
+                running = get(mine, w)
+                earlier = empty()
                 for bit in range(lane_bits):
                     earlier = shuffled(running, lane - (onward << bit))
-                    if place >= 1 << bit:
+                    if rank >= 1 << bit:
                         running = join(earlier, running)
                 if lanes > 1:
                     earlier = shuffled(running, lane - onward)
-                    running = shuffled(running, lane + onward * (lanes - 1 - place))
-                put(mine, w, earlier if place else empty())
+                    running = shuffled(running, lane + onward * (lanes - 1 - rank))
+                put(mine, w, earlier if rank else empty())
                 put(totals, w, running)
 
-            if seat.segments > lanes:
+            if own.segments > lanes:
                 cuda.syncwarp()
-                if place == 0:
+                if rank == 0:
                     for w in range(width):
-                        put(shared_table(warp), w * peers + seat.peer, get(totals, w))
+                        put(shared_table(warp), w * peers + own.peer, get(totals, w))
                 cuda.syncthreads()
                 for column in range(cuda.threadIdx.x, width * peers, cuda.blockDim.x):
                     running = empty()
@@ -237,9 +268,9 @@ def skeleton(variant: Variant) -> Skeleton:
                     put(shared_table(0), total_column + column, running)
                 cuda.syncthreads()
                 for w in range(width):
-                    earlier = get(shared_table(warp), w * peers + seat.peer)
+                    earlier = get(shared_table(warp), w * peers + own.peer)
                     put(mine, w, join(earlier, get(mine, w)) if lanes > 1 else earlier)
-                    put(totals, w, get(shared_table(0), total_column + w * peers + seat.peer))
+                    put(totals, w, get(shared_table(0), total_column + w * peers + own.peer))
 
             for w in range(width):
                 put(mine, w, join(get(carried, w), get(mine, w)))
@@ -248,5 +279,5 @@ def skeleton(variant: Variant) -> Skeleton:
         return scan_segments
 
     scan_back = recurrence.adjoint and scanner(recurrence.adjoint, backwards=True)
-    tools = find_work, fetch, receive, send, idle_past_end, get, put, read, write
+    tools = find_work, fetch, receive, store_tile, idle_past_end, get, put, read, write
     return Skeleton(shared, *tools, scanner(recurrence.forward, backwards=False), scan_back)

@@ -78,7 +78,8 @@ def split(typing: Any, x: Type) -> Lowered:
     result = types.BaseTuple.from_types([x, real])
 
     def emit(code: Emitter) -> Value:
-        builder, parts = code.builder, code.parts(code.arguments[0])
+        builder = code.builder
+        parts = code.parts(code.arguments[0])
         field = word(1)  # the largest biased exponent, kept where its reciprocal is a normal number too
         for part in parts:
             own = builder.and_(builder.lshr(builder.bitcast(part, word), word(fraction_bits)), word(2 * bias + 1))

@@ -1,5 +1,6 @@
 """Helpers that build LLVM code and inline PTX for one call of a primitive."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,7 +12,8 @@ Value: TypeAlias = Any  # an LLVM value
 Lowered: TypeAlias = tuple[Any, Callable[..., Value]] | None  # a signature and how to emit it; None refuses the call
 
 VOID, BIT, BYTE, I16, I32, I64 = ir.VoidType(), *(ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
 # A half is fetched into a whole register: the assembler packs 16-bit ones in pairs, and waits for memory to do so.
 _HALF_BITS = {half: types.Integer(f"{half}_bits", 32, False) for half in (types.float16, types.bfloat16)}
 _HALF_PAIRS = {half: types.Integer(f"{half}_pair", 32, False) for half in _HALF_BITS}
@@ -25,7 +27,10 @@ class Emitter:
     capability = (7, 5)  # of the card being compiled for; the compiler sets it while it holds its lock
 
     def __init__(self, context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[Value]) -> None:
-        self.context, self.builder, self.types, self.arguments = context, builder, signature.args, arguments
+        self.context = context
+        self.builder = builder
+        self.types = signature.args
+        self.arguments = arguments
 
     def ptx(self, text: str, result: ir.Type, *operands: Value, ordered: bool = False, preset: bool = False) -> Value:
         """One instruction. With `preset`, the result register starts as the last operand."""
@@ -73,7 +78,8 @@ class Emitter:
     def pointer(self, position: int) -> Value:
         """A pointer to the element of an array argument that the next argument indexes."""
         index = self.argument(position + 1, types.UniTuple(types.int64, self.types[position].ndim))
-        array, indices = self.array(position), cgutils.unpack_tuple(self.builder, index)
+        array = self.array(position)
+        indices = cgutils.unpack_tuple(self.builder, index)
         return cgutils.get_item_pointer(self.context, self.builder, self.types[position], array, indices)
 
     def address(self) -> Value:
@@ -90,7 +96,9 @@ class Emitter:
         """
         builder, size = self.builder, self.types[5].literal_value
         stride = builder.extract_value(self.array(0).strides, self.types[2].literal_value)
-        direction, count, first = self.argument(3, types.int32), self.argument(4, types.int32), self.address()
+        direction = self.argument(3, types.int32)
+        count = self.argument(4, types.int32)
+        first = self.address()
         short_stride = builder.trunc(stride, I32)
         fits = builder.icmp_signed("==", builder.sext(short_stride, I64), stride)
         is_whole = builder.and_(builder.icmp_signed(">=", count, I32(size)), fits)
@@ -103,7 +111,9 @@ class Emitter:
                     address = self.ptx("mad.wide.s32 $0, $1, $2, $3;", I64, short_stride, direction, address)
                 after_whole = builder.block
             with part:
-                careful, address, distance = [], first, builder.mul(stride, builder.sext(direction, I64))
+                careful = []
+                address = first
+                distance = builder.mul(stride, builder.sext(direction, I64))
                 for i in range(size):
                     careful.append(access(i, address, builder.icmp_signed(">", count, I32(i))))
                     address = self.ptx("add.s64 $0, $1, $2;", I64, address, distance)
@@ -180,15 +190,18 @@ class Emitter:
 
     def widened(self, value: Value, fetched: Type, wanted: Type) -> Value:
         if fetched == _HALF_BITS[types.float16]:
-            value, fetched = self.ptx("cvt.f32.f16 $0, $1;", F32, self.builder.trunc(value, I16)), types.float32
+            value = self.ptx("cvt.f32.f16 $0, $1;", F32, self.builder.trunc(value, I16))
+            fetched = types.float32
         elif fetched == _HALF_BITS[types.bfloat16]:
-            value, fetched = self.ptx("shl.b32 $0, $1, 16;", F32, value), types.float32
+            value = self.ptx("shl.b32 $0, $1, 16;", F32, value)
+            fetched = types.float32
         return self.context.cast(self.builder, value, fetched, wanted)
 
     def narrowed(self, value: Value, source: Type, wanted: Type) -> Value:
         builder = self.builder
         if isinstance(source, types.Complex) and not isinstance(wanted, types.Complex):
-            value, source = self.parts(value)[0], source.underlying_float
+            value = self.parts(value)[0]
+            source = source.underlying_float
         value = self.context.cast(builder, value, source, widened_type(wanted))
         if wanted == types.float16:
             return self.ptx("cvt.rn.f16.f32 $0, $1;", I16, value)
@@ -205,7 +218,8 @@ class Emitter:
         """For each access of a copy, of 16 bytes at most: pointers to the shared vector, and to its local scalars."""
         builder, dtype = self.builder, self.types[shared].dtype
         real = getattr(dtype, "underlying_float", dtype)
-        scalar, width = self.context.get_value_type(real), min(128, size * dtype.bitwidth) // real.bitwidth
+        scalar = self.context.get_value_type(real)
+        width = min(128, size * dtype.bitwidth) // real.bitwidth
         first_vector = builder.bitcast(self.pointer(shared), ir.VectorType(scalar, width).as_pointer())
         first_scalar = builder.bitcast(self.element(local, 0), scalar.as_pointer())
         return [
@@ -230,6 +244,31 @@ def lowered(signature: Any, emit: Callable[[Emitter], Value]) -> Lowered:
         return context.get_dummy_value() if signature.return_type == types.none else result
 
     return signature, codegen
+
+
+def with_signature_of(twin: Callable[..., Any], lowering: Callable[..., Lowered]) -> Callable[..., Lowered]:
+    """Gives a lowering the order, the keywords and the defaults of its primitive. A default is an integer constant."""
+    public = inspect.signature(twin)
+    context_parameter, *own = inspect.signature(lowering).parameters.values()
+    positions = [list(public.parameters).index(parameter.name) for parameter in own]
+
+    def typer(typing: Any, *arguments: Type, **keywords: Type) -> Lowered:
+        bound = public.bind(*arguments, **keywords)
+        bound.apply_defaults()
+        given = {name: types.literal(kind) if isinstance(kind, int) else kind for name, kind in bound.arguments.items()}
+        result = lowering(typing, **given)
+        if result is None:
+            return None
+        signature, codegen = result
+
+        def reordered(context: Any, builder: ir.IRBuilder, _: Any, values: Sequence[Value]) -> Value:
+            return codegen(context, builder, signature, [values[position] for position in positions])
+
+        return signature.return_type(*(signature.args[positions.index(i)] for i in range(len(positions)))), reordered
+
+    vars(typer)["__signature__"] = public.replace(parameters=[context_parameter, *public.parameters.values()])
+    typer.__name__ = twin.__name__
+    return typer
 
 
 def widened_type(dtype: Type) -> Type:

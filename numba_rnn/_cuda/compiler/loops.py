@@ -39,12 +39,15 @@ def _counting(kind: Counter) -> Any:
     return intrinsic(lambda typing, *bounds: (kind(types.StarArgTuple.from_types(bounds)), codegen))
 
 
-counted_range, unrolled_range = _counting(Counter(unrolls=False)), _counting(Counter(unrolls=True))
+counted_range = _counting(Counter(unrolls=False))
+unrolled_range = _counting(Counter(unrolls=True))
 
 
 def _ask_to_unroll(builder: Any) -> None:
     """LLVM reads the request from the branches back to the loop's head, which numba has yet to write."""
-    head, module, terminate = builder.block, builder.module, builder._set_terminator
+    head = builder.block
+    module = builder.module
+    terminate = builder._set_terminator
     request = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.full")])
     loop = ir.MDValue(module, [], name=str(len(module.metadata)))
     loop.operands = loop, request
@@ -64,9 +67,12 @@ def _advance(context: Any, builder: Any, signature: Any, arguments: Any, result:
     if signature.args[0].unrolls:
         _ask_to_unroll(builder)
     counter = context.make_helper(builder, signature.args[0], arguments[0])
-    position, stop, step = builder.load(counter.position), counter.stop, counter.step
+    position = builder.load(counter.position)
+    stop = counter.stop
+    step = counter.step
     rising = builder.icmp_signed(">", step, step.type(0))
-    below, above = builder.icmp_signed("<", position, stop), builder.icmp_signed(">", position, stop)
+    below = builder.icmp_signed("<", position, stop)
+    above = builder.icmp_signed(">", position, stop)
     result.set_valid(builder.select(rising, below, above))
     result.yield_(position)
     builder.store(builder.add(position, step, flags=["nsw"]), counter.position)

@@ -42,7 +42,7 @@ def pack(typing: Any, kind: Type, words: Type, values: Type, count: Type) -> Low
     return lowered(types.none(kind, words, values, count), emit) if constants(kind, count) else None
 
 
-def load_matrices(typing: Any, words: Type, shared: Type, index: Type, transposed: Type) -> Lowered:
+def ldmatrix(typing: Any, words: Type, shared: Type, index: Type, transposed: Type) -> Lowered:
     def emit(code: Emitter) -> None:
         text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed.literal_value}.shared.b16 {registers(0, 4)}, [$4];"
         _assign(code, 0, 0, code.ptx_several(text, [I32] * 4, code.shared_address(code.pointer(1))))
@@ -50,18 +50,20 @@ def load_matrices(typing: Any, words: Type, shared: Type, index: Type, transpose
     return lowered(types.none(words, shared, index, transposed), emit) if constants(transposed) else None
 
 
-def _multiplied(code: Emitter, kind: int, sums: list[Value], left: list[Value], right: list[Value]) -> list[Value]:
+def _multiplied(
+    code: Emitter, kind: int, accumulator: list[Value], left: list[Value], right: list[Value]
+) -> list[Value]:
     depth, name = _SHAPES[kind]
     if code.capability < (8, 0) and len(right) == 2:  # Turing's instruction is half as deep
-        return _multiplied(code, kind, _multiplied(code, kind, sums, left[:2], right[:1]), left[2:], right[1:])
+        return _multiplied(code, kind, _multiplied(code, kind, accumulator, left[:2], right[:1]), left[2:], right[1:])
     words = len(left) + len(right)
     lists = registers(0, 4), registers(4, len(left)), registers(4 + len(left), len(right)), registers(4 + words, 4)
     operands = ", ".join(each if each.startswith("{") else f"{{{each}}}" for each in lists)
     text = f"mma.sync.aligned.m16n8{depth if len(right) == 2 else 'k8'}.row.col.f32.{name}.{name}.f32 {operands};"
-    return code.ptx_several(text, [F32] * 4, *left, *right, *sums)
+    return code.ptx_several(text, [F32] * 4, *left, *right, *accumulator)
 
 
-def mma(typing: Any, kind: Type, sums: Type, left: Type, right: Type, rows: Type, columns: Type) -> Lowered:
+def mma(typing: Any, kind: Type, accumulator: Type, left: Type, right: Type, rows: Type, columns: Type) -> Lowered:
     def emit(code: Emitter) -> None:
         for row in range(rows.literal_value):
             for column in range(columns.literal_value):
@@ -69,25 +71,41 @@ def mma(typing: Any, kind: Type, sums: Type, left: Type, right: Type, rows: Type
                 operands = _values(code, 1, tile, 4), _values(code, 2, 4 * row, 4), _values(code, 3, 2 * column, 2)
                 _assign(code, 1, tile, _multiplied(code, kind.literal_value, *operands))
 
-    return lowered(types.none(kind, sums, left, right, rows, columns), emit) if constants(kind, rows, columns) else None
+    return (
+        lowered(types.none(kind, accumulator, left, right, rows, columns), emit)
+        if constants(kind, rows, columns)
+        else None
+    )
 
 
 def read_rows(
-    typing: Any, values: Type, shared: Type, first: Type, apart: Type, depth: Type, rows: Type, count: Type, down: Type
+    typing: Any,
+    values: Type,
+    shared: Type,
+    first: Type,
+    apart: Type,
+    depth: Type,
+    rows: Type,
+    count: Type,
+    transposed: Type,
 ) -> Lowered:
     def emit(code: Emitter) -> None:
-        builder, source, read = code.builder, code.array(1), []
+        builder = code.builder
+        source = code.array(1)
+        read = []
         for i, j in itertools.product(range(rows.literal_value), range(count.literal_value)):
             row = builder.add(code.argument(2, types.int64), I64(i * apart.literal_value))
-            index = [row, builder.add(code.argument(4, types.int64), I64(j))][:: -1 if down.literal_value else 1]
+            index = [row, builder.add(code.argument(4, types.int64), I64(j))][:: -1 if transposed.literal_value else 1]
             read.append(builder.load(cgutils.get_item_pointer(code.context, builder, shared, source, index)))
         _assign(code, 0, 0, read)
 
-    signature = types.none(values, shared, first, apart, depth, rows, count, down)
-    return lowered(signature, emit) if constants(apart, rows, count, down) else None
+    signature = types.none(values, shared, first, apart, depth, rows, count, transposed)
+    return lowered(signature, emit) if constants(apart, rows, count, transposed) else None
 
 
-def multiply_add(typing: Any, sums: Type, left: Type, right: Type, rows: Type, columns: Type, depth: Type) -> Lowered:
+def multiply_add(
+    typing: Any, accumulator: Type, left: Type, right: Type, rows: Type, columns: Type, depth: Type
+) -> Lowered:
     def emit(code: Emitter) -> None:
         width, count = columns.literal_value, depth.literal_value
         for i, j in itertools.product(range(rows.literal_value), range(width)):
@@ -97,5 +115,7 @@ def multiply_add(typing: Any, sums: Type, left: Type, right: Type, rows: Type, c
             _assign(code, 0, i * width + j, [total])
 
     return (
-        lowered(types.none(sums, left, right, rows, columns, depth), emit) if constants(rows, columns, depth) else None
+        lowered(types.none(accumulator, left, right, rows, columns, depth), emit)
+        if constants(rows, columns, depth)
+        else None
     )

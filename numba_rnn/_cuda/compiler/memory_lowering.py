@@ -68,9 +68,9 @@ def _loading(arguments: tuple[Type, ...], width: int) -> Lowered:
         if array == types.none:
             values = [F32(0)] * len(result)
         elif width == 1:
-            values = code.run(lambda _, *place: code.read(array.dtype, *place))
+            values = code.run(lambda _, *site: code.read(array.dtype, *site))
         else:
-            vectors = code.run(lambda _, *place: code.read_vector(array.dtype, width, *place))
+            vectors = code.run(lambda _, *site: code.read_vector(array.dtype, width, *site))
             values = [part for vector in vectors for part in code.parts(vector)]
         return code.context.make_tuple(code.builder, result, values)
 
@@ -94,11 +94,7 @@ def _storing(arguments: tuple[Type, ...], width: int) -> Lowered:
     return _writing(array, types.none(*arguments), emit)
 
 
-def load_run(typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type) -> Lowered:
-    return _loading((array, index, axis, direction, count, size), 1) if constants(axis, size) else None
-
-
-def load_vectors(
+def load_run(
     typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type, width: Type
 ) -> Lowered:
     arguments = array, index, axis, direction, count, size, width
@@ -123,12 +119,6 @@ def unpack(typing: Any, values: Type, run: Type) -> Lowered:
 
 
 def store_run(
-    typing: Any, array: Type, index: Type, axis: Type, direction: Type, count: Type, size: Type, values: Type
-) -> Lowered:
-    return _storing((array, index, axis, direction, count, size, values), 1) if constants(axis, size) else None
-
-
-def store_vectors(
     typing: Any,
     array: Type,
     index: Type,
@@ -145,10 +135,14 @@ def store_vectors(
 
 def _patch(code: Emitter, access: int) -> Iterator[tuple[Value, Value]]:
     """For a call that opens as `load_patch` does, the address of each access, and whether it is to be made."""
-    builder, array, address, strides = code.builder, code.types[0], code.address(), code.array(0).strides
+    builder = code.builder
+    array = code.types[0]
+    address = code.address()
+    strides = code.array(0).strides
     down = builder.mul(builder.extract_value(strides, 1), code.argument(2, types.int64))
     across = I64(array.dtype.bitwidth // 8) if access > 1 else builder.extract_value(strides, array.ndim - 1)
-    rows, columns = code.argument(3, types.int32), code.argument(4, types.int32)
+    rows = code.argument(3, types.int32)
+    columns = code.argument(4, types.int32)
     for i in range(code.types[5].literal_value):
         for j in range(0, code.types[6].literal_value, access):
             valid = builder.and_(builder.icmp_signed(">", rows, I32(i)), builder.icmp_signed(">", columns, I32(j)))
@@ -173,10 +167,8 @@ def load_patch(
 ) -> Lowered:
     if not constants(height, width, vector):
         return None
-    arguments, count = (
-        (array, index, direction, rows, columns, height, width, vector),
-        height.literal_value * width.literal_value,
-    )
+    arguments = (array, index, direction, rows, columns, height, width, vector)
+    count = height.literal_value * width.literal_value
     if array == types.none:
         zeros = types.UniTuple(types.float32, count)
         return lowered(zeros(*arguments), lambda code: code.context.make_tuple(code.builder, zeros, [F32(0)] * count))
@@ -186,9 +178,9 @@ def load_patch(
 
     def emit(code: Emitter) -> Value:
         values = []
-        for place in _patch(code, access):
+        for site in _patch(code, access):
             values += code.parts(
-                code.read_vector(array.dtype, access, *place) if access > 1 else code.read(array.dtype, *place)
+                code.read_vector(array.dtype, access, *site) if access > 1 else code.read(array.dtype, *site)
             )
         return code.context.make_tuple(code.builder, result, values)
 
@@ -209,26 +201,27 @@ def store_patch(
 ) -> Lowered:
     def emit(code: Emitter) -> None:
         access = _access(array, vector)
-        for i, place in enumerate(_patch(code, access)):
+        for i, site in enumerate(_patch(code, access)):
             given = [code.builder.load(code.element(-1, i * access + j)) for j in range(access)]
             if access > 1:
-                code.write_vector(array.dtype, *place, given, values.dtype)
+                code.write_vector(array.dtype, *site, given, values.dtype)
             else:
-                code.write(array.dtype, *place, given[0], values.dtype)
+                code.write(array.dtype, *site, given[0], values.dtype)
 
     signature = types.none(array, index, direction, rows, columns, height, width, vector, values)
     return _writing(array, signature, emit) if constants(height, width, vector) else None
 
 
-def copy_async(
+def cp_async(
     typing: Any, array: Type, index: Type, direction: Type, rows: Type, columns: Type, height: Type, width: Type,
     shared: Type, column: Type, rows_apart: Type,
 ) -> Lowered:  # fmt: skip
     def emit(code: Emitter) -> None:
-        builder, target = code.builder, code.array(7)
+        builder = code.builder
+        target = code.array(7)
         for i, (address, valid) in enumerate(_patch(code, width.literal_value)):
-            place = [I64(i * rows_apart.literal_value), code.argument(8, types.int64)]
-            pointer = cgutils.get_item_pointer(code.context, builder, shared, target, place)
+            site = [I64(i * rows_apart.literal_value), code.argument(8, types.int64)]
+            pointer = cgutils.get_item_pointer(code.context, builder, shared, target, site)
             size = builder.select(valid, I32(VECTOR_BYTES), I32(0))  # the rest is filled with zeros
             text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
             code.ptx(text, VOID, code.shared_address(pointer), address, size, ordered=True)
@@ -237,11 +230,11 @@ def copy_async(
     return lowered(signature, emit) if constants(height, width, rows_apart) else None
 
 
-def commit_copies(typing: Any) -> Lowered:
+def cp_async_commit(typing: Any) -> Lowered:
     return lowered(types.none(), lambda code: code.ptx("cp.async.commit_group;", VOID, ordered=True))
 
 
-def wait_for_copies(typing: Any, pending: Type) -> Lowered:
+def cp_async_wait(typing: Any, pending: Type) -> Lowered:
     def emit(code: Emitter) -> None:
         code.ptx(f"cp.async.wait_group {pending.literal_value};", VOID, ordered=True)
 
@@ -250,7 +243,8 @@ def wait_for_copies(typing: Any, pending: Type) -> Lowered:
 
 def load_fresh(typing: Any, values: Type, array: Type, index: Type) -> Lowered:
     def emit(code: Emitter) -> None:
-        kind, count = code.context.get_value_type(values.dtype), 8 * VECTOR_BYTES // values.dtype.bitwidth
+        kind = code.context.get_value_type(values.dtype)
+        count = 8 * VECTOR_BYTES // values.dtype.bitwidth
         text = f"ld.relaxed.gpu.global.v{count}.b{values.dtype.bitwidth} {registers(0, count)}, [${count}];"
         for i, value in enumerate(code.ptx_several(text, [kind] * count, code.builder.ptrtoint(code.pointer(1), I64))):
             code.builder.store(value, code.element(0, i))
@@ -265,8 +259,11 @@ def signal(typing: Any, counters: Type, index: Type) -> Lowered:
 
 def wait_for(typing: Any, counters: Type, index: Type, count: Type) -> Lowered:
     def emit(code: Emitter) -> None:
-        builder, address, wanted = code.builder, code.address(), code.argument(2, types.int64)
-        poll, done = builder.append_basic_block("poll"), builder.append_basic_block("done")
+        builder = code.builder
+        address = code.address()
+        wanted = code.argument(2, types.int64)
+        poll = builder.append_basic_block("poll")
+        done = builder.append_basic_block("done")
         builder.branch(poll)
         builder.position_at_end(poll)
         seen = code.ptx("ld.acquire.gpu.global.u64 $0, [$1];", I64, address, ordered=True)
@@ -312,7 +309,8 @@ def write_vector(typing: Any, shared: Type, index: Type, size: Type, values: Typ
 
 def shuffle(typing: Any, value: Type, lane: Type) -> Lowered:
     def emit(code: Emitter) -> Value:
-        builder, source = code.builder, code.argument(1, types.int32)
+        builder = code.builder
+        source = code.argument(1, types.int32)
         # LLVM's intrinsic rather than inline PTX, so that it knows that the lanes must stay together.
         kind = ir.FunctionType(ir.LiteralStructType([I32, BIT]), [I32] * 5)
         instruction = cgutils.get_or_insert_function(builder.module, kind, "llvm.nvvm.shfl.sync.i32")
@@ -343,7 +341,8 @@ def shared_array(array: SharedArray, dtype: Type) -> Callable[..., Lowered]:
         warp = code.argument(0, types.int32) if array.memory.per_warp else I32(0)
         offset = builder.add(builder.mul(warp, I32(array.memory.bytes)), I32(array.offset))
         start = builder.gep(builder.addrspacecast(memory, BYTE.as_pointer()), [offset], inbounds=True)
-        view, itemsize = code.context.make_array(result)(code.context, builder), array.dtype.itemsize
+        view = code.context.make_array(result)(code.context, builder)
+        itemsize = array.dtype.itemsize
         code.context.populate_array(
             view,
             data=builder.bitcast(start, view.data.type),

@@ -2,13 +2,13 @@
 
 import functools
 import re
-import types as python
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import language
-from ..language import WARP, Kernel, SharedArray
+from ..language import WARP, EmulatedCuda, Kernel, SharedArray, is_numba_code
+from ..language.binding import is_kernel_code, is_namespace, rebound, rebound_namespace
 from . import numba_cuda
 
 Capability = tuple[int, int]
@@ -41,7 +41,8 @@ def assemble(ptx: str, capability: Capability) -> Binary:
     from cuda.bindings import nvjitlink
 
     options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v"]
-    linker, source = nvjitlink.create(len(options), options), ptx.encode() + b"\0"
+    linker = nvjitlink.create(len(options), options)
+    source = ptx.encode() + b"\0"
 
     def fetched(size: Any, get: Any) -> bytes:
         buffer = bytearray(size(linker))
@@ -61,7 +62,7 @@ def assemble(ptx: str, capability: Capability) -> Binary:
 
 
 def _scalar_type(dtype: np.dtype) -> Any:
-    return getattr(numba_cuda.load().types, dtype.name)
+    return getattr(numba_cuda.load().types, "boolean" if dtype.kind == "b" else dtype.name)
 
 
 def _numba_type(value: Any) -> Any:
@@ -72,6 +73,8 @@ def _numba_type(value: Any) -> Any:
         return types.int64
     if isinstance(value, float):
         return types.float64
+    if isinstance(value, np.generic):
+        return _scalar_type(value.dtype)
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_numba_type(item) for item in value], type(value))
     return types.Array(_scalar_type(value.dtype), len(value.shape), "A")
@@ -81,23 +84,25 @@ def _rebound(function: Any, capability: Capability) -> Any:
     """A copy of `function` in which each name has its meaning on the GPU."""
     from .loops import counted_range
 
-    names = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
-    scope = function.__globals__ | {name: _meaning(value, capability) for name, value in names.items()}
-    scope["counted_range"] = counted_range  # under another name, since numba refuses a redefined `range`
-    renamed = tuple("counted_range" if name == "range" else name for name in function.__code__.co_names)
-    cells = tuple(python.CellType(_meaning(cell.cell_contents, capability)) for cell in function.__closure__ or ())
-    return python.FunctionType(function.__code__.replace(co_names=renamed), scope, function.__name__, None, cells)
+    copy = rebound(function, functools.partial(_meaning, capability))
+    if not is_numba_code(function):
+        copy.__globals__["counted_range"] = counted_range  # under another name: numba refuses a redefined `range`
+        renamed = tuple("counted_range" if name == "range" else name for name in copy.__code__.co_names)
+        copy.__code__ = copy.__code__.replace(co_names=renamed)
+    return copy
 
 
-def _meaning(value: Any, capability: Capability) -> Any:
+def _meaning(capability: Capability, value: Any) -> Any:
     from .loops import unrolled_range
 
     if value is language.unrolled:
         return unrolled_range
-    if value is language.cuda:
+    if isinstance(value, EmulatedCuda):
         return numba_cuda.load()
-    if isinstance(value, SharedArray) or (isinstance(value, python.FunctionType) and "kernel_role" in vars(value)):
+    if isinstance(value, SharedArray) or is_kernel_code(value):
         return _callable(value, capability)
+    if is_namespace(value):
+        return rebound_namespace(value, functools.partial(_meaning, capability))
     return value
 
 
@@ -106,9 +111,11 @@ def _callable(value: Any, capability: Capability) -> Any:
     from numba.cuda.extending import intrinsic
 
     from . import arithmetic_lowering, matrix_lowering, memory_lowering
+    from .emitter import with_signature_of
 
     if isinstance(value, SharedArray):
         return intrinsic(memory_lowering.shared_array(value, _scalar_type(value.dtype)))
     if value.kernel_role == "primitive":
-        return intrinsic((vars(matrix_lowering) | vars(arithmetic_lowering) | vars(memory_lowering))[value.__name__])
+        lowerings = vars(matrix_lowering) | vars(arithmetic_lowering) | vars(memory_lowering)
+        return intrinsic(with_signature_of(value, lowerings[value.__name__]))
     return numba_cuda.load().jit(_rebound(value, capability), device=True, forceinline=True)

@@ -13,9 +13,13 @@ from ..language import Array
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _ARITHMETIC = {"float64": 70, "tf32": 77}  # anything else is summed in float32, with its operands as they are
-_FLOAT32, _ANY_ALGORITHM, _NO_NARROW_SUMS = 68, -1, 16
+_FLOAT32 = 68
+_ANY_ALGORITHM = -1
+_NO_NARROW_SUMS = 16
 _LOCK = threading.Lock()  # a handle holds its stream and workspace between calls
-_INT, _LONG, _POINTER = ctypes.c_int, ctypes.c_int64, ctypes.c_void_p
+_INT = ctypes.c_int
+_LONG = ctypes.c_int64
+_POINTER = ctypes.c_void_p
 _SIGNATURES: dict[str, list[Any]] = {
     "cublasCreate_v2": [_POINTER],
     "cublasSetMathMode": [_POINTER, _INT],
@@ -83,11 +87,13 @@ class Product(NamedTuple):
     @classmethod
     def of(cls, device: int, arrays: tuple[Array, ...], operand: str, adds: bool) -> "Product":
         out, left, _, workspace = arrays
-        sizes, matrices = (out.shape[1], *left.shape), tuple(map(Matrix.of, arrays[:3]))
+        sizes = (out.shape[1], *left.shape)
+        matrices = tuple(map(Matrix.of, arrays[:3]))
         return cls(device, sizes, matrices, operand, adds, workspace.nbytes, [array.data.ptr for array in arrays])
 
     def send(self, words: list[int], stream: int) -> None:
-        (out, left, right), scalar = self.matrices, ctypes.c_double if self.operand == "float64" else ctypes.c_float
+        out, left, right = self.matrices
+        scalar = ctypes.c_double if self.operand == "float64" else ctypes.c_float
         factors = ctypes.byref(scalar(1)), words[2], *right[1:], words[1], *left[1:]
         result = ctypes.byref(scalar(self.adds)), words[0], *out[1:]
         method = _ARITHMETIC.get(self.operand, _FLOAT32), _ANY_ALGORITHM

@@ -29,10 +29,12 @@ OLDEST_CAPABILITY = (7, 5)
 _HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of that, "end"; and the size
 _ALREADY_CURRENT = contextlib.nullcontext()
 # cuBLAS divides a deep product among blocks only if it has room for their partial sums.
-_DEEP, _WORKSPACE_BYTES, _DEEP_WORKSPACE_BYTES = 2**14, 2**22, 2**24
+_DEEP = 2**14
+_WORKSPACE_BYTES = 2**22
+_DEEP_WORKSPACE_BYTES = 2**24
 
 
-class Device:
+class Context:
     """One GPU, and the kernels loaded on it."""
 
     def __init__(self, index: int) -> None:
@@ -50,16 +52,16 @@ class Device:
             raise ValueError(f'backend="cuda" needs compute capability 7.5 or later, but {self.name} has {found}')
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.context = _checked(driver.cuDevicePrimaryCtxRetain(handle))
+        self.handle = _checked(driver.cuDevicePrimaryCtxRetain(handle))
         self.kernels: dict[Hashable, tuple[Any, Kernel]] = {}
 
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Makes this device's context current, if another's is, or none yet in this thread."""
-        return _ALREADY_CURRENT if int(driver.cuCtxGetCurrent()[1]) == int(self.context) else self._pushed()
+        return _ALREADY_CURRENT if int(driver.cuCtxGetCurrent()[1]) == int(self.handle) else self._pushed()
 
     @contextlib.contextmanager
     def _pushed(self) -> Iterator[None]:
-        _checked(driver.cuCtxPushCurrent(self.context))
+        _checked(driver.cuCtxPushCurrent(self.handle))
         try:
             yield
         finally:
@@ -76,7 +78,7 @@ class Device:
         return function, kernel
 
 
-device = functools.cache(Device)
+context_of = functools.cache(Context)
 
 
 class Launch(NamedTuple):
@@ -90,7 +92,8 @@ class Launch(NamedTuple):
     words: "array.array[int]"  # the header of cuLaunchKernel's `extra` list, then the arguments
 
     def send(self, words: "array.array[int]", stream: int) -> None:
-        (address, count), (function, blocks, threads, shared_bytes, cooperative, _) = words.buffer_info(), self
+        address, count = words.buffer_info()
+        function, blocks, threads, shared_bytes, cooperative, _ = self
         if cooperative:  # the driver then starts all blocks together, but wants a pointer to each argument
             pointers = array.array("q", range(address + 8 * len(_HEADER), address + 8 * count, 8))
             shape = blocks, 1, 1, threads, 1, 1
@@ -98,20 +101,22 @@ class Launch(NamedTuple):
                 driver.cuLaunchCooperativeKernel(function, *shape, shared_bytes, stream, pointers.buffer_info()[0])
             )
             return
-        words[1], words[3], words[5] = address + 8 * len(_HEADER), address + 8 * 5, 8 * (count - len(_HEADER))
+        words[1] = address + 8 * len(_HEADER)
+        words[3] = address + 8 * 5
+        words[5] = 8 * (count - len(_HEADER))
         _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, address))
 
 
 class Replay(NamedTuple):
     """The launches of one call, to be made again on other arrays of the same shapes, types and strides."""
 
-    device: Device
+    context: Context
     scratch: list[tuple[Spec, bool]]
     launches: list[tuple[Any, list[tuple[int, int, int]]]]  # or products; with each pointer's word, array and offset
 
     def run(self, addresses: list[int], stream: int) -> None:
         """`addresses` are those of the call's arrays, and then of new scratch arrays."""
-        with self.device.current():
+        with self.context.current():
             for launch, pointers in self.launches:
                 words = launch.words[:]
                 for word, source, offset in pointers:
@@ -132,12 +137,16 @@ class View:
 
 
 class Gpu:
-    """A `Machine`: the caller's device, stream and allocator, for the length of one call."""
+    """A `Device`: the caller's device, stream and allocator, for the length of one call."""
 
     def __init__(self, index: int, stream: int, allocate: Callable[[Spec, bool], Array], tf32: bool = False) -> None:
-        self._index, self._device, self._stream, self._allocate = index, device(index), stream, allocate
-        self.multiprocessors, self.shared_bytes = self._device.multiprocessors, self._device.shared_bytes
-        self.capability, self.tf32 = self._device.capability, tf32
+        self._index = index
+        self._context = context_of(index)
+        self._stream = stream
+        self._allocate = allocate
+        self.multiprocessors = self._context.multiprocessors
+        self.shared_bytes = self._context.shared_bytes
+        self.capability, self.tf32 = self._context.capability, tf32
         self._scratch: list[tuple[tuple[Spec, bool], Array]] = []
         self._launches: list[tuple[Launch | Product, dict[int, Array]]] = []
         self._workspace: Array = None
@@ -157,13 +166,15 @@ class Gpu:
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
         if blocks == 0:
             return
-        words, kinds = list(_HEADER), [factory, variant]
+        words = list(_HEADER)
+        kinds = [factory, variant]
         arrays: dict[int, Array] = {}
         flatten(arguments, words, kinds, arrays)
-        key, kernels = tuple(kinds), self._device.kernels
-        with self._device.current():
+        key = tuple(kinds)
+        kernels = self._context.kernels
+        with self._context.current():
             if key not in kernels:
-                kernels[key] = self._device.load(factory, variant, arguments)
+                kernels[key] = self._context.load(factory, variant, arguments)
             function, kernel = kernels[key]
             shape = blocks, warps * WARP, kernel.shared_bytes(warps)
             launch = Launch(function, *shape, kernel.cooperative, array.array("q", words))
@@ -176,7 +187,7 @@ class Gpu:
             self._workspace = self.scratch((needed // 4,), "float32")
         arrays = out, left, right, self._workspace
         product = Product.of(self._index, arrays, operand, adds)
-        with self._device.current():
+        with self._context.current():
             product.send(product.words, self._stream)
         self._launches.append((product, dict(enumerate(arrays))))
 
@@ -191,7 +202,7 @@ class Gpu:
         for launch, views in self._launches:
             places = [(word, *owners[id(view.data.mem)]) for word, view in views.items() if view.size]
             launches.append((launch, [(word, source, launch.words[word] - start) for word, source, start in places]))
-        return Replay(self._device, [request for request, _ in self._scratch], launches)
+        return Replay(self._context, [request for request, _ in self._scratch], launches)
 
 
 def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arrays: dict[int, Array]) -> None:

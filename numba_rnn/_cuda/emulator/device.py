@@ -36,7 +36,7 @@ class Dim3(NamedTuple):
 
 
 class Emulator:
-    """A `Machine` for NumPy arrays. By default it is an Ampere card with two multiprocessors."""
+    """A `Device` for NumPy arrays. By default it is an Ampere card with two multiprocessors."""
 
     def __init__(
         self,
@@ -66,7 +66,8 @@ class Emulator:
 
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
         kernel = factory(variant)
-        name, shared = kernel.function.__name__, kernel.shared_bytes(warps)
+        name = kernel.function.__name__
+        shared = kernel.shared_bytes(warps)
         if not 1 <= warps <= kernel.max_warps:
             raise KernelError(f"{name} takes 1 to {kernel.max_warps} warps a block, not {warps}")
         if shared > self.shared_bytes:
@@ -125,7 +126,8 @@ def _state(thread: "Thread") -> str:
 
 class Thread:
     def __init__(self, block: "Block", index: int, function: Any, arguments: tuple[Any, ...]) -> None:
-        self.block, self.threadIdx = block, Dim3(index, 0, 0)
+        self.block = block
+        self.threadIdx = Dim3(index, 0, 0)
         self.greenlet = greenlet.greenlet(lambda _: np.errstate(all="ignore")(function)(*arguments))
         self.code = function.__code__
         self.waits_at: Meeting | None = None
@@ -143,7 +145,8 @@ class Thread:
         return path
 
     def record(self, frame: Any, array: str, offset: int, size: int, writes: bool) -> None:
-        site, trace = (writes, _calls(self._path(array, frame))), self.block.trace
+        site = (writes, _calls(self._path(array, frame)))
+        trace = self.block.trace
         assert trace
         self.visits[site] += 1
         when = self.passed["syncthreads"], self.passed["syncwarp"], (site, self.passed.total(), self.visits[site])
@@ -152,7 +155,8 @@ class Thread:
 
     def meet(self, operation: str, offer: Any = None) -> list[Any]:
         """Waits for the other threads of the warp, or of the block, and returns what each lane offered."""
-        self.waits_at, self.offer = self._path(operation, sys._getframe(2)), offer
+        self.waits_at = self._path(operation, sys._getframe(2))
+        self.offer = offer
         if self.block.trace:
             self.passed[operation] += 1
             self.visits.clear()
@@ -179,7 +183,9 @@ class Thread:
 class Block:
     def __init__(self, index: int, blocks: int, warps: int, trace: Trace | None) -> None:
         self.trace = trace
-        self.blockIdx, self.gridDim, self.blockDim = Dim3(index, 0, 0), Dim3(blocks, 1, 1), Dim3(warps * WARP, 1, 1)
+        self.blockIdx = Dim3(index, 0, 0)
+        self.gridDim = Dim3(blocks, 1, 1)
+        self.blockDim = Dim3(warps * WARP, 1, 1)
         self.scheduler: Any = None
         self.may_go_on: Callable[[], bool] = lambda: True
         self._order = -1 if index % 2 else 1

@@ -14,7 +14,10 @@ class CheckedArray:
     """An array that takes only integer indices within its bounds: a negative one does not wrap around."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self.values, self.shape, self.strides, self.dtype = values, values.shape, values.strides, values.dtype
+        self.values = values
+        self.shape = values.shape
+        self.strides = values.strides
+        self.dtype = values.dtype
         self.ndim, self.size = values.ndim, values.size
 
     def _checked(self, index: int | Index) -> Index:
@@ -55,7 +58,8 @@ class CheckedArray:
     def vector(self, index: Index, size: int, writes: bool = False) -> np.ndarray:
         """A `line` that is aligned within the array."""
         index = tuple(map(operator.index, index))
-        values, total = self.line(index, size, writes), size * self.dtype.itemsize
+        values = self.line(index, size, writes)
+        total = size * self.dtype.itemsize
         access = min(total, VECTOR_BYTES)
         if sum(map(operator.mul, index, self.strides)) % access or total % access:
             raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to {access} bytes")
@@ -82,7 +86,8 @@ class TracedArray(CheckedArray):
 
     def _record(self, index: int | Index, count: int, writes: bool) -> None:
         position = sum(map(operator.mul, map(int, self._checked(index)), self.strides))
-        offset, size = self.values.ctypes.data - self.origin + position, self.dtype.itemsize
+        offset = self.values.ctypes.data - self.origin + position
+        size = self.dtype.itemsize
         runs = (
             [(offset, count * size)]
             if self.strides[-1] == size

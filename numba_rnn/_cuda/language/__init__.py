@@ -18,7 +18,7 @@ WARP = 32
 VECTOR_BYTES = 16  # the widest access of one thread, which must be aligned to its size
 
 Array: TypeAlias = Any  # in global, shared or local memory; an optional argument may be None
-Number: TypeAlias = Any  # a real or complex scalar of the kernel's working type
+Scalar: TypeAlias = Any  # a real or complex scalar of the kernel's working type
 Constant: TypeAlias = int  # known when the kernel is compiled
 Index: TypeAlias = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,6 +28,16 @@ def device_function(function: Function) -> Function:
     """Marks a function that kernels call. It is compiled, and inlined, with them."""
     function.__dict__["kernel_role"] = "device_function"
     return function
+
+
+def numba_code(function: Function) -> Function:
+    """Marks a user's function, which keeps numba's `range`, `math` and negative constants as indices."""
+    function.__dict__["kernel_role"] = "numba_code"
+    return function
+
+
+def is_numba_code(function: Any) -> bool:
+    return vars(function).get("kernel_role") == "numba_code"
 
 
 def primitive(twin: Function) -> Function:
@@ -61,10 +71,11 @@ class _Shared:
         return emulation.thread.block.declared_array((caller.f_code, caller.f_lasti), shape, dtype)
 
 
-class _EmulatedCuda:
+class EmulatedCuda:
     """The part of `numba.cuda` that the kernels and the notebooks use. Grids have one axis, and all lanes shuffle."""
 
-    local, shared = _Local(), _Shared()
+    local = _Local()
+    shared = _Shared()
     threadIdx = property(lambda self: emulation.thread.threadIdx)
     blockIdx = property(lambda self: emulation.thread.block.blockIdx)
     blockDim = property(lambda self: emulation.thread.block.blockDim)
@@ -81,18 +92,18 @@ class _EmulatedCuda:
     def grid(self, axes: int) -> int:
         return self.blockIdx.x * self.blockDim.x + self.threadIdx.x
 
-    def shfl_sync(self, mask: int, value: Number, lane: int) -> Number:
+    def shfl_sync(self, mask: int, value: Scalar, lane: int) -> Scalar:
         return emulation.thread.meet("shuffle", value)[lane % WARP]
 
-    def shfl_up_sync(self, mask: int, value: Number, distance: int) -> Number:
+    def shfl_up_sync(self, mask: int, value: Scalar, distance: int) -> Scalar:
         lane = self.threadIdx.x % WARP
         return emulation.thread.meet("shuffle", value)[lane - distance if lane >= distance else lane]
 
-    def shfl_xor_sync(self, mask: int, value: Number, bits: int) -> Number:
+    def shfl_xor_sync(self, mask: int, value: Scalar, bits: int) -> Scalar:
         return emulation.thread.meet("shuffle", value)[self.threadIdx.x % WARP ^ bits]
 
 
-cuda: Any = _EmulatedCuda()
+cuda: Any = EmulatedCuda()
 
 
 def poisoned(shape: int | Index, dtype: Any) -> np.ndarray:
@@ -109,10 +120,20 @@ class SharedArray:
     """An array in shared memory. A kernel calls it to get it: with a warp, if each warp has its own copy."""
 
     def __init__(self, memory: "SharedMemory", offset: int, shape: Index, dtype: Any) -> None:
-        self.memory, self.offset, self.shape, self.dtype = memory, offset, shape, np.dtype(dtype)
+        self.memory = memory
+        self.offset = offset
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
 
     def __call__(self, warp: int = 0) -> Array:
         return emulation.thread.block.shared_array(self, warp)
+
+    def parts(self) -> list["SharedArray"]:
+        """An array for each index of the first axis."""
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return [
+            SharedArray(self.memory, self.offset + i * size, self.shape[1:], self.dtype) for i in range(self.shape[0])
+        ]
 
 
 class SharedMemory:
@@ -144,7 +165,7 @@ class Kernel(NamedTuple):
 KernelFactory: TypeAlias = Callable[[Any], Kernel]
 
 
-class Machine(Protocol):
+class Device(Protocol):
     """Where kernels run: a GPU or the emulator."""
 
     multiprocessors: int
@@ -166,7 +187,7 @@ class Machine(Protocol):
         """Memory that stays valid for the kernels launched until the op returns."""
 
     def view(self, array: Array, shape: Index, strides: Index, offset: int = 0) -> Array:
-        """The same memory under other axes, from `offset` bytes on. It is good for this machine's methods alone."""
+        """The same memory under other axes, from `offset` bytes on. It is good for this device's methods alone."""
 
     def address(self, array: Array) -> int:
         """Of the first element. Only its alignment may decide what is launched."""

@@ -1,18 +1,18 @@
 """The primitives of matrix products. The bodies here run in the emulator; `matrix_lowering` has the instructions.
 
 Operands are 32-bit *words*, each two halves or one TF32 value. One `mma` multiplies 16 rows by 8 columns, over a depth
-of 8 words. With `quad = lane // 4` and `place = lane % 4`, a lane holds
+of 8 words. With `quad = lane // 4` and `i = lane % 4`, a lane's *fragment* is
 
-    of the left operand    words `place` and `place + 4` of rows `quad` and `quad + 8`, the rows alternating;
+    of the left operand    words `i` and `i + 4` of rows `quad` and `quad + 8`, the rows alternating;
     of the right operand   the same two words of column `quad`;
-    of the result          columns `2 * place` and the next, of row `quad` and then of row `quad + 8`.
+    of the accumulator     columns `2 * i` and the next, of row `quad` and then of row `quad + 8`.
 
 Any order of the depth gives the same product, if both operands use it. Kernels pick the one that suits their loads.
 """
 
 import numpy as np
 
-from . import WARP, Array, Constant, Index, Machine, Number, emulation, primitive
+from . import WARP, Array, Constant, Device, Index, Scalar, emulation, primitive
 
 BFLOAT16, FLOAT16, TF32 = range(3)
 KINDS = {"bfloat16": BFLOAT16, "float16": FLOAT16, "tf32": TF32}
@@ -20,11 +20,11 @@ QUADS, QUAD = 8, 4
 _TF32_BITS = np.uint32(0xFFFFE000)
 
 
-def operand_type(dtype: str, number: str, machine: Machine) -> str:
+def operand_type(dtype: str, acc_dtype: str, device: Device) -> str:
     """What the operands of a product are rounded to: a key of `KINDS`, or the working type where no `mma` serves."""
-    if number == "float64" or (machine.capability < (8, 0) and dtype != "float16"):
-        return number
-    return dtype if dtype in KINDS else "tf32" if machine.tf32 else number
+    if acc_dtype == "float64" or (device.capability < (8, 0) and dtype != "float16"):
+        return acc_dtype
+    return dtype if dtype in KINDS else "tf32" if device.tf32 else acc_dtype
 
 
 def stored_type(operand: str) -> str:
@@ -36,7 +36,7 @@ def per_word(operand: str) -> int:
 
 
 @primitive
-def to_tf32(x: Number) -> Number:
+def to_tf32(x: Scalar) -> Scalar:
     """Rounds to nearest, ties away from zero. Left alone, a float32 operand would be cut short, which biases sums."""
     return np.where(np.isnan(x), x, ((x.view(np.uint32) + 0x1000) & _TF32_BITS).view(np.float32))[()]
 
@@ -57,13 +57,13 @@ def pack(kind: Constant, words: Array, values: Array, count: Constant) -> None:
 
 
 @primitive
-def load_matrices(words: Array, shared: Array, index: Index, transposed: Constant) -> None:
+def ldmatrix(words: Array, shared: Array, index: Index, transposed: Constant = 0) -> None:
     """Reads four matrices of 8 by 8 halves from shared memory. All lanes of the warp must make the call.
 
-    Each lane points at a row: lanes 0 to 7 at those of the first matrix, and so on. It gets word `place` of row `quad`
+    Each lane points at a row: lanes 0 to 7 at those of the first matrix, and so on. It gets word `i` of row `quad`
     of each matrix, or of its transpose.
     """
-    offers = emulation.thread.meet("load_matrices", shared.vector(index, 4).copy())
+    offers = emulation.thread.meet("ldmatrix", shared.vector(index, 4).copy())
     if len(offers) == WARP:
         halves = np.array(offers).view(np.uint16).reshape(4, 8, 8)
         offers.append((halves.mT if transposed else halves).copy().view(np.uint32).reshape(4, WARP).T)
@@ -71,8 +71,10 @@ def load_matrices(words: Array, shared: Array, index: Index, transposed: Constan
 
 
 @primitive
-def mma(kind: Constant, sums: Array, left: Array, right: Array, rows: Constant, columns: Constant) -> None:
-    """Adds a product of `rows` by `columns` tiles to `sums`. All lanes of the warp must make the call.
+def mma(
+    kind: Constant, accumulator: Array, left: Array, right: Array, rows: Constant = 1, columns: Constant = 1
+) -> None:
+    """Adds a product of `rows` by `columns` tiles to `accumulator`. All lanes of the warp must make the call.
 
     The local arrays hold (rows, columns, 4) float32 values, (rows, 4) words and (columns, 2) words.
     """
@@ -86,7 +88,7 @@ def mma(kind: Constant, sums: Array, left: Array, right: Array, rows: Constant, 
         wide = wide.transpose(1, 3, 4, 0, 2).reshape(-1, 8 * columns)
         product = (tall @ wide).reshape(QUADS, rows, 2, QUAD, 2, columns)
         offers.append(product.transpose(0, 3, 1, 5, 2, 4).reshape(WARP, -1))
-    sums.reshape(-1)[: 4 * rows * columns] += offers[WARP][emulation.thread.threadIdx.x % WARP]
+    accumulator.reshape(-1)[: 4 * rows * columns] += offers[WARP][emulation.thread.threadIdx.x % WARP]
 
 
 @primitive
@@ -98,18 +100,20 @@ def read_rows(
     depth: int,
     rows: Constant,
     count: Constant,
-    down: Constant,
+    transposed: Constant,
 ) -> None:
-    """`values[i, j] = shared[first + i * apart, depth + j]`, `rows` by `count` times; with `down`, of the transpose."""
+    """`values[i, j] = shared[first + i * apart, depth + j]`, `rows` by `count` times, or the same of its transpose."""
     last = first + (rows - 1) * apart, depth + count - 1
-    shared[last[::-1] if down else last]  # for its check
-    values[...] = (shared.values.T if down else shared.values)[first : last[0] + 1 : apart, depth : depth + count]
+    shared[last[::-1] if transposed else last]  # for its check
+    values[...] = (shared.values.T if transposed else shared.values)[first : last[0] + 1 : apart, depth : depth + count]
 
 
 @primitive
-def multiply_add(sums: Array, left: Array, right: Array, rows: Constant, columns: Constant, depth: Constant) -> None:
-    """`sums += left @ right.T` within one thread's local arrays, with no rounding of the operands."""
-    sums += left.reshape(rows, depth) @ right.reshape(columns, depth).T
+def multiply_add(
+    accumulator: Array, left: Array, right: Array, rows: Constant, columns: Constant, depth: Constant
+) -> None:
+    """`accumulator += left @ right.T` within one thread's local arrays, with no rounding of the operands."""
+    accumulator += left.reshape(rows, depth) @ right.reshape(columns, depth).T
 
 
 def _numbers(kind: int, words: np.ndarray) -> np.ndarray:

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import VECTOR_BYTES, WARP, Array, Constant, Index, Number, emulation, primitive
+from . import VECTOR_BYTES, WARP, Array, Constant, Index, Scalar, emulation, primitive
 
 Run: TypeAlias = Any  # values as they were stored, perhaps still on their way from memory
 
 
 @primitive
-def load(array: Array, index: Index, valid: bool) -> Number:
+def load(array: Array, index: Index, valid: bool) -> Scalar:
     """`array[index]`, or 0 unless `valid`. Half types come as float32. It may not see this kernel's writes."""
     if array is None:
         return np.float32(0)
@@ -25,21 +25,25 @@ def load(array: Array, index: Index, valid: bool) -> Number:
 
 
 @primitive
-def store(array: Array, index: Index, value: Number, valid: bool) -> None:
+def store(array: Array, index: Index, value: Scalar, valid: bool) -> None:
     """Sets `array[index]` if `valid`, rounding to nearest. A real array takes the real part."""
     if array is not None and valid:
         array[index] = value if array.dtype.kind == "c" else value.real
 
 
 @primitive
-def load_run(array: Array, index: Index, axis: int, direction: int, count: int, size: int) -> Run:
-    """Starts reading `size` values from `index` on along `axis`; those after the first `count` are 0.
+def load_run(
+    array: Array, index: Index, axis: Constant, count: int, size: Constant, direction: int = 1, width: Constant = 1
+) -> Run:
+    """Starts reading `size` places from `index` on along `axis`; those after the first `count` are 0.
 
-    Nothing waits for memory until `unpack`, so work placed between the two hides the latency.
-    `axis` and `size` are constants; `direction` is the signed distance from each value to the next.
+    Nothing waits for memory until `unpack`, so work placed between the two hides the latency. `direction` is the signed
+    distance from each place to the next. Each gives `width` values that are adjacent in memory; several must be real,
+    and aligned to their joint size, of at most 16 bytes.
     """
-    found = [load(array, _moved(index, axis, direction * i), True) for i in range(min(count, size))]
-    return found + [load(array, index, False)] * (size - len(found))
+    vectors = [_vector(array, _moved(index, axis, direction * i), width) for i in range(min(count, size))]
+    found = [load(array, place, True) for vector in vectors for place in vector]
+    return found + [load(array, index, False)] * (size * width - len(found))
 
 
 @primitive
@@ -55,28 +59,17 @@ def unpack(values: Array, run: Run) -> None:
 
 
 @primitive
-def store_run(array: Array, index: Index, axis: int, direction: int, count: int, size: int, values: Array) -> None:
-    """Writes the first `count`, and at most `size`, of the local array `values` from `index` on along `axis`."""
-    for i in range(min(count, size)):
-        store(array, _moved(index, axis, direction * i), values[i], True)
-
-
-@primitive
-def load_vectors(array: Array, index: Index, axis: int, direction: int, count: int, size: int, width: int) -> Run:
-    """As `load_run`, but each of the `size` places gives `width` (a constant) values, adjacent in memory.
-
-    Above a width of 1 they must be real, and aligned to their joint size, of at most 16 bytes.
-    """
-    vectors = [_vector(array, _moved(index, axis, direction * i), width) for i in range(min(count, size))]
-    found = [load(array, place, True) for vector in vectors for place in vector]
-    return found + [load(array, index, False)] * (size * width - len(found))
-
-
-@primitive
-def store_vectors(
-    array: Array, index: Index, axis: int, direction: int, count: int, size: int, width: int, values: Array
+def store_run(
+    array: Array,
+    index: Index,
+    values: Array,
+    axis: Constant,
+    count: int,
+    size: Constant,
+    direction: int = 1,
+    width: Constant = 1,
 ) -> None:
-    """The reverse of `load_vectors`."""
+    """The reverse of `load_run`, from the local array `values`."""
     for i in range(min(count, size)):
         for w, place in enumerate(_vector(array, _moved(index, axis, direction * i), width)):
             store(array, place, values[i * width + w], True)
@@ -86,12 +79,12 @@ def store_vectors(
 def load_patch(
     array: Array,
     index: Index,
-    direction: int,
-    rows: int,
-    columns: int,
-    height: Constant,
-    width: Constant,
-    vector: Constant,
+    direction: int = 1,
+    rows: int = 1,
+    columns: int = 1,
+    height: Constant = 1,
+    width: Constant = 1,
+    vector: Constant = 1,
 ) -> Run:
     """Starts reading `height` rows along axis 1, each `width` real values along the last axis.
 
@@ -108,13 +101,13 @@ def load_patch(
 def store_patch(
     array: Array,
     index: Index,
-    direction: int,
-    rows: int,
-    columns: int,
-    height: Constant,
-    width: Constant,
-    vector: Constant,
     values: Array,
+    direction: int = 1,
+    rows: int = 1,
+    columns: int = 1,
+    height: Constant = 1,
+    width: Constant = 1,
+    vector: Constant = 1,
 ) -> None:
     """The reverse of `load_patch`."""
     for i, line in enumerate(_patch(array, index, direction, min(rows, height), min(columns, width), vector, True)):
@@ -122,13 +115,13 @@ def store_patch(
 
 
 @primitive
-def copy_async(
+def cp_async(
     array: Array, index: Index, direction: int, rows: int, columns: int, height: Constant, width: Constant,
     shared: Array, column: int, rows_apart: Constant,
 ) -> None:  # fmt: skip
     """Starts copying a patch (see `load_patch`), 16 aligned bytes wide, to every `rows_apart`th row of shared memory.
 
-    It needs compute capability 8.0. Until `wait_for_copies`, the target holds nothing that can be relied on.
+    It needs compute capability 8.0. Until `cp_async_wait`, the target holds nothing that can be relied on.
     """
     lines = _patch(array, index, direction, min(rows, height), min(columns, width), width)
     for i in range(height):
@@ -139,13 +132,13 @@ def copy_async(
 
 
 @primitive
-def commit_copies() -> None:
+def cp_async_commit() -> None:
     """Makes one group of the copies that this thread has started since the last."""
     emulation.thread.copies.append([])
 
 
 @primitive
-def wait_for_copies(pending: Constant) -> None:
+def cp_async_wait(pending: Constant) -> None:
     """Waits for all of this thread's groups but the last `pending`."""
     groups = emulation.thread.copies
     while len(groups) > pending + 1:
@@ -191,69 +184,70 @@ def write_vector(shared: Array, index: Index, size: int, values: Array) -> None:
 
 
 @primitive
-def shuffle(value: Number, lane: int) -> Number:
+def shuffle(value: Scalar, lane: int) -> Scalar:
     """The `value` of lane `lane % 32` of this warp. All of its lanes must make the call."""
     return emulation.thread.meet("shuffle", value)[lane % WARP]
 
 
 @primitive
-def exp2(x: Number) -> Number:
+def exp2(x: Scalar) -> Scalar:
     """2 ** x, real or complex. In float32 it is one instruction, good to 2 ulp, that flushes subnormals."""
     return np.exp2(x)
 
 
 @primitive
-def exp(x: Number) -> Number:
+def exp(x: Scalar) -> Scalar:
     """e ** x for real x, by way of `exp2`."""
     return np.exp(x)
 
 
 @primitive
-def log(x: Number) -> Number:
+def log(x: Scalar) -> Scalar:
     """The natural logarithm. In float32 it is one instruction and a product, good to 3 ulp from 2 up."""
     return np.log(x)
 
 
 @primitive
-def log1p_unit(x: Number) -> Number:
+def log1p_unit(x: Scalar) -> Scalar:
     """log(1 + x) for x in [0, 1]. In float32 it is a polynomial: the hardware's logarithm is too coarse near 1."""
     return np.log1p(x)
 
 
 @primitive
-def tanh(x: Number) -> Number:
+def tanh(x: Scalar) -> Scalar:
     """Good to 2 ulp."""
     return np.tanh(x)
 
 
 @primitive
-def rough_tanh(x: Number) -> Number:
+def rough_tanh(x: Scalar) -> Scalar:
     """In float32 alone. It is one instruction, with a relative error of 2 ** -11: enough before rounding to a half."""
     return np.tanh(x)
 
 
 @primitive
-def reciprocal(x: Number) -> Number:
+def reciprocal(x: Scalar) -> Scalar:
     """1 / x for real x. In float32 it is one instruction, good to 1 ulp."""
     return 1 / x
 
 
 @primitive
-def conjugate(x: Number) -> Number:
+def conjugate(x: Scalar) -> Scalar:
     """The complex conjugate; a real number is left alone."""
     return x.conjugate() if isinstance(x, np.complexfloating) else x
 
 
 @primitive
-def split(x: Number) -> tuple[Number, Number]:
+def split(x: Scalar) -> tuple[Scalar, Scalar]:
     """Returns a mantissa near 1 and a whole, real exponent, with `x == ldexp(mantissa, exponent)`."""
-    limit, size = 126 if x.real.itemsize == 4 else 1022, max(abs(x.real), abs(x.imag))
+    limit = 126 if x.real.itemsize == 4 else 1022
+    size = max(abs(x.real), abs(x.imag))
     exponent = min(max(math.frexp(size)[1] - 1, -limit), limit) if 0 < size < math.inf else limit if size else -limit
     return ldexp(x, -exponent), type(size)(exponent)
 
 
 @primitive
-def ldexp(x: Number, exponent: Number) -> Number:
+def ldexp(x: Scalar, exponent: Scalar) -> Scalar:
     """x * 2 ** exponent for a whole, real exponent of any size. Zero stays zero, and infinity infinite."""
     whole = int(min(max(exponent, -4096), 4096))
     if isinstance(x, np.complexfloating):
@@ -271,10 +265,8 @@ def _patch(
     """The memory of each row that is reached."""
     if array is None or rows <= 0 or columns <= 0:
         return []
-    access, starts = (
-        min(vector, VECTOR_BYTES // array.dtype.itemsize),
-        [_moved(index, 1, direction * i) for i in range(rows)],
-    )
+    access = min(vector, VECTOR_BYTES // array.dtype.itemsize)
+    starts = [_moved(index, 1, direction * i) for i in range(rows)]
     for start in starts:
         _vector(array, start, access)  # for its check of the alignment
     return [array.line(start, -(-columns // access) * access, writes) for start in starts]

@@ -7,9 +7,10 @@ then transposes its 16 by 16 values through shared memory. Whatever lies outside
 
 from typing import NamedTuple
 
-from ..language import WARP, Array, cuda, device_function
+from ..language import Array, cuda, device_function
 from ..language.primitives import Run, load_run, prefetch, store_run, unpack, write_vector
 from .chunks import Chunk
+from .indices import lane_id
 
 TILE = 16
 PITCH = TILE + 4  # rows this far apart in shared memory can be moved 16 bytes at a time without bank conflicts
@@ -33,14 +34,16 @@ def _along_time(strip: Strip, step: int) -> tuple[tuple[int, int, int], int]:
 
 @device_function
 def _along_channels(strip: Strip, step: int) -> tuple[tuple[int, int, int], int]:
-    chunk, column = strip.chunk, cuda.threadIdx.x & (TILE - 1)
+    chunk = strip.chunk
+    column = cuda.threadIdx.x & (TILE - 1)
     count = strip.channel_end - strip.channel + column if step + column < chunk.steps else 0
     return (chunk.row, chunk.origin + chunk.direction * (step + column), strip.channel - column), count
 
 
 @device_function
 def _transpose(values: Array, swap: Array) -> None:
-    half, column = (cuda.threadIdx.x & (WARP - 1)) // TILE, cuda.threadIdx.x & (TILE - 1)
+    half = lane_id() // TILE
+    column = cuda.threadIdx.x & (TILE - 1)
     cuda.syncwarp()
     write_vector(swap, (half, column * PITCH), TILE, values)
     cuda.syncwarp()
@@ -53,9 +56,9 @@ def fetch_tile(array: Array, strip: Strip, step: int, time_last: bool) -> Run:
     """Starts reading the tile that opens at `step`. `time_last` must be a constant."""
     if time_last:
         index, count = _along_channels(strip, step)
-        return load_run(array, index, 2, 1, count, TILE)
+        return load_run(array, index, axis=2, count=count, size=TILE)
     index, count = _along_time(strip, step)
-    return load_run(array, index, 1, strip.chunk.direction, count, TILE)
+    return load_run(array, index, axis=1, direction=strip.chunk.direction, count=count, size=TILE)
 
 
 @device_function
@@ -71,16 +74,18 @@ def write_tile(array: Array, strip: Strip, step: int, values: Array, time_last: 
     if time_last:
         _transpose(values, swap)
         index, count = _along_channels(strip, step)
-        store_run(array, index, 2, 1, count, TILE, values)
+        store_run(array, index, values, axis=2, count=count, size=TILE)
     else:
         index, count = _along_time(strip, step)
-        store_run(array, index, 1, strip.chunk.direction, count, TILE, values)
+        store_run(array, index, values, axis=1, direction=strip.chunk.direction, count=count, size=TILE)
 
 
 @device_function
 def prefetch_tile(array: Array, strip: Strip, step: int, time_last: bool) -> None:
     """Warms the L2 cache with a tile, for kernels that have no registers to hold it: one request a lane."""
-    chunk, column = strip.chunk, 0 if time_last else cuda.threadIdx.x & (TILE - 1)
-    channel, step = strip.channel - column, step + column
+    chunk = strip.chunk
+    column = 0 if time_last else cuda.threadIdx.x & (TILE - 1)
+    channel = strip.channel - column
+    step = step + column
     valid = (step >= 0) & (step < chunk.steps) & (channel < strip.channel_end)
     prefetch(array, (chunk.row, chunk.origin + chunk.direction * step, channel), valid)

@@ -68,10 +68,8 @@ def egru(
     >>> outputs.y.ravel().round(2).tolist()
     [0.0, 0.75, 0.0, 0.76]
     """
-    rate, norm = (
-        as_number("zoneout", zoneout),
-        0.0 if max_grad_norm is None else as_number("max_grad_norm", max_grad_norm),
-    )
+    rate = as_number("zoneout", zoneout)
+    norm = 0.0 if max_grad_norm is None else as_number("max_grad_norm", max_grad_norm)
     if not 0 <= rate <= 1:
         raise ValueError(f"zoneout is {zoneout}; expected a rate from 0 to 1")
     height = as_number("dampening_factor", dampening_factor)

@@ -26,10 +26,11 @@ def arguments(
     masked: bool = False,
     initial_state: bool = False,
     settings: Arguments | None = None,
-    **division: Any,
+    **layout: Any,
 ) -> Arguments:
-    """Random arguments. `activity` is the share of units to fire; `division` is as for the other ops."""
-    rng, seqs = np.random.default_rng(seed), samples.seqs_of(batch, division)
+    """Random arguments. `activity` is the share of units to fire; `layout` is as for the other ops."""
+    rng = np.random.default_rng(seed)
+    seqs = samples.seqs_of(batch, layout)
     made: Arguments = dict(x=samples.normal(rng, (batch, time, inputs), dtype))
     for name, rows in (("kernel", inputs), ("recurrent_kernel", hidden)):
         made[name] = samples.normal(rng, (rows, 3 * hidden), "float32") / math.sqrt(rows or 1)
@@ -40,12 +41,14 @@ def arguments(
     made = {name: array if array.dtype == bool else array.astype(numpy_dtype(dtype)) for name, array in made.items()}
     if initial_state:
         made["initial_state"] = tuple(samples.normal(rng, (seqs, hidden), working_type([dtype])) / 2 for _ in range(3))
-    return made | (settings or {}) | samples.division_of(division)
+    return made | (settings or {}) | samples.sequence_layout(layout)
 
 
 def _thresholds(made: Arguments, activity: float) -> np.ndarray:
     """One value for all units, found by bisection over the first steps."""
-    low, high, start = -1.0, 1.0, made | dict(x=made["x"][:1, :24])
+    low = -1.0
+    high = 1.0
+    start = made | dict(x=made["x"][:1, :24])
     for _ in range(9):
         thr = np.full(len(made["recurrent_kernel"]), (low + high) / 2)
         (_, _, fired, _), _ = reference.forward(**start, thr=thr)
@@ -64,17 +67,16 @@ def by_autograd(
     y, h, trace = initial_state or [x.new_zeros(len(x), len(thr))] * 3
     steps = []
     for t, x_t in enumerate(x.unbind(1)):
-        (pz, pr, pg), (qz, qr, qg) = (
-            (x_t @ kernel + bias).chunk(3, 1),
-            (y @ recurrent_kernel + recurrent_bias).chunk(3, 1),
-        )
+        pz, pr, pg = (x_t @ kernel + bias).chunk(3, 1)
+        qz, qr, qg = (y @ recurrent_kernel + recurrent_bias).chunk(3, 1)
         change = (-pz - qz).sigmoid() * ((pg + (pr + qr).sigmoid() * qg).tanh() - h)
         c = h + (change if zoneout_mask is None else zoneout_mask[:, t] * change)
         excess = c - thr
         fired = excess > 0 if ties is None else torch.where(excess.abs() < ties[1], ties[0][:, t] != 0, excess > 0)
         slope = dampening_factor * (1 - pseudo_derivative_support * excess.detach().abs()).clamp(min=0)
         o = fired + slope * (excess - excess.detach())
-        y, h = o * c, c - o * thr
+        y = o * c
+        h = c - o * thr
         trace = 0.9 * trace + 0.1 * y
         steps.append((y, h, o, trace))
     return tuple(torch.stack(values, 1) for values in zip(*steps, strict=True)), (y, h, trace)

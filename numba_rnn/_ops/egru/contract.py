@@ -52,7 +52,8 @@ def extent(inputs: Inputs, options: Options) -> tuple[int, int]:
 
 def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
     check_rank("recurrent_kernel", inputs.recurrent_kernel, "hidden", "3 * hidden")
-    (batch, time, size), hidden = inputs.x.shape, inputs.recurrent_kernel.shape[0]
+    batch, time, size = inputs.x.shape
+    hidden = inputs.recurrent_kernel.shape[0]
     gates = {"3 * hidden": 3 * hidden}
     check_shape("recurrent_kernel", inputs.recurrent_kernel, hidden=hidden, **gates)
     check_shape("kernel", inputs.kernel, inputs=size, **gates)
@@ -63,9 +64,10 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     for name, spec in zip(("y", "h", "trace"), inputs[-3:], strict=True):
         check_shape(f"initial_state's {name}", spec, seqs=sequences.seqs, hidden=hidden)
 
-    number = checked_working_type(inputs)
-    output, state = Spec((batch, time, hidden), inputs.x.dtype), Spec((sequences.seqs, hidden), number)
-    return (*[output] * 4, *[state] * 3), (Spec((batch, time, 4 * padded(hidden)), number),)
+    acc_dtype = checked_working_type(inputs)
+    output = Spec((batch, time, hidden), inputs.x.dtype)
+    state = Spec((sequences.seqs, hidden), acc_dtype)
+    return (*[output] * 4, *[state] * 3), (Spec((batch, time, 4 * padded(hidden)), acc_dtype),)
 
 
 def gradients(inputs: Inputs, options: Options) -> Inputs:

@@ -10,7 +10,7 @@ from .contract import Inputs, Options
 
 
 def forward(
-    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Any
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Any
 ) -> None:
     timed, state = egru.forward(*inputs[:6], **_keywords(inputs, sequences, options))
     for output, value in zip(outputs, (*timed, *state), strict=True):
@@ -24,8 +24,8 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Inputs,
-    number: str,
-    machine: Any,
+    acc_dtype: str,
+    device: Any,
 ) -> None:
     found = egru.backward(cotangents[:4], cotangents[4:], *inputs[:6], **_keywords(inputs, sequences, options))
     for gradient, value in zip(gradients, (*map(found.get, Inputs._fields[:7]), *found["initial_state"]), strict=True):

@@ -28,10 +28,11 @@ def arguments(
     weight_heads: int | None = None,
     gradient_clipping: float | None = None,
     initial_state: bool = False,
-    **division: Any,
+    **layout: Any,
 ) -> Arguments:
-    """Random arguments. `division` is any of `cu_seqlens`, `lengths` and `reverse`."""
-    rng, seqs = np.random.default_rng(seed), samples.seqs_of(batch, division)
+    """Random arguments. `layout` is any of `cu_seqlens`, `lengths` and `reverse`."""
+    rng = np.random.default_rng(seed)
+    seqs = samples.seqs_of(batch, layout)
     weight = samples.normal(rng, (weight_heads or heads, size, size), "float32") * (GAIN / math.sqrt(size or 1))
     made: Arguments = dict(x=samples.normal(rng, (batch, time, input_heads or heads, size), dtype))
     made["weight"] = weight.astype(numpy_dtype(dtype))
@@ -39,14 +40,15 @@ def arguments(
         made["initial_state"] = np.tanh(samples.normal(rng, (seqs, heads, size), working_type([dtype])))
     if gradient_clipping is not None:
         made["gradient_clipping"] = gradient_clipping
-    return made | samples.division_of(division)
+    return made | samples.sequence_layout(layout)
 
 
 def _torch_loop(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
     import torch
 
     def loop(x: Any, weight: Any) -> Any:
-        h, outputs = x.new_zeros(x.shape[2], len(x), x.shape[3]), []
+        h = x.new_zeros(x.shape[2], len(x), x.shape[3])
+        outputs = []
         for x_t in x.permute(1, 2, 0, 3).unbind():
             h = torch.baddbmm(x_t, h, weight).tanh()
             outputs.append(h.transpose(0, 1))

@@ -42,14 +42,15 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     if square != [size, size]:
         expected = f"a square matrix of x's size for each head, (weight_heads, {size}, {size})"
         raise ValueError(f"weight has shape {inputs.weight.shape}; expected {expected}")
-    fewer, heads = min(input_heads, weight_heads), max(input_heads, weight_heads)
+    fewer = min(input_heads, weight_heads)
+    heads = max(input_heads, weight_heads)
     if fewer != heads and (fewer == 0 or heads % fewer):
         raise ValueError(
             f"x has {input_heads} heads and weight has {weight_heads}; expected the smaller count to divide the larger"
         )
     check_shape("initial_state", inputs.initial_state, seqs=sequences.seqs, heads=heads, size=size)
-    number = checked_working_type(inputs)
-    return (Spec((batch, time, heads, size), inputs.x.dtype), Spec((sequences.seqs, heads, size), number)), ()
+    acc_dtype = checked_working_type(inputs)
+    return (Spec((batch, time, heads, size), inputs.x.dtype), Spec((sequences.seqs, heads, size), acc_dtype)), ()
 
 
 def gradients(inputs: Inputs, options: Options) -> Inputs:

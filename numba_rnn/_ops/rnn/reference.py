@@ -9,7 +9,7 @@ from .contract import Inputs, Options
 
 
 def forward(
-    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Any
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Any
 ) -> None:
     for output, value in zip(outputs, rnn.forward(**inputs._asdict(), **sequences.keywords()), strict=True):
         output[...] = value
@@ -22,8 +22,8 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Inputs,
-    number: str,
-    machine: Any,
+    acc_dtype: str,
+    device: Any,
 ) -> None:
     arguments = inputs._replace(x=gradients.x)._asdict() | sequences.keywords()
     for name, value in rnn.backward(*cotangents, **arguments, gradient_clipping=options.limit, y=inputs.x).items():

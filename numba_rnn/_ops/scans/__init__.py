@@ -93,7 +93,8 @@ def linear_scan(
     ([[1.0, 1.5, 1.75]], [1.75])
     """
     check_choice("algorithm", algorithm, _ALGORITHMS)
-    inputs, options = LinearInputs(a, x, initial_state), Options(LINEAR_SCAN.name, 1, "", algorithm)
+    inputs = LinearInputs(a, x, initial_state)
+    options = Options(LINEAR_SCAN.name, 1, "", algorithm)
     h, final_state = call(Call(LINEAR_SCAN, inputs, cu_seqlens, lengths, reverse, options, backend))
     return h, final_state
 

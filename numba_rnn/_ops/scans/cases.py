@@ -10,18 +10,18 @@ import numba_rnn_reference as reference
 
 from ..._core.cases import Arguments, Entry, Peer, Workload
 from ..._core.dtypes import numpy_dtype
-from ..._core.samples import COPY, division_of, normal, seqs_of, torch_peer, with_axis_last
+from ..._core.samples import COPY, normal, seqs_of, sequence_layout, torch_peer, with_axis_last
 from . import cumsum, linear_scan, logcumsumexp
 
 _ALGORITHMS = ("sequential", "parallel")
 
 
 def prefix_arguments(
-    *shape: int, dtype: str = "float32", seed: int = 0, axis: int = 1, time_last: bool = False, **division: Any
+    *shape: int, dtype: str = "float32", seed: int = 0, axis: int = 1, time_last: bool = False, **layout: Any
 ) -> Arguments:
-    """`time_last` makes `axis` contiguous. `division` is any of `cu_seqlens` and `reverse`."""
+    """`time_last` makes `axis` contiguous. `layout` is any of `cu_seqlens` and `reverse`."""
     x = normal(np.random.default_rng(seed), shape, dtype)
-    return dict(x=with_axis_last(x, axis) if time_last else x, axis=axis) | division_of(division)
+    return dict(x=with_axis_last(x, axis) if time_last else x, axis=axis) | sequence_layout(layout)
 
 
 def linear_arguments(
@@ -31,19 +31,20 @@ def linear_arguments(
     gate_shape: tuple[int, ...] | None = None,
     initial_state: bool = False,
     time_last: bool = False,
-    **division: Any,
+    **layout: Any,
 ) -> Arguments:
     """Gates of size 0.9 to 1, so that a state lasts across threads and tiles; complex ones turn as well."""
-    rng, gate_shape = np.random.default_rng(seed), shape if gate_shape is None else gate_shape
+    rng = np.random.default_rng(seed)
+    gate_shape = shape if gate_shape is None else gate_shape
     a = 1 - np.asarray(rng.random(gate_shape, np.float32)) ** 2 / 10
     a = a * np.exp(1j * rng.normal(size=gate_shape)) if "complex" in dtype else a
     made = dict(a=np.asarray(a, numpy_dtype(dtype)), x=normal(rng, shape, dtype))
     if time_last:
         made = {name: with_axis_last(array, 1) if array.ndim == len(shape) else array for name, array in made.items()}
     if initial_state:
-        seqs = seqs_of(shape[0], division)
+        seqs = seqs_of(shape[0], layout)
         made["initial_state"] = normal(rng, (seqs, *shape[2:]), dtype)
-    return made | division_of(division)
+    return made | sequence_layout(layout)
 
 
 def _product(given: Arguments) -> tuple[Callable[..., Any], Arguments]:

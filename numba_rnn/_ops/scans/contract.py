@@ -50,22 +50,22 @@ def _linear_extent(inputs: LinearInputs, options: Options) -> tuple[int, int]:
 
 def _linear_layout(inputs: LinearInputs, sequences: Sequences, options: Options) -> tuple[Specs, Specs]:
     a, x, initial_state = inputs
-    number = checked_working_type(inputs, REAL + COMPLEX)
+    acc_dtype = checked_working_type(inputs, REAL + COMPLEX)
     pairs = zip(reversed(a.shape), reversed(x.shape), strict=False)
     if len(a.shape) > len(x.shape) or not all(own == wanted or own == 1 for own, wanted in pairs):
         raise ValueError(f"a has shape {a.shape}; expected one that broadcasts to that of x, {x.shape}")
-    state = Spec((sequences.seqs, *x.shape[2:]), number)
+    state = Spec((sequences.seqs, *x.shape[2:]), acc_dtype)
     if initial_state is not None and initial_state.shape != state.shape:
         raise ValueError(f"initial_state has shape {initial_state.shape}; expected (seqs, ...) = {state.shape}")
-    h = x._replace(dtype=working_type([x.dtype, "complex64"])) if number in COMPLEX else x
-    return (h, state), (_checkpoints(x, 1, number),)
+    h = x._replace(dtype=working_type([x.dtype, "complex64"])) if acc_dtype in COMPLEX else x
+    return (h, state), (_checkpoints(x, 1, acc_dtype),)
 
 
-def _checkpoints(model: Spec, axis: int, number: str) -> Spec:
+def _checkpoints(model: Spec, axis: int, acc_dtype: str) -> Spec:
     """The state before step `k * CHECKPOINT_STEPS` of each sequence, for k from 1 up."""
     shape = list(model.shape)
     shape[axis] = (shape[axis] - 1) // CHECKPOINT_STEPS if shape[axis] else 0
-    return Spec(tuple(shape), number, model.order)
+    return Spec(tuple(shape), acc_dtype, model.order)
 
 
 def _reversed_sum(call: Call) -> Call:
@@ -96,7 +96,8 @@ def in_columns(
     Padded sequences are rows. Dense ones are just more columns of one sequence. Packed ones have their states along
     the last axis.
     """
-    packed, padded = sequences.cu_seqlens is not None, sequences.lengths is not None
+    packed = sequences.cu_seqlens is not None
+    padded = sequences.lengths is not None
     gate = None if gate is None else broadcast(gate, along[0].shape, view)
     states = [None if state is None else state[None] if packed else state[:, None] for state in states]
     *folded, gate = as_columns([*along, *states, gate], axis % len(along[0].shape), padded, least_rank, view)

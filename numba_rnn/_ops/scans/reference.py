@@ -11,7 +11,7 @@ from .contract import LinearInputs, Options
 
 
 def forward(
-    inputs: Any, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Any
+    inputs: Any, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Any
 ) -> None:
     values = getattr(numba_rnn_reference, options.recurrence).forward(**_arguments(inputs, sequences, options))
     for output, value in zip(outputs, values if isinstance(values, tuple) else [values], strict=True):
@@ -25,8 +25,8 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Any,
-    number: str,
-    machine: Any,
+    acc_dtype: str,
+    device: Any,
 ) -> None:
     reference = getattr(numba_rnn_reference, options.recurrence)
     d_y = np.zeros(inputs.x.shape) if cotangents[0] is None else cotangents[0]

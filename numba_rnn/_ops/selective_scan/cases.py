@@ -30,40 +30,42 @@ def arguments(
     complex_A: bool = False,
     initial_state: bool = False,
     time_last: bool = False,
-    **division: Any,
+    **layout: Any,
 ) -> Arguments:
     """Random arguments, with step sizes and decays like those of a fresh Mamba layer.
 
     `gated` adds z, delta_bias and softplus. `groups` has, for B and for C, None, a count or "constant".
-    `division` is any of `cu_seqlens`, `lengths` and `reverse`.
+    `layout` is any of `cu_seqlens`, `lengths` and `reverse`.
     """
-    rng, real = np.random.default_rng(seed), working_type([dtype])
-    number = working_type([dtype, "complex64"]) if complex_A else real
-    seqs = samples.seqs_of(batch, division)
+    rng = np.random.default_rng(seed)
+    real = working_type([dtype])
+    acc_dtype = working_type([dtype, "complex64"]) if complex_A else real
+    seqs = samples.seqs_of(batch, layout)
 
     normal = functools.partial(samples.normal, rng)
 
     def matrix(form: int | str | None) -> np.ndarray:
         varying = (batch, time, form, states) if isinstance(form, int) else (batch, time, states)
         return (
-            normal((channels, states), number)
+            normal((channels, states), acc_dtype)
             if form == "constant"
-            else normal(varying, number if complex_A else dtype)
+            else normal(varying, acc_dtype if complex_A else dtype)
         )
 
-    shape, step_sizes = (batch, time, channels), np.exp(rng.uniform(math.log(1e-3), math.log(1e-1), channels))
+    shape = (batch, time, channels)
+    step_sizes = np.exp(rng.uniform(math.log(1e-3), math.log(1e-1), channels))
     delta = normal(shape, dtype) if gated else rng.random(shape, np.float32) * (2 * step_sizes).astype(np.float32)
     A = -rng.uniform(1, 16, (channels, states)) + (4j * rng.normal(size=(channels, states)) if complex_A else 0)
-    made = dict(u=normal(shape, dtype), delta=delta.astype(numpy_dtype(dtype), copy=False), A=A.astype(number))
+    made = dict(u=normal(shape, dtype), delta=delta.astype(numpy_dtype(dtype), copy=False), A=A.astype(acc_dtype))
     made |= dict(B=matrix(groups[0]), C=matrix(groups[1]), D=normal((channels,), real))
     if gated:
         made |= dict(z=normal(shape, dtype), delta_bias=np.log(np.expm1(step_sizes)).astype(real))
     if initial_state:
-        made["initial_state"] = normal((seqs, channels, states), number)
+        made["initial_state"] = normal((seqs, channels, states), acc_dtype)
     if time_last:
         varying = {name: made[name] for name in ACTIVATIONS if name in made and made[name].ndim > 2}
         made |= {name: samples.with_axis_last(array, 1) for name, array in varying.items()}
-    return made | samples.division_of(division) | dict(delta_softplus=gated)
+    return made | samples.sequence_layout(layout) | dict(delta_softplus=gated)
 
 
 def _torch_lean(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
@@ -72,7 +74,8 @@ def _torch_lean(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
 
     def loop(u: Any, delta: Any, A: Any, B: Any, C: Any, D: Any, delta_softplus: bool, **gate: Any) -> Any:
         dt = _step_sizes(delta, delta_softplus, gate)
-        h, outputs = A.new_zeros(len(u), *A.shape), []
+        h = A.new_zeros(len(u), *A.shape)
+        outputs = []
         for dt_t, drive_t, B_t, C_t in zip(*(x.float().unbind(1) for x in (dt, dt * u, B, C)), strict=True):
             h = torch.exp(dt_t[:, :, None] * A) * h + drive_t[:, :, None] * B_t[:, None]
             outputs.append((h * C_t[:, None]).sum(2))
@@ -87,8 +90,10 @@ def _torch_textbook(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
 
     def loop(u: Any, delta: Any, A: Any, B: Any, C: Any, D: Any, delta_softplus: bool, **gate: Any) -> Any:
         dt = _step_sizes(delta, delta_softplus, gate)
-        decays, drives = torch.exp(dt[..., None] * A), (dt * u)[..., None] * B[:, :, None]
-        h, outputs = A.new_zeros(len(u), *A.shape), []
+        decays = torch.exp(dt[..., None] * A)
+        drives = (dt * u)[..., None] * B[:, :, None]
+        h = A.new_zeros(len(u), *A.shape)
+        outputs = []
         for decay, drive, C_t in zip(decays.unbind(1), drives.unbind(1), C.unbind(1), strict=True):
             h = decay * h + drive
             outputs.append((h * C_t[:, None]).sum(2))

@@ -56,9 +56,9 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
         else:
             check_dtype(name, spec, REAL, ", since A is real" if follows_A else "")
 
-    number = working_type(spec.dtype for spec in given.values())
-    final_state = Spec((sequences.seqs, channels, states), number)
-    checkpoints = Spec((sequences.slots(CHECKPOINT_STEPS), states, channels), number)
+    acc_dtype = working_type(spec.dtype for spec in given.values())
+    final_state = Spec((sequences.seqs, channels, states), acc_dtype)
+    checkpoints = Spec((sequences.chunks(CHECKPOINT_STEPS), states, channels), acc_dtype)
     return (inputs.u, final_state), (checkpoints,)
 
 

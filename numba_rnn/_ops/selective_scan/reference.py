@@ -9,7 +9,7 @@ from .contract import Inputs, Options
 
 
 def forward(
-    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Any
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Any
 ) -> None:
     for output, value in zip(outputs, selective_scan.forward(**_arguments(inputs, sequences, options)), strict=True):
         output[...] = value
@@ -22,8 +22,8 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Inputs,
-    number: str,
-    machine: Any,
+    acc_dtype: str,
+    device: Any,
 ) -> None:
     for name, value in selective_scan.backward(*cotangents, **_arguments(inputs, sequences, options)).items():
         getattr(gradients, name)[...] = value

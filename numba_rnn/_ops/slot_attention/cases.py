@@ -28,10 +28,11 @@ def arguments(
     gated: bool = True,
     initial_state: bool = False,
     algorithm: str | None = None,
-    **division: Any,
+    **layout: Any,
 ) -> Arguments:
-    """Random arguments, with gates like a fresh layer's. `division` is any of `cu_seqlens`, `lengths` and `reverse`."""
-    rng, seqs = np.random.default_rng(seed), samples.seqs_of(batch, division)
+    """Random arguments, with gates like a fresh layer's. `layout` is any of `cu_seqlens`, `lengths` and `reverse`."""
+    rng = np.random.default_rng(seed)
+    seqs = samples.seqs_of(batch, layout)
     values = keys if values is None else values
     sizes = dict(q=(heads * group, keys), k=(heads, keys), v=(heads, values), s=(heads, slots))
     made: Arguments = {name: samples.normal(rng, (batch, time, *size), dtype) for name, size in sizes.items()}
@@ -41,14 +42,16 @@ def arguments(
     if initial_state:
         shapes = (seqs, heads, keys, slots), (seqs, heads, slots, values)
         made["initial_state"] = tuple(samples.normal(rng, shape, working_type([dtype])) / 4 for shape in shapes)
-    return made | samples.division_of(division) | (dict(algorithm=algorithm) if algorithm else {})
+    return made | samples.sequence_layout(layout) | (dict(algorithm=algorithm) if algorithm else {})
 
 
 def _torch_loop(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
     import torch
 
     def loop(q: Any, k: Any, v: Any, s: Any, g: Any) -> Any:
-        hk, hv, outputs = 0, 0, []
+        hk = 0
+        hv = 0
+        outputs = []
         steps = (x.unbind(1) for x in (q * q.shape[3] ** -0.5, k, v, s, g.exp()))
         for q_t, k_t, v_t, s_t, decay in zip(*steps, strict=True):
             hk = hk * decay[..., None, :] + k_t[..., None] * s_t[..., None, :]

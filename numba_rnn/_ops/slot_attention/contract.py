@@ -49,10 +49,13 @@ def extent(inputs: Inputs, options: Options) -> tuple[int, int]:
 
 
 def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
-    (batch, time, query_heads, keys), seqs = inputs.q.shape, sequences.seqs
+    batch, time, query_heads, keys = inputs.q.shape
+    seqs = sequences.seqs
     for name, last in (("k", "keys"), ("v", "values"), ("s", "slots")):
         check_rank(name, getattr(inputs, name), "batch", "time", "heads", last)
-    heads, values, slots = inputs.k.shape[2], inputs.v.shape[3], inputs.s.shape[3]
+    heads = inputs.k.shape[2]
+    values = inputs.v.shape[3]
+    slots = inputs.s.shape[3]
     check_shape("k", inputs.k, batch=batch, time=time, heads=heads, keys=keys)
     check_shape("v", inputs.v, batch=batch, time=time, heads=heads, values=values)
     for name in ("s", "g"):
@@ -69,12 +72,10 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
         if size > most:
             raise ValueError(f"{name} has {size} {axis}; expected at most {most}")
 
-    number = checked_working_type(inputs)
-    o, scores = (
-        Spec((batch, time, query_heads, values), inputs.q.dtype),
-        Spec((batch, time, query_heads, slots), number),
-    )
-    return (o, Spec((seqs, heads, keys, slots), number), Spec((seqs, heads, slots, values), number)), (scores,)
+    acc_dtype = checked_working_type(inputs)
+    o = Spec((batch, time, query_heads, values), inputs.q.dtype)
+    scores = Spec((batch, time, query_heads, slots), acc_dtype)
+    return (o, Spec((seqs, heads, keys, slots), acc_dtype), Spec((seqs, heads, slots, values), acc_dtype)), (scores,)
 
 
 OP = Op(

@@ -10,7 +10,7 @@ from .contract import Inputs, Options
 
 
 def forward(
-    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Any
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Any
 ) -> None:
     o, state = gated_slot_attention.forward(*inputs[:5], **_keywords(inputs, sequences, options))
     for output, value in zip(outputs, (o, *state), strict=True):
@@ -24,8 +24,8 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Inputs,
-    number: str,
-    machine: Any,
+    acc_dtype: str,
+    device: Any,
 ) -> None:
     d_o, *d_state = cotangents
     found = gated_slot_attention.backward(d_o, d_state, *inputs[:5], **_keywords(inputs, sequences, options))

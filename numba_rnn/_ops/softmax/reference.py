@@ -11,7 +11,7 @@ from .contract import Inputs, Options
 
 
 def forward(
-    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Any
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Any
 ) -> None:
     outputs[0][...] = softmax.forward(inputs.x, options.axis)
 
@@ -23,8 +23,8 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Inputs,
-    number: str,
-    machine: Any,
+    acc_dtype: str,
+    device: Any,
 ) -> None:
     with np.errstate(divide="ignore"):
         logits = np.log(inputs.x.astype(np.float64))  # these have the same softmax as the input had

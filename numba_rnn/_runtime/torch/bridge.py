@@ -19,7 +19,7 @@ from ..._core.sequences import describe
 from .. import execute
 from ..libraries import refuse_stranger, whereabouts
 from .fast_path import BothWays, shortcuts_of
-from .libraries import TorchPlace, place_of
+from .libraries import TorchLibrary, library_of
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
@@ -55,10 +55,10 @@ def _is_repeatable(request: Call) -> bool:
 
 
 def _forward(request: Call, shortcuts: BothWays | None, save: bool) -> tuple[list[Any], list[Any]]:
-    place = place_of(request.inputs[0].device)
+    library = library_of(request.inputs[0].device)
     tensors = *request.inputs, None, None
-    witness = functools.partial(shortcuts.forward.add, tensors, place, save) if shortcuts else None
-    return execute.forward(request, place, save, witness=witness)
+    witness = functools.partial(shortcuts.forward.add, tensors, library, save) if shortcuts else None
+    return execute.forward(request, library, save, witness=witness)
 
 
 def call_in_place(request: Call) -> list[torch.Tensor]:
@@ -66,7 +66,7 @@ def call_in_place(request: Call) -> list[torch.Tensor]:
     request, ordinary, wants_gradient = _checked(request)
     state = request.inputs[-1]
     if ordinary and not wants_gradient and state.is_contiguous():
-        outputs, _ = execute.forward(request, place_of(state.device), save=False, state=state)
+        outputs, _ = execute.forward(request, library_of(state.device), save=False, state=state)
         torch.autograd.graph.increment_version(state)
         return outputs[:-1]
     *outputs, final_state = call(request.on(*request.inputs[:-1], state.clone()))
@@ -87,7 +87,7 @@ def boundaries_beside(x: torch.Tensor, cu_seqlens: Any, lengths: Any) -> tuple[A
     ]
     describe(x.shape[0], x.shape[1], *specs)
     if not (torch.compiler.is_compiling() or x.is_meta or _watched()):
-        given = execute.all_boundaries(*given, place_of(x.device), x.shape[1], check=True)
+        given = execute.all_boundaries(*given, library_of(x.device), x.shape[1], check=True)
     edges, ends = (None if each is None else each.to(x.device, torch.int64) for each in given)
     return edges, ends
 
@@ -113,10 +113,8 @@ def _checked(request: Call) -> tuple[Call, bool, bool]:
         ordinary = ordinary and _is_ordinary(tensor)
 
     if request.cu_seqlens is not None or request.lengths is not None:
-        cu_seqlens, lengths = (
-            _boundaries("cu_seqlens", request.cu_seqlens, inputs._fields[0], first),
-            _boundaries("lengths", request.lengths, inputs._fields[0], first),
-        )
+        cu_seqlens = _boundaries("cu_seqlens", request.cu_seqlens, inputs._fields[0], first)
+        lengths = _boundaries("lengths", request.lengths, inputs._fields[0], first)
         request = Call(request.op, inputs, cu_seqlens, lengths, request.reverse, request.options, request.backend)
     return request, ordinary, wants_gradient and torch.is_grad_enabled()
 
@@ -147,7 +145,8 @@ def _flat(request: Call) -> tuple[Any, ...]:
 
 def _unflat(op: Op, arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     """The call that `arguments` open with, and the arguments after it."""
-    arrays, options = len(op.inputs._fields), len(op.options._fields)
+    arrays = len(op.inputs._fields)
+    options = len(op.options._fields)
     cu_seqlens, lengths, reverse, *rest = arguments[arrays:]
     inputs = op.inputs(*arguments[:arrays])
     backend, *after = rest[options:]
@@ -173,9 +172,10 @@ def _gradients(
     if op.transposed:
         return [None] if cotangents[0] is None else call(request.on(*cotangents))
     if ordinary:
-        place, tensors = place_of(tensors[0].device), (*tensors, *cotangents)
-        witness = functools.partial(shortcuts.backward.add, tensors, place, False) if shortcuts else None
-        return execute.backward(request, place, saved, cotangents, witness)
+        library = library_of(tensors[0].device)
+        tensors = (*tensors, *cotangents)
+        witness = functools.partial(shortcuts.backward.add, tensors, library, False) if shortcuts else None
+        return execute.backward(request, library, saved, cotangents, witness)
     given = iter(getattr(torch.ops.numba_rnn, f"{op.name}_backward")(*_flat(request), *saved, *cotangents))
     named = zip(op.inputs._fields, request.inputs, strict=True)
     return [None if tensor is None or name in op.constants else next(given) for name, tensor in named]
@@ -186,7 +186,8 @@ class _Differentiable(torch.autograd.Function):
     def forward(context: Any, way: tuple[Any, ...], *inputs: torch.Tensor) -> tuple[Any, ...]:
         request, context.shortcuts, shortcut, addresses = way
         if shortcut:
-            results, count = shortcut.run(addresses), len(request.op.outputs)
+            results = shortcut.run(addresses)
+            count = len(request.op.outputs)
             outputs, saved = results[:count], results[count:]
         else:
             outputs, saved = _forward(request, context.shortcuts, save=True)
@@ -197,7 +198,8 @@ class _Differentiable(torch.autograd.Function):
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
         # Under create_graph the registered op runs, so that a second derivative meets its error.
         ordinary = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or _watched())
-        tensors, shortcuts = context.saved_tensors, context.shortcuts
+        tensors = context.saved_tensors
+        shortcuts = context.shortcuts
         if ordinary and shortcuts and (found := shortcuts.backward.find((*tensors, *cotangents))):
             shortcut, addresses = found
             return None, *shortcut.run(addresses)
@@ -212,32 +214,33 @@ _apply_directly: Any = super(torch.autograd.Function, _Differentiable).apply
 def _register(op: Op) -> None:
     kept = *op.saved, *op.outputs[: op.kept_outputs]
 
-    def fake_plan(request: Call) -> tuple[TorchPlace, execute.Plan]:
-        place = TorchPlace(request.inputs[0].device)
-        return place, execute.make_plan(op, execute.signatures(request, place), request.options)
+    def fake_plan(request: Call) -> tuple[TorchLibrary, execute.Plan]:
+        library = TorchLibrary(request.inputs[0].device)
+        return library, execute.make_plan(op, execute.signatures(request, library), request.options)
 
     def forward(*arguments: Any) -> list[torch.Tensor]:
         request, (save,) = _unflat(op, arguments)
-        outputs, saved = execute.forward(request, place_of(arguments[0].device), save)
+        outputs, saved = execute.forward(request, library_of(arguments[0].device), save)
         return [*outputs, *(tensor if save else arguments[0].new_empty(0) for tensor in saved)]
 
     def fake_forward(*arguments: Any) -> list[torch.Tensor]:
         request, (save,) = _unflat(op, arguments)
-        place, plan = fake_plan(request)
-        saved = [place.empty(spec) if save else arguments[0].new_empty(0) for spec in plan.saved]
-        return [*map(place.empty, plan.outputs), *saved]
+        library, plan = fake_plan(request)
+        saved = [library.empty(spec) if save else arguments[0].new_empty(0) for spec in plan.saved]
+        return [*map(library.empty, plan.outputs), *saved]
 
     def backward(*arguments: Any) -> list[torch.Tensor]:
         request, rest = _unflat(op, arguments)
-        gradients = execute.backward(request, place_of(arguments[0].device), rest[: len(kept)], rest[len(kept) :])
+        gradients = execute.backward(request, library_of(arguments[0].device), rest[: len(kept)], rest[len(kept) :])
         return [gradient for gradient in gradients if gradient is not None]
 
     def fake_backward(*arguments: Any) -> list[torch.Tensor]:
-        place, plan = fake_plan(_unflat(op, arguments)[0])
-        return [place.empty(spec) for spec in plan.gradients if spec is not None]
+        library, plan = fake_plan(_unflat(op, arguments)[0])
+        return [library.empty(spec) for spec in plan.gradients if spec is not None]
 
     def remember(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-        (request, (save,)), saved = _unflat(op, inputs), output[len(op.outputs) :]
+        request, (save,) = _unflat(op, inputs)
+        saved = output[len(op.outputs) :]
         if not save:
             raise RuntimeError(f"numba_rnn.{op.name} was traced without gradients, and is now asked for them")
         _remember(ctx, request, output[: len(op.outputs)], saved)

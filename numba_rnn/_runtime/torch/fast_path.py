@@ -55,17 +55,18 @@ class Shortcuts:
         """One that `tensors` can take, and their addresses."""
         if not self._known:
             return None
-        situation, given = _situation(tensors), [tensor for tensor in tensors if tensor is not None]
+        situation = _situation(tensors)
+        given = [tensor for tensor in tensors if tensor is not None]
         for shortcut in self._known:
             if shortcut.situation == situation and shortcut.fits(*given):
                 addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
                 return None if functools.reduce(operator.or_, addresses) % VECTOR_BYTES else (shortcut, addresses)
         return None
 
-    def add(self, tensors: Tensors, place: Any, saves: bool, results: Tensors, replay: Any) -> None:
+    def add(self, tensors: Tensors, library: Any, saves: bool, results: Tensors, replay: Any) -> None:
         """Remembers a pass that has just gone the long way."""
         given = [tensor for tensor in tensors if tensor is not None]
-        if current_device() != place.device or any(tensor.data_ptr() % VECTOR_BYTES for tensor in given):
+        if current_device() != library.device or any(tensor.data_ptr() % VECTOR_BYTES for tensor in given):
             return
         fits = _TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         if not fits(*given):  # they refuse a tensor that is given twice
@@ -73,7 +74,7 @@ class Shortcuts:
         layouts = [None if each is None else (tuple(each.shape), each.stride(), each.dtype) for each in results]
         layouts += [strided(spec) for spec, _ in replay.scratch]
         zeroed = [index for index, (_, wanted) in enumerate(replay.scratch, len(results)) if wanted]
-        shortcut = Shortcut(_situation(tensors), fits, saves, layouts, len(results), zeroed, replay, place.stream)
+        shortcut = Shortcut(_situation(tensors), fits, saves, layouts, len(results), zeroed, replay, library.stream)
         self._known = [shortcut, *self._known[: _MOST_ALIKE - 1]]
 
 

@@ -10,7 +10,7 @@ from torch.utils.dlpack import to_dlpack
 from ..._core.checks import Spec
 from ..._core.dtypes import name_of, numpy_dtype
 from ..._core.optional import require
-from ..libraries import GpuPlace, Place
+from ..libraries import ArrayLibrary, GpuLibrary
 
 # What torch.compile's own code allocates with. It skips argument parsing and dispatch, most of `torch.empty`'s time.
 empty_on_current_device: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -21,7 +21,7 @@ matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda"
 
 @functools.lru_cache(maxsize=4096)
 def strided(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-    model = TorchPlace(torch.device("meta")).empty(spec)
+    model = TorchLibrary(torch.device("meta")).empty(spec)
     return spec.shape, model.stride(), model.dtype
 
 
@@ -29,12 +29,13 @@ class _Memory:
     """Shows a CPU tensor to NumPy. `Tensor.numpy` would forbid resizing its storage for ever, as FSDP must."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, size = tensor, tensor.element_size()
+        self.tensor = tensor
+        size = tensor.element_size()
         layout = dict(shape=tuple(tensor.shape), strides=tuple(size * stride for stride in tensor.stride()))
         self.__array_interface__ = dict(version=3, typestr=f"|V{size}", data=(tensor.data_ptr(), False), **layout)
 
 
-class TorchPlace(Place):
+class TorchLibrary(ArrayLibrary):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -68,10 +69,11 @@ class TorchPlace(Place):
         return array.numpy(force=True)
 
 
-class TorchGpuPlace(TorchPlace, GpuPlace):
+class TorchGpuLibrary(TorchLibrary, GpuLibrary):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.device, self._from_dlpack = device.index, require("cupy", "Running on a GPU").from_dlpack
+        self.device = device.index
+        self._from_dlpack = require("cupy", "Running on a GPU").from_dlpack
         require("ml_dtypes", "Running on a GPU")
 
     def empty(self, spec: Spec, zeroed: bool = False) -> torch.Tensor:
@@ -100,5 +102,5 @@ class TorchGpuPlace(TorchPlace, GpuPlace):
 
 
 @functools.cache
-def place_of(device: torch.device) -> TorchPlace:
-    return TorchGpuPlace(device) if device.type == "cuda" else TorchPlace(device)
+def library_of(device: torch.device) -> TorchLibrary:
+    return TorchGpuLibrary(device) if device.type == "cuda" else TorchLibrary(device)

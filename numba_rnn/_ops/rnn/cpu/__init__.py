@@ -17,11 +17,12 @@ SHARE_STEPS = 1024  # at least, for a share to be worth its own copy of the grad
 
 
 def forward(
-    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Threads
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Threads
 ) -> None:
-    targets = [target(output, (), number) for output in outputs]
-    x, start = source(inputs.x, (), number), source(inputs.initial_state, outputs[1].shape, number)
-    _run(machine, Loop(x, x, start, *targets), inputs.weight, sequences, math.inf, backward=False)
+    targets = [target(output, (), acc_dtype) for output in outputs]
+    x = source(inputs.x, (), acc_dtype)
+    start = source(inputs.initial_state, outputs[1].shape, acc_dtype)
+    _run(device, Loop(x, x, start, *targets), inputs.weight, sequences, math.inf, backward=False)
     for output, value in zip(outputs, targets, strict=True):
         deliver(output, value)
 
@@ -33,15 +34,19 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Inputs,
-    number: str,
-    machine: Threads,
+    acc_dtype: str,
+    device: Threads,
 ) -> None:
-    y, (batch, time, heads, size) = source(inputs.x, (), number), inputs.x.shape
-    state_shape, shares_inputs = (sequences.seqs, heads, size), options.input_heads != heads
-    d_x = np.zeros(y.shape, number) if shares_inputs else target(gradients.x, (), number)
-    d_initial = target(gradients.initial_state, state_shape, number)
-    loop = Loop(source(cotangents[0], y.shape, number), y, source(cotangents[1], state_shape, number), d_x, d_initial)
-    _run(machine, loop, inputs.weight.swapaxes(1, 2), sequences, options.limit, backward=True)
+    y = source(inputs.x, (), acc_dtype)
+    batch, time, heads, size = inputs.x.shape
+    state_shape = (sequences.seqs, heads, size)
+    shares_inputs = options.input_heads != heads
+    d_x = np.zeros(y.shape, acc_dtype) if shares_inputs else target(gradients.x, (), acc_dtype)
+    d_initial = target(gradients.initial_state, state_shape, acc_dtype)
+    loop = Loop(
+        source(cotangents[0], y.shape, acc_dtype), y, source(cotangents[1], state_shape, acc_dtype), d_x, d_initial
+    )
+    _run(device, loop, inputs.weight.swapaxes(1, 2), sequences, options.limit, backward=True)
     deliver(gradients.initial_state, d_initial)
     deliver(
         gradients.x,
@@ -53,25 +58,27 @@ def backward(
         return
 
     shares = max(min(WEIGHT_TASKS // heads, batch * time // SHARE_STEPS), 1)
-    partials = np.zeros((heads, shares, size, padded(size, number)), number)
+    partials = np.zeros((heads, shares, size, padded(size, acc_dtype)), acc_dtype)
     arguments = (
         sequences.spans(1),
         -1 if sequences.reverse else 1,
         y,
         d_x,
-        source(inputs.initial_state, state_shape, number),
+        source(inputs.initial_state, state_shape, acc_dtype),
     )
-    machine.run(weight_kernel(number), heads * shares, y.size * (1 + size // 16), *arguments, partials)
+    device.run(weight_kernel(acc_dtype), heads * shares, y.size * (1 + size // 16), *arguments, partials)
     deliver(gradients.weight, partials.reshape(len(inputs.weight), -1, *partials.shape[2:]).sum(1)[..., :size])
 
 
-def _run(machine: Threads, loop: Loop, weight: np.ndarray, sequences: Sequences, limit: float, backward: bool) -> None:
+def _run(device: Threads, loop: Loop, weight: np.ndarray, sequences: Sequences, limit: float, backward: bool) -> None:
     if not loop.finish.size:
         return
-    number, (seqs, heads, size) = loop.finish.dtype, loop.finish.shape
-    panels, reverse = in_panels(weight, number), sequences.reverse != backward
+    acc_dtype = loop.finish.dtype
+    seqs, heads, size = loop.finish.shape
+    panels = in_panels(weight, acc_dtype)
+    reverse = sequences.reverse != backward
     spans = sequences._replace(reverse=reverse).spans(1)
     with np.errstate(over="ignore"):
-        settings = spans, np.argsort(-spans[:, 2], kind="stable"), -1 if reverse else 1, number.type(limit)
+        settings = spans, np.argsort(-spans[:, 2], kind="stable"), -1 if reverse else 1, acc_dtype.type(limit)
     work = loop.results.size * (1 + size // 16)
-    machine.run(loop_kernel(number.name, backward), -(-seqs // ROWS) * heads, work, *settings, panels, *loop)
+    device.run(loop_kernel(acc_dtype.name, backward), -(-seqs // ROWS) * heads, work, *settings, panels, *loop)

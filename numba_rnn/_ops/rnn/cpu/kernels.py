@@ -16,8 +16,8 @@ CHUNK_STEPS = 64  # of the weight's gradient
 
 
 @functools.cache
-def loop_kernel(number: str, backward: bool) -> Callable[..., None]:
-    real = np.dtype(number).type
+def loop_kernel(acc_dtype: str, backward: bool) -> Callable[..., None]:
+    real = np.dtype(acc_dtype).type
 
     def rnn_loop(
         first: int, end: int, spans: Any, order: Any, direction: int, limit: Any, panels: Any,
@@ -27,16 +27,25 @@ def loop_kernel(number: str, backward: bool) -> Callable[..., None]:
 
         `panels` is the weight, (heads, panels, size, columns), so that the product reads it from front to back.
         """
-        (_, heads, size), panel, ahead = start.shape, panels.shape[3], AHEAD * direction
+        _, heads, size = start.shape
+        panel = panels.shape[3]
+        ahead = AHEAD * direction
         shape = ROWS, panels.shape[1] * panel
-        state, totals, outputs = np.zeros(shape, real), np.zeros(shape, real), np.zeros(shape, real)
-        flat_state, flat_totals, flat_outputs = state.ravel(), totals.ravel(), outputs.ravel()
+        state = np.zeros(shape, real)
+        totals = np.zeros(shape, real)
+        outputs = np.zeros(shape, real)
+        flat_state = state.ravel()
+        flat_totals = totals.ravel()
+        flat_outputs = outputs.ravel()
         for task in range(first, end):
-            head, mine = task % heads, order[task // heads * ROWS :][:ROWS]
-            input_head, weight = head // (heads // given.shape[2]), panels[head // (heads // len(panels))]
+            head = task % heads
+            mine = order[task // heads * ROWS :][:ROWS]
+            input_head = head // (heads // given.shape[2])
+            weight = panels[head // (heads // len(panels))]
             for i in range(len(mine)):
                 copy_row((totals if backward else state)[i], start[mine[i], head])
-            running, step = len(mine), 0
+            running = len(mine)
+            step = 0
             while running:
                 if step or not backward:
                     flat_totals[:] = 0
@@ -47,7 +56,8 @@ def loop_kernel(number: str, backward: bool) -> Callable[..., None]:
                     copy_row(finish[mine[running], head], (totals if backward else state)[running, :size])
 
                 for i in range(running):
-                    row, time = spans[mine[i], 0], spans[mine[i], 1] + direction * step
+                    row = spans[mine[i], 0]
+                    time = spans[mine[i], 1] + direction * step
                     prefetch_row(given[row, time, input_head], ahead * given.strides[1])
                     prefetch_row(results[row, time, head], ahead * results.strides[1])
                     copy_row(state[i], given[row, time, input_head])
@@ -65,27 +75,35 @@ def loop_kernel(number: str, backward: bool) -> Callable[..., None]:
                     copy_row(results[spans[mine[i], 0], spans[mine[i], 1] + direction * step, head], state[i, :size])
                 step += 1
 
-    sources = array(number, 4), array(number, 4), array(number, 4), array(number, 3)
-    settings = array("int64", 2), array("int64", 1), types.int64, getattr(types, number)
-    targets = array(number, 4, writable=True), array(number, 3, writable=True)
-    return compile_kernel(rnn_loop, (number, backward), *settings, *sources, *targets, allocates=True)
+    sources = array(acc_dtype, 4), array(acc_dtype, 4), array(acc_dtype, 4), array(acc_dtype, 3)
+    settings = array("int64", 2), array("int64", 1), types.int64, getattr(types, acc_dtype)
+    targets = array(acc_dtype, 4, writable=True), array(acc_dtype, 3, writable=True)
+    return compile_kernel(rnn_loop, (acc_dtype, backward), *settings, *sources, *targets, allocates=True)
 
 
 @functools.cache
-def weight_kernel(number: str) -> Callable[..., None]:
-    real = np.dtype(number).type
+def weight_kernel(acc_dtype: str) -> Callable[..., None]:
+    real = np.dtype(acc_dtype).type
 
     def rnn_weight_gradient(
         first: int, end: int, spans: Any, direction: int, y: Any, d_x: Any, initial_state: Any, partials: Any
     ) -> None:
         """A task is one head of one share of all steps: `partials` is (heads, shares, size, padded size)."""
-        (heads, shares, size, width), steps = partials.shape, spans[:, 2].sum()
-        before, after = np.zeros((CHUNK_STEPS, width), real), np.zeros((CHUNK_STEPS, width), real)
+        heads, shares, size, width = partials.shape
+        steps = spans[:, 2].sum()
+        before = np.zeros((CHUNK_STEPS, width), real)
+        after = np.zeros((CHUNK_STEPS, width), real)
         for task in range(first, end):
-            head, share, passed, held = task % heads, task // heads, 0, 0
-            low, high = steps * share // shares, steps * (share + 1) // shares
+            head = task % heads
+            share = task // heads
+            passed = 0
+            held = 0
+            low = steps * share // shares
+            high = steps * (share + 1) // shares
             for sequence in range(len(spans)):
-                row, origin, length = spans[sequence, 0], spans[sequence, 1], spans[sequence, 2]
+                row = spans[sequence, 0]
+                origin = spans[sequence, 1]
+                length = spans[sequence, 2]
                 for step in range(max(low - passed, 0), min(high - passed, length)):
                     time = origin + direction * step
                     copy_row(before[held], y[row, time - direction, head] if step else initial_state[sequence, head])
@@ -96,5 +114,5 @@ def weight_kernel(number: str) -> Callable[..., None]:
                         held = 0
                 passed += length
 
-    arrays = array(number, 4), array(number, 4), array(number, 3), array(number, 4, writable=True)
-    return compile_kernel(rnn_weight_gradient, number, array("int64", 2), types.int64, *arrays, allocates=True)
+    arrays = array(acc_dtype, 4), array(acc_dtype, 4), array(acc_dtype, 3), array(acc_dtype, 4, writable=True)
+    return compile_kernel(rnn_weight_gradient, acc_dtype, array("int64", 2), types.int64, *arrays, allocates=True)

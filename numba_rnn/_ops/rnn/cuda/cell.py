@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...._core.sequences import Sequences
-from ...._cuda.language import Number, device_function
+from ...._cuda.language import Scalar, device_function
 from ...._cuda.language.matrix import KINDS
 from ...._cuda.language.primitives import rough_tanh, tanh
 from ...._cuda.tiles.chunks import Chunk, backwards, whole_sequence
@@ -15,22 +15,24 @@ from ...._cuda.tiles.chunks import Chunk, backwards, whole_sequence
 class Cell(NamedTuple):
     backward: bool
     clipped: bool
-    number: str  # the working type
+    acc_dtype: str  # the working type
     operand: str  # see `matrix.operand_type`
     aligned: bool  # whether four adjacent units can be moved at once
 
     @property
     def real(self) -> Any:
-        return np.dtype(self.number).type
+        return np.dtype(self.acc_dtype).type
 
 
-def cell_functions(cell: Cell) -> tuple[Callable[..., Number], Callable[..., Chunk]]:
+def cell_functions(cell: Cell) -> tuple[Callable[..., Scalar], Callable[..., Chunk]]:
     """The cell, and the order of a sequence's steps."""
-    backward, clipped, real = cell.backward, cell.clipped, cell.real
+    backward = cell.backward
+    clipped = cell.clipped
+    real = cell.real
     squash = rough_tanh if cell.operand in KINDS else tanh
 
     @device_function
-    def activate(total: Number, y: Number, limit: Number) -> Number:
+    def activate(total: Scalar, y: Scalar, limit: Scalar) -> Scalar:
         if not backward:
             return squash(total)
         if clipped:

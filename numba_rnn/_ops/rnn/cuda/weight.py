@@ -9,27 +9,36 @@ import numpy as np
 from numpy import float32, uint32
 
 from ...._core.sequences import Sequences
-from ...._cuda.language import WARP, Array, Kernel, cuda, device_function, unrolled
+from ...._cuda.language import Array, Kernel, cuda, device_function, unrolled
 from ...._cuda.language.matrix import KINDS, QUAD, QUADS, mma, pack, per_word
 from ...._cuda.language.primitives import clear, load_patch, store_patch, unpack
-from ...._cuda.tiles.chunks import Chunk, chunk_in_slot, quotient
+from ...._cuda.tiles.chunks import Chunk, chunk_by_id
+from ...._cuda.tiles.indices import div32, divmod32, lane_id, warp_id
 
 WARPS, MIN_BLOCKS = 4, 4
 
 
 class Outer(NamedTuple):
-    number: str
+    acc_dtype: str
     operand: str
     aligned: bool
     width: int  # a warp's tile is eight times this, square
 
 
 def weight_kernel(variant: Outer) -> Kernel:
-    real, width, vector = np.dtype(variant.number).type, variant.width, variant.width if variant.aligned else 1
-    on_tensor_cores, kind, per = variant.operand in KINDS, KINDS.get(variant.operand, 0), per_word(variant.operand)
-    side, tiles, double, piece = QUADS * width, width // 2, 2 * width, 2 * per
+    real = np.dtype(variant.acc_dtype).type
+    width = variant.width
+    vector = variant.width if variant.aligned else 1
+    on_tensor_cores = variant.operand in KINDS
+    kind = KINDS.get(variant.operand, 0)
+    per = per_word(variant.operand)
+    side = QUADS * width
+    tiles = width // 2
+    double = 2 * width
+    piece = 2 * per
     steps = 32 // width // (1 if per == 2 and variant.aligned else 2)  # that a lane loads at once
-    operand_values, cells = piece * width, width * double
+    operand_values = piece * width
+    cells = width * double
 
     @device_function
     def add_outer(sums: Array, before: Array, after: Array) -> None:
@@ -42,15 +51,41 @@ def weight_kernel(variant: Outer) -> Kernel:
     def add_by_multiply_add(
         sums: Array, y: Array, d_x: Array, chunk: Chunk, step: int, head: int, top: int, left: int
     ) -> None:
-        lane, size = cuda.threadIdx.x & (WARP - 1), y.shape[3]
-        row, column = top + lane // QUAD * width, left + lane % QUAD * double
-        time, direction, count = chunk.origin + chunk.direction * step, chunk.direction, chunk.steps - step
-        before, after = cuda.local.array((steps, width), real), cuda.local.array((steps, double), real)
+        lane = lane_id()
+        size = y.shape[3]
+        row = top + lane // QUAD * width
+        column = left + lane % QUAD * double
+        time = chunk.origin + chunk.direction * step
+        direction = chunk.direction
+        count = chunk.steps - step
+        before = cuda.local.array((steps, width), real)
+        after = cuda.local.array((steps, double), real)
         earlier = chunk.row, time - direction, head, row
-        unpack(before, load_patch(y, earlier, direction, count, size - row, steps, width, vector))
+        unpack(
+            before,
+            load_patch(
+                y,
+                earlier,
+                direction=direction,
+                rows=count,
+                columns=size - row,
+                height=steps,
+                width=width,
+                vector=vector,
+            ),
+        )
         unpack(
             after,
-            load_patch(d_x, (chunk.row, time, head, column), direction, count, size - column, steps, double, vector),
+            load_patch(
+                d_x,
+                (chunk.row, time, head, column),
+                direction=direction,
+                rows=count,
+                columns=size - column,
+                height=steps,
+                width=double,
+                vector=vector,
+            ),
         )
         for i in unrolled(steps):
             add_outer(sums, before[i], after[i])
@@ -58,49 +93,85 @@ def weight_kernel(variant: Outer) -> Kernel:
     @device_function
     def add_by_mma(sums: Array, y: Array, d_x: Array, chunk: Chunk, first: int, head: int, top: int, left: int) -> None:
         """The depth is time. Each lane of a quad takes its own steps, and turns them into words without leaving it."""
-        lane, size = cuda.threadIdx.x & (WARP - 1), y.shape[3]
-        row, column, step = top + lane // QUAD * width, left + lane // QUAD * width, first + lane % QUAD * steps
-        time, direction, count = chunk.origin + chunk.direction * step, chunk.direction, chunk.steps - step
-        before, after = cuda.local.array((steps, width), float32), cuda.local.array((steps, width), float32)
+        lane = lane_id()
+        size = y.shape[3]
+        row = top + lane // QUAD * width
+        column = left + lane // QUAD * width
+        step = first + lane % QUAD * steps
+        time = chunk.origin + chunk.direction * step
+        direction = chunk.direction
+        count = chunk.steps - step
+        before = cuda.local.array((steps, width), float32)
+        after = cuda.local.array((steps, width), float32)
         earlier = chunk.row, time - direction, head, row
-        unpack(before, load_patch(y, earlier, direction, count, size - row, steps, width, vector))
+        unpack(
+            before,
+            load_patch(
+                y,
+                earlier,
+                direction=direction,
+                rows=count,
+                columns=size - row,
+                height=steps,
+                width=width,
+                vector=vector,
+            ),
+        )
         unpack(
             after,
-            load_patch(d_x, (chunk.row, time, head, column), direction, count, size - column, steps, width, vector),
+            load_patch(
+                d_x,
+                (chunk.row, time, head, column),
+                direction=direction,
+                rows=count,
+                columns=size - column,
+                height=steps,
+                width=width,
+                vector=vector,
+            ),
         )
-        tall, wide = cuda.local.array((tiles, 2, 2, per), float32), cuda.local.array((width, piece), float32)
-        tall_words, wide_words = cuda.local.array(double, uint32), cuda.local.array(double, uint32)
+        tall = cuda.local.array((tiles, 2, 2, per), float32)
+        wide = cuda.local.array((width, piece), float32)
+        tall_words = cuda.local.array(double, uint32)
+        wide_words = cuda.local.array(double, uint32)
         for start in unrolled(0, steps, piece):
             for i in range(piece):
                 for j in range(width):
-                    tall[j // 2, i // per, j % 2, i % per], wide[j, i] = before[start + i, j], after[start + i, j]
+                    tall[j // 2, i // per, j % 2, i % per] = before[start + i, j]
+                    wide[j, i] = after[start + i, j]
             pack(kind, tall_words, tall, operand_values)
             pack(kind, wide_words, wide, operand_values)
-            mma(kind, sums, tall_words, wide_words, tiles, width)
+            mma(kind, sums, tall_words, wide_words, rows=tiles, columns=width)
 
     add_steps, stride = (add_by_mma, QUAD * steps) if on_tensor_cores else (add_by_multiply_add, steps)
 
     def rnn_weight_gradient(
-        y: Array, d_x: Array, initial_state: Array, partials: Array, sequences: Sequences, chunk_steps: int, slots: int
+        y: Array, d_x: Array, initial_state: Array, partials: Array, sequences: Sequences, chunk_steps: int, chunks: int
     ) -> None:
         """A warp owns a tile of one head's gradient, for one share of the chunks: (heads, shares, size, size)."""
-        (heads, shares, size, _), lane = partials.shape, cuda.threadIdx.x & (WARP - 1)
-        across, job = quotient(size + side - 1, side), cuda.blockIdx.x * WARPS + (cuda.threadIdx.x >> 5)
-        band = quotient(job, across)
-        matrix = quotient(band, across)
-        share = quotient(matrix, heads)
-        head, top, left = matrix - share * heads, (band - matrix * across) * side, (job - band * across) * side
-        row, column = top + lane // QUAD * width, left + lane % QUAD * double
+        heads, shares, size, _ = partials.shape
+        lane = lane_id()
+        across = div32(size + side - 1, side)
+        job = cuda.blockIdx.x * WARPS + warp_id()
+        band = div32(job, across)
+        matrix = div32(band, across)
+        share, head = divmod32(matrix, heads)
+        top = (band - matrix * across) * side
+        left = (job - band * across) * side
+        row = top + lane // QUAD * width
+        column = left + lane % QUAD * double
 
-        sums, values = cuda.local.array((tiles, width, 4), real), cuda.local.array(double, real)
+        sums = cuda.local.array((tiles, width, 4), real)
+        values = cuda.local.array(double, real)
         clear(sums, cells)
-        for slot in range(share, slots if share < shares else 0, shares):
-            chunk = chunk_in_slot(sequences, slot, chunk_steps)
+        for chunk_id in range(share, chunks if share < shares else 0, shares):
+            chunk = chunk_by_id(sequences, chunk_id, chunk_steps)
             opens = chunk.first_step == 0
             if initial_state is not None and opens and chunk.steps > 0:
-                state, first = cuda.local.array(width, real), (chunk.row, chunk.origin, head, column)
-                unpack(state, load_patch(initial_state, (chunk.sequence, head, row), 1, 1, size - row, 1, width, 1))
-                unpack(values, load_patch(d_x, first, 1, 1, size - column, 1, double, vector))
+                state = cuda.local.array(width, real)
+                first = (chunk.row, chunk.origin, head, column)
+                unpack(state, load_patch(initial_state, (chunk.sequence, head, row), columns=size - row, width=width))
+                unpack(values, load_patch(d_x, first, columns=size - column, width=double, vector=vector))
                 add_outer(sums, state, values)
             for step in range(1 if opens else 0, chunk.steps, stride):
                 add_steps(sums, y, d_x, chunk, step, head, top, left)
@@ -109,6 +180,6 @@ def weight_kernel(variant: Outer) -> Kernel:
             for j in range(double):
                 values[j] = sums[i // 2, j % width, i % 2 * 2 + j // width]
             count = size - column if (row + i < size) & (share < shares) else 0
-            store_patch(partials, (head, share, row + i, column), 1, 1, count, 1, double, vector, values)
+            store_patch(partials, (head, share, row + i, column), values, columns=count, width=double, vector=vector)
 
     return Kernel(rnn_weight_gradient, max_warps=WARPS, min_blocks=MIN_BLOCKS if real == float32 else 2)

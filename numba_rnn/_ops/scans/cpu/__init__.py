@@ -19,17 +19,21 @@ NARROW = 16  # columns in a task when the axis is contiguous, so that each is a 
 
 
 def forward(
-    inputs: Any, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Threads
+    inputs: Any, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Threads
 ) -> None:
-    (a, x, initial), (y, final), kept = with_gate(inputs), pair(outputs), pair(saved)
-    a, x, initial = _sources(number, a, x, initial)
-    results = _targets(number, y, final)
-    along, states = [results[0], x, *kept], [initial, results[1]]
+    a, x, initial = with_gate(inputs)
+    y, final = pair(outputs)
+    kept = pair(saved)
+    a, x, initial = _sources(acc_dtype, a, x, initial)
+    results = _targets(acc_dtype, y, final)
+    along = [results[0], x, *kept]
+    states = [initial, results[1]]
     sequences, (a, y, x, *kept_views, initial, final) = in_columns(
         sequences, options.axis, RANK, host_view, a, along, states
     )
-    kernel, settings = forward_kernel(options.recurrence, number), _settings(sequences, keeps=kept[0] is not None)
-    _run(machine, kernel, WIDEST, settings, sequences, y, *kept_views, final, x, a, initial)
+    kernel = forward_kernel(options.recurrence, acc_dtype)
+    settings = _settings(sequences, keeps=kept[0] is not None)
+    _run(device, kernel, WIDEST, settings, sequences, y, *kept_views, final, x, a, initial)
     for output, value in zip(outputs, results, strict=False):
         deliver(output, value)
 
@@ -41,40 +45,43 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Any,
-    number: str,
-    machine: Threads,
+    acc_dtype: str,
+    device: Threads,
 ) -> None:
     gradients = with_gate(gradients)
-    a, x, initial, d_y, d_final = _sources(number, *with_gate(inputs), *pair(cotangents))
-    gate_gradient, x_gradient, initial_gradient = _targets(number, *gradients)
+    a, x, initial, d_y, d_final = _sources(acc_dtype, *with_gate(inputs), *pair(cotangents))
+    gate_gradient, x_gradient, initial_gradient = _targets(acc_dtype, *gradients)
     shared = () if a is None else shared_axes(a, x.shape)
-    steady, packed = 1 in shared, sequences.cu_seqlens is not None
+    steady = 1 in shared
+    packed = sequences.cu_seqlens is not None
     if steady:
-        gate_gradient = np.empty((1, sequences.seqs, *x.shape[2:]) if packed else (len(x), 1, *x.shape[2:]), number)
+        gate_gradient = np.empty((1, sequences.seqs, *x.shape[2:]) if packed else (len(x), 1, *x.shape[2:]), acc_dtype)
     elif shared:
         gate_gradient = np.zeros_like(x_gradient)
 
     d_a = None if a is None else gate_gradient[(None,) * (x.ndim - gate_gradient.ndim)]
-    along, states = [x_gradient, d_a, x, d_y, *pair(saved)], [initial_gradient, initial, d_final]
+    along = [x_gradient, d_a, x, d_y, *pair(saved)]
+    states = [initial_gradient, initial, d_final]
     sequences, (a, d_x, d_a, x, d_y, *kept, d_initial, initial, d_final) = in_columns(
         sequences, options.axis, RANK, host_view, a, along, states
     )
-    kernel, settings = backward_kernel(options.recurrence, number), _settings(sequences, steady=steady)
-    _run(machine, kernel, WIDTH, settings, sequences, d_x, d_a, d_initial, x, a, initial, *kept, d_y, d_final)
+    kernel = backward_kernel(options.recurrence, acc_dtype)
+    settings = _settings(sequences, steady=steady)
+    _run(device, kernel, WIDTH, settings, sequences, d_x, d_a, d_initial, x, a, initial, *kept, d_y, d_final)
 
     if shared:
         with np.errstate(invalid="ignore"):
-            gate_gradient = gate_gradient.sum(shared, working_type([number, "float64"])).reshape(gradients.a.shape)
+            gate_gradient = gate_gradient.sum(shared, working_type([acc_dtype, "float64"])).reshape(gradients.a.shape)
     for gradient, value in zip(gradients, (gate_gradient, x_gradient, initial_gradient), strict=True):
         deliver(gradient, value)
 
 
-def _sources(number: str, *arrays: Any) -> list[Any]:
-    return [None if array is None else source(array, (), number) for array in arrays]
+def _sources(acc_dtype: str, *arrays: Any) -> list[Any]:
+    return [None if array is None else source(array, (), acc_dtype) for array in arrays]
 
 
-def _targets(number: str, *arrays: Any) -> list[Any]:
-    return [None if array is None else target(array, (), number) for array in arrays]
+def _targets(acc_dtype: str, *arrays: Any) -> list[Any]:
+    return [None if array is None else target(array, (), acc_dtype) for array in arrays]
 
 
 def _settings(sequences: Sequences, keeps: bool = False, steady: bool = False) -> Settings:
@@ -82,14 +89,12 @@ def _settings(sequences: Sequences, keeps: bool = False, steady: bool = False) -
 
 
 def _run(
-    machine: Threads, kernel: Any, widest: int, settings: Settings, sequences: Sequences, model: Any, *others: Any
+    device: Threads, kernel: Any, widest: int, settings: Settings, sequences: Sequences, model: Any, *others: Any
 ) -> None:
     """An array that is None becomes one number, seen at every index: zero to read, or a place to throw writes."""
     shape = (*model.shape[:-1], max(sequences.time, sequences.seqs))
     arrays = [host_view(np.zeros(1, model.dtype), shape, (0,) * len(shape)) if a is None else a for a in others]
     width = NARROW if is_densest(model, model.ndim - 1) else widest
-    while width > WIDTH and sequences.seqs * math.prod(model.shape[1:-1]) < machine.count * width:
+    while width > WIDTH and sequences.seqs * math.prod(model.shape[1:-1]) < device.count * width:
         width //= 2
-    run_on_columns(
-        machine, kernel, sequences.seqs, width, (settings, sequences.spans(CHECKPOINT_STEPS)), model, *arrays
-    )
+    run_on_columns(device, kernel, sequences.seqs, width, (settings, sequences.spans(CHECKPOINT_STEPS)), model, *arrays)

@@ -5,36 +5,36 @@ import math
 from collections.abc import Callable
 
 from ...._algorithms.scan.recurrence import Monoid, Recurrence, Summary, Tuning, scalars
-from ...._cuda.language import Number, device_function
+from ...._cuda.language import Scalar, device_function
 from ...._cuda.language.primitives import conjugate, exp, ldexp, log, log1p_unit, reciprocal, split
 
 
 @device_function
-def _value(state: Summary) -> Number:
+def _value(state: Summary) -> Scalar:
     return state.value
 
 
 @functools.cache
 def cumsum(name: str) -> Recurrence:
     """Its backward pass is itself, reversed."""
-    real, number = scalars(name)
+    real, scalar = scalars(name)
 
     @device_function
     def empty() -> Summary:
-        return Summary(number(0), real(0), number(0))
+        return Summary(scalar(0), real(0), scalar(0))
 
     @device_function
-    def step(total: Summary, a: Number, x: Number) -> Summary:
-        return Summary(total.value + x, real(0), number(0))
+    def step(total: Summary, a: Scalar, x: Scalar) -> Summary:
+        return Summary(total.value + x, real(0), scalar(0))
 
     @device_function
     def join(earlier: Summary, later: Summary) -> Summary:
-        return Summary(earlier.value + later.value, real(0), number(0))
+        return Summary(earlier.value + later.value, real(0), scalar(0))
 
     def tuning(backward: bool, vectors: bool) -> Tuning:
         return Tuning(4, 8, 16, 1) if vectors else Tuning(1, 16, 16, 2)
 
-    return Recurrence(Monoid(1, empty, step, join), number(0), _value, tuning)
+    return Recurrence(Monoid(1, empty, step, join), scalar(0), _value, tuning)
 
 
 @functools.cache
@@ -43,25 +43,25 @@ def linear_scan(name: str) -> Recurrence:
 
     The product of its gates has an exponent of its own, since it may leave the type's range while no state does.
     """
-    real, number = scalars(name)
+    real, scalar = scalars(name)
 
     @device_function
     def empty() -> Summary:
-        return Summary(number(0), real(0), number(1))
+        return Summary(scalar(0), real(0), scalar(1))
 
     @device_function
-    def step(run: Summary, a: Number, x: Number) -> Summary:
+    def step(run: Summary, a: Scalar, x: Scalar) -> Summary:
         mantissa, exponent = split(run.scale * a)
         return Summary(a * run.value + x, run.exponent + exponent, mantissa)
 
     @device_function
-    def step_back(run: Summary, a: Number, d_h: Number) -> Summary:
+    def step_back(run: Summary, a: Scalar, d_h: Scalar) -> Summary:
         """The adjoint is the gradient of the state before the step. `mirrored` has seen to the gates' product."""
         return Summary(a * (run.value + d_h), run.exponent, run.scale)
 
     @device_function
     def mirrored(run: Summary) -> Summary:
-        return Summary(number(0), run.exponent, conjugate(run.scale))
+        return Summary(scalar(0), run.exponent, conjugate(run.scale))
 
     @device_function
     def join(earlier: Summary, later: Summary) -> Summary:
@@ -70,19 +70,20 @@ def linear_scan(name: str) -> Recurrence:
         return Summary(value, earlier.exponent + later.exponent + exponent, mantissa)
 
     @device_function
-    def linearised(before: Summary, after: Summary, a: Number, x: Number, d_h: Number) -> tuple[Number, ...]:
+    def linearised(before: Summary, after: Summary, a: Scalar, x: Scalar, d_h: Scalar) -> tuple[Scalar, ...]:
         return conjugate(a), d_h, conjugate(before.value)
 
     @device_function
-    def gradients(before: Summary, after: Summary, d_h: Number, previous_h: Number) -> tuple[Number, Number]:
+    def gradients(before: Summary, after: Summary, d_h: Scalar, previous_h: Scalar) -> tuple[Scalar, Scalar]:
         d_x = before.value + d_h
         return d_x * previous_h, d_x
 
     def tuning(backward: bool, vectors: bool) -> Tuning:
         return Tuning(1, 16, 4, 3 if backward else 4)
 
-    forward, adjoint = Monoid(3, empty, step, join), Monoid(3, empty, step_back, join)
-    return Recurrence(forward, number(0), _value, tuning, adjoint, mirrored, linearised, gradients)
+    forward = Monoid(3, empty, step, join)
+    adjoint = Monoid(3, empty, step_back, join)
+    return Recurrence(forward, scalar(0), _value, tuning, adjoint, mirrored, linearised, gradients)
 
 
 @functools.cache
@@ -96,11 +97,11 @@ def logcumsumexp(name: str) -> Recurrence:
     lowest = real(-math.inf)
 
     @device_function
-    def ratio(one: Number, other: Number) -> Number:
+    def ratio(one: Scalar, other: Scalar) -> Scalar:
         """exp(lower) / exp(higher), and 1 for equal infinities."""
         return real(1) if one == other else exp(-abs(one - other))
 
-    def joiner(unit: Number) -> Callable[[Summary, Summary], Summary]:
+    def joiner(unit: Scalar) -> Callable[[Summary, Summary], Summary]:
         @device_function
         def join(earlier: Summary, later: Summary) -> Summary:
             high, low = (later, earlier) if later.exponent > earlier.exponent else (earlier, later)
@@ -109,18 +110,19 @@ def logcumsumexp(name: str) -> Recurrence:
 
         return join
 
-    join, join_back = joiner(real(1)), joiner(real(0))
+    join = joiner(real(1))
+    join_back = joiner(real(0))
 
     @device_function
     def empty() -> Summary:
         return Summary(real(0), lowest, real(0))
 
     @device_function
-    def step(total: Summary, a: Number, x: Number) -> Summary:
+    def step(total: Summary, a: Scalar, x: Scalar) -> Summary:
         return join(total, Summary(real(0), x, real(0)))
 
     @device_function
-    def step_back(total: Summary, exponent: Number, weight: Number) -> Summary:
+    def step_back(total: Summary, exponent: Scalar, weight: Scalar) -> Summary:
         """Going back, the exponent never falls."""
         return Summary(weight + total.value * ratio(exponent, total.exponent), exponent, real(0))
 
@@ -129,23 +131,25 @@ def logcumsumexp(name: str) -> Recurrence:
         return empty()
 
     @device_function
-    def output(total: Summary) -> Number:
-        near, far = log1p_unit(total.value), log(real(1) + total.value)
+    def output(total: Summary) -> Scalar:
+        near = log1p_unit(total.value)
+        far = log(real(1) + total.value)
         return total.exponent + (near if total.value < real(1) else far)
 
     @device_function
-    def linearised(before: Summary, after: Summary, a: Number, x: Number, d_y: Number) -> tuple[Number, ...]:
+    def linearised(before: Summary, after: Summary, a: Scalar, x: Scalar, d_y: Scalar) -> tuple[Scalar, ...]:
         share = real(0) if x == lowest else ratio(x, after.exponent)
         return -after.exponent, d_y * reciprocal(real(1) + after.value), share
 
     @device_function
-    def gradients(before: Summary, after: Summary, d_y: Number, share: Number) -> tuple[Number, Number]:
+    def gradients(before: Summary, after: Summary, d_y: Scalar, share: Scalar) -> tuple[Scalar, Scalar]:
         return real(0), after.value * share
 
     def tuning(backward: bool, vectors: bool) -> Tuning:
         return Tuning(1, 16, 8, 2 if backward else 3)
 
-    forward, adjoint = Monoid(2, empty, step, join), Monoid(2, empty, step_back, join_back)
+    forward = Monoid(2, empty, step, join)
+    adjoint = Monoid(2, empty, step_back, join_back)
     return Recurrence(forward, lowest, output, tuning, adjoint, mirrored, linearised, gradients)
 
 

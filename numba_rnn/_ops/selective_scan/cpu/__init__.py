@@ -14,14 +14,15 @@ from .kernels import WIDTH, Settings, backward_kernel, forward_kernel
 
 
 def forward(
-    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Threads
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Threads
 ) -> None:
     (y, final_state), (checkpoints,) = outputs, saved
-    kernel = forward_kernel(number, inputs.B.ndim == 2, inputs.C.ndim == 2)
-    initial_state = source(inputs.initial_state, final_state.shape, number)
-    targets = target(y, y.shape, real_type(number)), target(final_state, final_state.shape, number)
-    settings, kept = _settings(inputs, sequences, options), target(checkpoints, (0, 0, 0), number)
-    _run(machine, kernel, settings, inputs, sequences, number, initial_state, *targets, kept)
+    kernel = forward_kernel(acc_dtype, inputs.B.ndim == 2, inputs.C.ndim == 2)
+    initial_state = source(inputs.initial_state, final_state.shape, acc_dtype)
+    targets = target(y, y.shape, real_type(acc_dtype)), target(final_state, final_state.shape, acc_dtype)
+    settings = _settings(inputs, sequences, options)
+    kept = target(checkpoints, (0, 0, 0), acc_dtype)
+    _run(device, kernel, settings, inputs, sequences, acc_dtype, initial_state, *targets, kept)
     for output, value in zip(outputs, targets, strict=True):
         deliver(output, value)
 
@@ -33,21 +34,27 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Inputs,
-    number: str,
-    machine: Threads,
+    acc_dtype: str,
+    device: Threads,
 ) -> None:
-    (d_y, d_final_state), (checkpoints,), real = cotangents, saved, real_type(number)
-    (batch, time, channels), states = inputs.u.shape, inputs.A.shape[1]
-    constant, state_shape = (inputs.B.ndim == 2, inputs.C.ndim == 2), (sequences.seqs, channels, states)
+    d_y, d_final_state = cotangents
+    (checkpoints,) = saved
+    real = real_type(acc_dtype)
+    batch, time, channels = inputs.u.shape
+    states = inputs.A.shape[1]
+    constant = (inputs.B.ndim == 2, inputs.C.ndim == 2)
+    state_shape = (sequences.seqs, channels, states)
     settings = _settings(inputs, sequences, options)
 
-    sources = source(d_final_state, state_shape, number), checkpoints, source(d_y, inputs.u.shape, real)
-    d_u, d_delta = target(gradients.u, (), real), target(gradients.delta, (), real)
-    d_z, d_initial = target(gradients.z, (0, 0, 0), real), target(gradients.initial_state, state_shape, number)
-    step_partials = np.zeros((2, settings.blocks, batch, time, states), number)
-    channel_partials = np.empty((sequences.seqs, channels, 2 + states * (3 if any(constant) else 1)), number)
+    sources = source(d_final_state, state_shape, acc_dtype), checkpoints, source(d_y, inputs.u.shape, real)
+    d_u = target(gradients.u, (), real)
+    d_delta = target(gradients.delta, (), real)
+    d_z = target(gradients.z, (0, 0, 0), real)
+    d_initial = target(gradients.initial_state, state_shape, acc_dtype)
+    step_partials = np.zeros((2, settings.blocks, batch, time, states), acc_dtype)
+    channel_partials = np.empty((sequences.seqs, channels, 2 + states * (3 if any(constant) else 1)), acc_dtype)
     targets = d_u, d_delta, d_z, d_initial, step_partials, channel_partials
-    _run(machine, backward_kernel(number, *constant), settings, inputs, sequences, number, *sources, *targets)
+    _run(device, backward_kernel(acc_dtype, *constant), settings, inputs, sequences, acc_dtype, *sources, *targets)
 
     sums = channel_partials.sum(0)
     d_A, *d_constants = np.split(sums[:, 2:], [states, 2 * states], axis=1)
@@ -68,14 +75,15 @@ def _settings(inputs: Inputs, sequences: Sequences, options: Options) -> Setting
 
 
 def _run(
-    machine: Threads, kernel: Any, settings: Settings, inputs: Inputs, sequences: Sequences, number: str, *rest: Any
+    device: Threads, kernel: Any, settings: Settings, inputs: Inputs, sequences: Sequences, acc_dtype: str, *rest: Any
 ) -> None:
-    (u, delta, A, B, C, D, z, delta_bias, _), real = with_groups(inputs), real_type(number)
+    u, delta, A, B, C, D, z, delta_bias, _ = with_groups(inputs)
+    real = real_type(acc_dtype)
     u, delta, z = (source(array, u.shape, real) for array in (u, delta, z))
     D, delta_bias = (source(array, u.shape[2:], real)[:, None] for array in (D, delta_bias))
-    A, B, C = (source(array, (), number) for array in (A, B, C))
+    A, B, C = (source(array, (), acc_dtype) for array in (A, B, C))
     arguments = settings, sequences.spans(CHECKPOINT_STEPS), u, delta, A, B, C, D, z, delta_bias, *rest
-    machine.run(kernel, sequences.seqs * settings.blocks, u.size * A.shape[1], *arguments)
+    device.run(kernel, sequences.seqs * settings.blocks, u.size * A.shape[1], *arguments)
 
 
 def _sum_by_group(partials: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

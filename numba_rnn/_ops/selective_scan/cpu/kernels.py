@@ -93,46 +93,56 @@ def _make_step_sizes(dt: Array, bias: Array, steps: int, through_softplus: bool)
                 dt[t, w] = softplus(dt[t, w])
 
 
-def _scalars(number: str) -> tuple[Any, Any, Any]:
+def _scalars(acc_dtype: str) -> tuple[Any, Any, Any]:
     """The real type, that of the states, and the factor on the sum over states."""
-    real = np.dtype(real_type(number)).type
-    return real, np.dtype(number).type, real(1 if real_type(number) == number else 2)
+    real = np.dtype(real_type(acc_dtype)).type
+    return real, np.dtype(acc_dtype).type, real(1 if real_type(acc_dtype) == acc_dtype else 2)
 
 
-def _common_parameters(real: Any, number: Any) -> tuple[Any, ...]:
+def _common_parameters(real: Any, scalar: Any) -> tuple[Any, ...]:
     """The types of `settings`, `spans` and `inputs`. D and delta_bias come as columns; an absent array as zeros."""
-    activation, matrix, column = array(real, 3), array(number, 4), array(real, 2)
-    inputs = [activation, activation, array(number, 2), matrix, matrix, column, activation, column, array(number, 3)]
+    activation = array(real, 3)
+    matrix = array(scalar, 4)
+    column = array(real, 2)
+    inputs = [activation, activation, array(scalar, 2), matrix, matrix, column, activation, column, array(scalar, 3)]
     settings = types.NamedTuple([types.int64] * 3 + [types.boolean] * 2, Settings)
     return settings, array(np.int64, 2), *inputs
 
 
 @functools.cache
-def forward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Callable[..., None]:
-    real, number, twice = _scalars(number_name)
+def forward_kernel(acc_dtype: str, constant_B: bool, constant_C: bool) -> Callable[..., None]:
+    real, scalar, twice = _scalars(acc_dtype)
 
     def selective_scan_forward(
         first: int, end: int, settings: Settings, spans: Array,
         u: Array, delta: Array, A: Array, B: Array, C: Array, D: Array, z: Array, delta_bias: Array, initial: Array,
         y: Array, final: Array, checkpoints: Array,
     ) -> None:  # fmt: skip
-        dt, drive, out = (
-            stack_array(STEPS, WIDTH, real),
-            stack_array(STEPS, WIDTH, real),
-            stack_array(STEPS, WIDTH, real),
-        )
-        lanes = stack_array(4, WIDTH, number)
-        h, rate, lane_B, lane_C = lanes[0], lanes[1], lanes[2], lanes[3]
+        dt = stack_array(STEPS, WIDTH, real)
+        drive = stack_array(STEPS, WIDTH, real)
+        out = stack_array(STEPS, WIDTH, real)
+        lanes = stack_array(4, WIDTH, scalar)
+        h = lanes[0]
+        rate = lanes[1]
+        lane_B = lanes[2]
+        lane_C = lanes[3]
         for task in range(first, end):
             sequence = task // settings.blocks
             channel, width = _channels_of(task % settings.blocks, settings)
-            row, origin, length, slot = spans[sequence, 0], spans[sequence, 1], spans[sequence, 2], spans[sequence, 3]
-            group_B, group_C = channel * B.shape[2] // u.shape[2], channel * C.shape[2] // u.shape[2]
-            rates, hs = _columns(A, channel, width, number), _columns(initial[sequence], channel, width, number)
-            skip, bias = _columns(D, channel, width, real), _columns(delta_bias, channel, width, real)
+            row = spans[sequence, 0]
+            origin = spans[sequence, 1]
+            length = spans[sequence, 2]
+            chunk_id = spans[sequence, 3]
+            group_B = channel * B.shape[2] // u.shape[2]
+            group_C = channel * C.shape[2] // u.shape[2]
+            rates = _columns(A, channel, width, scalar)
+            hs = _columns(initial[sequence], channel, width, scalar)
+            skip = _columns(D, channel, width, real)
+            bias = _columns(delta_bias, channel, width, real)
 
             for step in range(0, length, STEPS):
-                steps, direction = min(length - step, STEPS), settings.direction
+                steps = min(length - step, STEPS)
+                direction = settings.direction
                 tile = Tile(row, origin + direction * step, direction, steps, channel, width)
                 _gather(drive, u, tile)
                 _gather(dt, delta, tile)
@@ -144,17 +154,18 @@ def forward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Call
 
                 for n in range(A.shape[1]):
                     for w in range(WIDTH):
-                        h[w], rate[w] = hs[n, w], rates[n, w] * real(LOG2_E)
+                        h[w] = hs[n, w]
+                        rate[w] = rates[n, w] * real(LOG2_E)
                         if constant_B:
                             lane_B[w] = B[0, 0, channel + w, n] if w < width else 0
                         if constant_C:
                             lane_C[w] = C[0, 0, channel + w, n] if w < width else 0
                     if len(checkpoints):
                         for w in range(width):
-                            checkpoints[slot + step // STEPS, n, np.uintp(channel + w)] = h[w]
+                            checkpoints[chunk_id + step // STEPS, n, np.uintp(channel + w)] = h[w]
                     for t in range(steps):
-                        b = number(0) if constant_B else B[row, tile.origin + direction * t, group_B, n]
-                        c = number(0) if constant_C else C[row, tile.origin + direction * t, group_C, n]
+                        b = scalar(0) if constant_B else B[row, tile.origin + direction * t, group_B, n]
+                        c = scalar(0) if constant_C else C[row, tile.origin + direction * t, group_C, n]
                         for w in range(WIDTH):
                             h[w] = exp2(dt[t, w] * rate[w]) * h[w] + drive[t, w] * (lane_B[w] if constant_B else b)
                             out[t, w] += twice * ((lane_C[w] if constant_C else c) * h[w]).real
@@ -169,14 +180,14 @@ def forward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Call
                 _scatter(y, out, tile)
             _put_columns(final[sequence], hs, channel, width)
 
-    outputs = array(real, 3, writable=True), array(number, 3, writable=True), array(number, 3, writable=True)
-    variant = number_name, constant_B, constant_C
-    return compile_kernel(selective_scan_forward, variant, *_common_parameters(real, number), *outputs, allocates=True)
+    outputs = array(real, 3, writable=True), array(scalar, 3, writable=True), array(scalar, 3, writable=True)
+    variant = acc_dtype, constant_B, constant_C
+    return compile_kernel(selective_scan_forward, variant, *_common_parameters(real, scalar), *outputs, allocates=True)
 
 
 @functools.cache
-def backward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Callable[..., None]:
-    real, number, twice = _scalars(number_name)
+def backward_kernel(acc_dtype: str, constant_B: bool, constant_C: bool) -> Callable[..., None]:
+    real, scalar, twice = _scalars(acc_dtype)
 
     def selective_scan_backward(
         first: int, end: int, settings: Settings, spans: Array,
@@ -187,29 +198,46 @@ def backward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Cal
         """Leaves sums for the caller to finish: `step_partials[B or C, block, row, time, state]`, and
         `channel_partials[sequence, channel, column]`, whose columns are dD, d_delta_bias, dA, and a constant dB, dC.
         """
-        x, raw, gate = stack_array(STEPS, WIDTH, real), stack_array(STEPS, WIDTH, real), stack_array(STEPS, WIDTH, real)
-        dt, drive, out = (
-            stack_array(STEPS, WIDTH, real),
-            stack_array(STEPS, WIDTH, real),
-            stack_array(STEPS, WIDTH, real),
-        )
-        d_dt, d_drive = stack_array(STEPS, WIDTH, real), stack_array(STEPS, WIDTH, real)
-        d_out, lanes = stack_array(STEPS, WIDTH, real), stack_array(8, WIDTH, number)
-        decay, before = stack_array(STEPS, WIDTH, number), stack_array(STEPS, WIDTH, number)
-        h, rate, lane_B, lane_C = lanes[0], lanes[1], lanes[2], lanes[3]
-        d_h, d_rate, d_lane_B, d_lane_C = lanes[4], lanes[5], lanes[6], lanes[7]
+        x = stack_array(STEPS, WIDTH, real)
+        raw = stack_array(STEPS, WIDTH, real)
+        gate = stack_array(STEPS, WIDTH, real)
+        dt = stack_array(STEPS, WIDTH, real)
+        drive = stack_array(STEPS, WIDTH, real)
+        out = stack_array(STEPS, WIDTH, real)
+        d_dt = stack_array(STEPS, WIDTH, real)
+        d_drive = stack_array(STEPS, WIDTH, real)
+        d_out = stack_array(STEPS, WIDTH, real)
+        lanes = stack_array(8, WIDTH, scalar)
+        decay = stack_array(STEPS, WIDTH, scalar)
+        before = stack_array(STEPS, WIDTH, scalar)
+        h = lanes[0]
+        rate = lanes[1]
+        lane_B = lanes[2]
+        lane_C = lanes[3]
+        d_h = lanes[4]
+        d_rate = lanes[5]
+        d_lane_B = lanes[6]
+        d_lane_C = lanes[7]
         states = A.shape[1]
         for task in range(first, end):
-            sequence, block = task // settings.blocks, task % settings.blocks
+            sequence = task // settings.blocks
+            block = task % settings.blocks
             channel, width = _channels_of(block, settings)
-            row, origin, length, slot = spans[sequence, 0], spans[sequence, 1], spans[sequence, 2], spans[sequence, 3]
-            group_B, group_C = channel * B.shape[2] // u.shape[2], channel * C.shape[2] // u.shape[2]
-            rates, adjoints = _columns(A, channel, width, number), _columns(d_final[sequence], channel, width, number)
-            skip, bias = _columns(D, channel, width, real), _columns(delta_bias, channel, width, real)
-            sums = _columns(channel_partials[sequence], channel, 0, number)
+            row = spans[sequence, 0]
+            origin = spans[sequence, 1]
+            length = spans[sequence, 2]
+            chunk_id = spans[sequence, 3]
+            group_B = channel * B.shape[2] // u.shape[2]
+            group_C = channel * C.shape[2] // u.shape[2]
+            rates = _columns(A, channel, width, scalar)
+            adjoints = _columns(d_final[sequence], channel, width, scalar)
+            skip = _columns(D, channel, width, real)
+            bias = _columns(delta_bias, channel, width, real)
+            sums = _columns(channel_partials[sequence], channel, 0, scalar)
 
             for step in range((length - 1) // STEPS * STEPS, -1, -STEPS):
-                steps, direction = min(length - step, STEPS), settings.direction
+                steps = min(length - step, STEPS)
+                direction = settings.direction
                 tile = Tile(row, origin + direction * step, direction, steps, channel, width)
                 _gather(x, u, tile)
                 _gather(raw, delta, tile)
@@ -218,7 +246,8 @@ def backward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Cal
                     _gather(gate, z, tile)
                     for t in range(steps):
                         for w in range(WIDTH):
-                            value, opening = gate[t, w], sigmoid(gate[t, w])
+                            value = gate[t, w]
+                            opening = sigmoid(gate[t, w])
                             gate[t, w] = d_out[t, w] * opening * (real(1) + value * (real(1) - opening))
                             d_out[t, w] *= value * opening
                 for t in range(steps):
@@ -227,24 +256,30 @@ def backward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Cal
                 _make_step_sizes(dt, bias, steps, settings.softplus)
                 for t in range(steps):
                     for w in range(WIDTH):
-                        drive[t, w], out[t, w] = x[t, w] * dt[t, w], x[t, w] * skip[0, w]
+                        drive[t, w] = x[t, w] * dt[t, w]
+                        out[t, w] = x[t, w] * skip[0, w]
                         d_dt[t, w], d_drive[t, w] = 0, 0
 
                 for n in range(states):
                     for w in range(WIDTH):
-                        h[w] = checkpoints[slot + step // STEPS, n, channel + w] if w < width else 0
-                        rate[w], d_h[w] = rates[n, w] * real(LOG2_E), adjoints[n, w]
-                        d_rate[w], d_lane_B[w], d_lane_C[w] = 0, 0, 0
+                        h[w] = checkpoints[chunk_id + step // STEPS, n, channel + w] if w < width else 0
+                        rate[w] = rates[n, w] * real(LOG2_E)
+                        d_h[w] = adjoints[n, w]
+                        d_rate[w] = 0
+                        d_lane_B[w] = 0
+                        d_lane_C[w] = 0
                         if constant_B:
                             lane_B[w] = B[0, 0, channel + w, n] if w < width else 0
                         if constant_C:
                             lane_C[w] = C[0, 0, channel + w, n] if w < width else 0
                     for t in range(steps):
-                        position, d_c = tile.origin + direction * t, number(0)
-                        b = number(0) if constant_B else B[row, position, group_B, n]
-                        c = number(0) if constant_C else C[row, position, group_C, n]
+                        position = tile.origin + direction * t
+                        d_c = scalar(0)
+                        b = scalar(0) if constant_B else B[row, position, group_B, n]
+                        c = scalar(0) if constant_C else C[row, position, group_C, n]
                         for w in range(WIDTH):
-                            decay[t, w], before[t, w] = exp2(dt[t, w] * rate[w]), h[w]
+                            decay[t, w] = exp2(dt[t, w] * rate[w])
+                            before[t, w] = h[w]
                             h[w] = decay[t, w] * h[w] + drive[t, w] * (lane_B[w] if constant_B else b)
                             out[t, w] += twice * ((lane_C[w] if constant_C else c) * h[w]).real
                             if constant_C:
@@ -253,9 +288,10 @@ def backward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Cal
                                 d_c += twice * d_out[t, w] * h[w].conjugate()
                         step_partials[1, block, row, position, n] = d_c
                     for t in range(steps - 1, -1, -1):
-                        position, d_b = tile.origin + direction * t, number(0)
-                        b = number(0) if constant_B else B[row, position, group_B, n]
-                        c = number(0) if constant_C else C[row, position, group_C, n]
+                        position = tile.origin + direction * t
+                        d_b = scalar(0)
+                        b = scalar(0) if constant_B else B[row, position, group_B, n]
+                        c = scalar(0) if constant_C else C[row, position, group_C, n]
                         for w in range(WIDTH):
                             adjoint = d_h[w] + twice * d_out[t, w] * (lane_C[w] if constant_C else c).conjugate()
                             if constant_B:
@@ -292,7 +328,8 @@ def backward_kernel(number_name: str, constant_B: bool, constant_C: bool) -> Cal
             _put_columns(d_initial[sequence], adjoints, channel, width)
             _put_columns(channel_partials[sequence], sums, channel, width)
 
-    activation, state = array(real, 3, writable=True), array(number, 3, writable=True)
-    rest = array(number, 3), array(real, 3), *[activation] * 3, state, array(number, 5, writable=True), state
-    variant = number_name, constant_B, constant_C
-    return compile_kernel(selective_scan_backward, variant, *_common_parameters(real, number), *rest, allocates=True)
+    activation = array(real, 3, writable=True)
+    state = array(scalar, 3, writable=True)
+    rest = array(scalar, 3), array(real, 3), *[activation] * 3, state, array(scalar, 5, writable=True), state
+    variant = acc_dtype, constant_B, constant_C
+    return compile_kernel(selective_scan_backward, variant, *_common_parameters(real, scalar), *rest, allocates=True)

@@ -7,9 +7,9 @@ from typing import Any
 from ...._core.checks import is_time_last
 from ...._core.dtypes import real_type
 from ...._core.sequences import Sequences
-from ...._cuda.language import WARP, Array, KernelFactory, Machine
+from ...._cuda.language import WARP, Array, Device, KernelFactory
 from ...._cuda.language.views import permuted
-from ...._cuda.tiles.columns import ceil_div
+from ...._cuda.tiles.indices import ceil_div
 from ..contract import CHECKPOINT_STEPS, Inputs, Options, with_groups
 from . import backward_pass, forward_pass, parallel, token, totals
 from .parts import Grid, Variant
@@ -23,23 +23,25 @@ SPLIT_THRESHOLD = 16384  # steps times states below which the extra launches cos
 
 
 def forward(
-    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Machine
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Device
 ) -> None:
     (y, final_state), (checkpoints,) = outputs, saved
-    variant, inputs = _variant(inputs, options, number), with_groups(inputs)
+    variant = _variant(inputs, options, acc_dtype)
+    inputs = with_groups(inputs)
     batch, time, channels = inputs.u.shape
     dense = sequences.cu_seqlens is None and sequences.lengths is None
     if time == 1 and dense and checkpoints is None and options.algorithm == "auto":
         blocks = ceil_div(batch * channels * token.LANES, token.WARPS * WARP)
-        machine.launch(token.token_kernel, variant, blocks, token.WARPS, inputs, y, final_state)
+        device.launch(token.token_kernel, variant, blocks, token.WARPS, inputs, y, final_state)
         return
 
-    grid = _grid(inputs, variant, sequences, options.algorithm, machine, FORWARD_SPLIT_COST)
+    grid = _grid(inputs, variant, sequences, options.algorithm, device, FORWARD_SPLIT_COST)
     entering, leaving = inputs.initial_state, final_state
     if grid.chunk_steps <= time:
-        entering, leaving = _carry(machine, variant, grid, inputs, inputs.u, entering, leaving, adjoint=False), None
+        entering = _carry(device, variant, grid, inputs, inputs.u, entering, leaving, adjoint=False)
+        leaving = None
     arguments = (inputs, entering, leaving, y, checkpoints)
-    _launch(machine, forward_pass.forward_kernel, variant, forward_pass.TABLE_KINDS, grid, 1, *arguments)
+    _launch(device, forward_pass.forward_kernel, variant, forward_pass.TABLE_KINDS, grid, 1, *arguments)
 
 
 def backward(
@@ -49,42 +51,47 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Inputs,
-    number: str,
-    machine: Machine,
+    acc_dtype: str,
+    device: Device,
 ) -> None:
     (d_y, d_final_state), (checkpoints,) = cotangents, saved
-    variant, inputs, gradients = _variant(inputs, options, number, d_y), with_groups(inputs), with_groups(gradients)
+    variant = _variant(inputs, options, acc_dtype, d_y)
+    inputs = with_groups(inputs)
+    gradients = with_groups(gradients)
     batch, time, channels = inputs.u.shape
 
-    grid = _grid(inputs, variant, sequences, options.algorithm, machine, BACKWARD_SPLIT_COST)
+    grid = _grid(inputs, variant, sequences, options.algorithm, device, BACKWARD_SPLIT_COST)
     entering, leaving = d_final_state, gradients.initial_state
     if grid.chunk_steps <= time:
-        entering, leaving = _carry(machine, variant, grid, inputs, d_y, entering, leaving, adjoint=True), None
+        entering = _carry(device, variant, grid, inputs, d_y, entering, leaving, adjoint=True)
+        leaving = None
 
-    slots, kernel = sequences.slots(grid.chunk_steps), backward_pass.backward_kernel
-    warps = _backward_warps(machine, grid, slots, _placed(kernel, variant, machine.shared_bytes)[1])
+    chunks = sequences.chunks(grid.chunk_steps)
+    kernel = backward_pass.backward_kernel
+    warps = _backward_warps(device, grid, chunks, _placed(kernel, variant, device.shared_bytes)[1])
     grid = _with_warps(grid, warps)
-    padded, sums = sequences.lengths is not None, backward_pass.summed_kinds(variant)
-    step_partials = machine.scratch((2, grid.channel_blocks, batch, time, variant.states), number, padded)
-    channel_partials = machine.scratch((sums, slots, channels, variant.states + 2), number)
+    padded = sequences.lengths is not None
+    sums = backward_pass.summed_kinds(variant)
+    step_partials = device.scratch((2, grid.channel_blocks, batch, time, variant.states), acc_dtype, padded)
+    channel_partials = device.scratch((sums, chunks, channels, variant.states + 2), acc_dtype)
     whole = (gradients.u, gradients.delta, gradients.z)
     arguments = (inputs, entering, leaving, d_y, checkpoints, whole, step_partials, channel_partials)
-    _launch(machine, kernel, variant, backward_pass.table_kinds(variant), grid, warps, *arguments)
+    _launch(device, kernel, variant, backward_pass.table_kinds(variant), grid, warps, *arguments)
 
     blocks = ceil_div(channels * (variant.states + 2) + batch * time * variant.states, totals.WARPS * WARP)
     arguments_of_totals = (gradients, step_partials, channel_partials)
-    machine.launch(totals.totals_kernel, variant, blocks, totals.WARPS, *arguments_of_totals)
+    device.launch(totals.totals_kernel, variant, blocks, totals.WARPS, *arguments_of_totals)
 
 
-def _variant(inputs: Inputs, options: Options, number: str, d_y: Array = None) -> Variant:
+def _variant(inputs: Inputs, options: Options, acc_dtype: str, d_y: Array = None) -> Variant:
     orders = [a is not None and is_time_last(a.shape, a.strides) for a in (inputs.u, inputs.delta, inputs.z, d_y)]
     constant = inputs.B.ndim == 2, inputs.C.ndim == 2
     time_last = orders[0], orders[1], orders[2], orders[3]
-    return Variant(inputs.A.shape[1], number, options.delta_softplus, inputs.z is not None, constant, time_last)
+    return Variant(inputs.A.shape[1], acc_dtype, options.delta_softplus, inputs.z is not None, constant, time_last)
 
 
 def _grid(
-    inputs: Inputs, variant: Variant, sequences: Sequences, algorithm: str, machine: Machine, split_cost: float
+    inputs: Inputs, variant: Variant, sequences: Sequences, algorithm: str, device: Device, split_cost: float
 ) -> Grid:
     """The grid for blocks of one warp. It depends on shapes alone, so results do not change under graph capture."""
     batch, time, channels = inputs.u.shape
@@ -94,18 +101,19 @@ def _grid(
     groups_C = 1 if variant.constant[1] else inputs.C.shape[2]
     spans = math.lcm(groups_B, groups_C)
     blocks_per_span = ceil_div(channels // spans, WARP) or 1
-    channel_blocks, whole = spans * blocks_per_span, _whole_checkpoints(time + 1)
+    channel_blocks = spans * blocks_per_span
+    whole = _whole_checkpoints(time + 1)
     if algorithm == "sequential" or not sequences.seqs * time:
         return Grid(sequences, whole, channels // spans, blocks_per_span, channel_blocks)
 
     def turns(steps: int) -> int:
-        return _turns(machine, sequences.slots(steps) * channel_blocks)
+        return _turns(device, sequences.chunks(steps) * channel_blocks)
 
     def duration(steps: int) -> int:
         return turns(steps) * (steps + CHUNK_OVERHEAD)
 
     # The scan over chunks is serial, so they must stay few. Of the counts near the best, some leave less idle.
-    most = max(min(WARPS_TO_FILL * machine.multiprocessors // (batch * channel_blocks), math.isqrt(time)), 2)
+    most = max(min(WARPS_TO_FILL * device.multiprocessors // (batch * channel_blocks), math.isqrt(time)), 2)
     steps = min(
         [_whole_checkpoints(ceil_div(time, max(most * share // 8, 2))) for share in range(8, 3, -1)], key=duration
     )
@@ -118,9 +126,9 @@ def _grid(
     return Grid(sequences, steps, channels // spans, blocks_per_span, channel_blocks)
 
 
-def _turns(machine: Machine, warps: int) -> int:
+def _turns(device: Device, warps: int) -> int:
     """How many of them the busiest scheduler runs."""
-    return ceil_div(warps, SCHEDULERS * machine.multiprocessors)
+    return ceil_div(warps, SCHEDULERS * device.multiprocessors)
 
 
 def _whole_checkpoints(steps: int) -> int:
@@ -128,16 +136,17 @@ def _whole_checkpoints(steps: int) -> int:
 
 
 def _with_warps(grid: Grid, warps: int) -> Grid:
-    blocks_per_span, spans = ceil_div(grid.blocks_per_span, warps), grid.channel_blocks // grid.blocks_per_span
+    blocks_per_span = ceil_div(grid.blocks_per_span, warps)
+    spans = grid.channel_blocks // grid.blocks_per_span
     return Grid(grid.sequences, grid.chunk_steps, grid.span, blocks_per_span, spans * blocks_per_span)
 
 
-def _backward_warps(machine: Machine, grid: Grid, slots: int, shared_bytes_per_warp: int) -> int:
+def _backward_warps(device: Device, grid: Grid, chunks: int, shared_bytes_per_warp: int) -> int:
     """The widest block that costs the busiest scheduler little more: wide blocks leave fewer partial sums."""
     turns = {}
     for warps in (4, 2, 1):
-        if warps * shared_bytes_per_warp <= machine.shared_bytes and warps < 2 * grid.blocks_per_span:
-            blocks_each = ceil_div(slots * _with_warps(grid, warps).channel_blocks, machine.multiprocessors)
+        if warps * shared_bytes_per_warp <= device.shared_bytes and warps < 2 * grid.blocks_per_span:
+            blocks_each = ceil_div(chunks * _with_warps(grid, warps).channel_blocks, device.multiprocessors)
             turns[warps] = ceil_div(blocks_each * warps, SCHEDULERS)
     return max(warps for warps, count in turns.items() if count <= 1.15 * min(turns.values()))
 
@@ -151,18 +160,18 @@ def _placed(factory: KernelFactory, variant: Variant, shared_bytes: int) -> tupl
 
 
 def _launch(
-    machine: Machine, factory: KernelFactory, variant: Variant, kinds: int, grid: Grid, warps: int, *arguments: Any
+    device: Device, factory: KernelFactory, variant: Variant, kinds: int, grid: Grid, warps: int, *arguments: Any
 ) -> None:
-    variant, _ = _placed(factory, variant, machine.shared_bytes)
-    blocks = grid.sequences.slots(grid.chunk_steps) * grid.channel_blocks
+    variant, _ = _placed(factory, variant, device.shared_bytes)
+    blocks = grid.sequences.chunks(grid.chunk_steps) * grid.channel_blocks
     spilled = (
-        None if variant.resident else machine.scratch((blocks * warps, *variant.table_shape(kinds)), variant.number)
+        None if variant.resident else device.scratch((blocks * warps, *variant.table_shape(kinds)), variant.acc_dtype)
     )
-    machine.launch(factory, variant, blocks, warps, grid, spilled, *arguments)
+    device.launch(factory, variant, blocks, warps, grid, spilled, *arguments)
 
 
 def _carry(
-    machine: Machine,
+    device: Device,
     variant: Variant,
     grid: Grid,
     inputs: Inputs,
@@ -172,27 +181,28 @@ def _carry(
     adjoint: bool,
 ) -> Array:
     """Returns the state, or the adjoint, that enters each chunk, and writes what leaves each sequence to `end`."""
-    sequences, (channels, states) = grid.sequences, inputs.A.shape
+    sequences = grid.sequences
+    channels, states = inputs.A.shape
     # The first chunk's summary would only serve the initial state's gradient.
     skipped_steps = grid.chunk_steps if adjoint and end is None else 0
 
     def duration(parts: int) -> int:
         steps = grid.chunk_steps // parts
-        busy = sequences.slots(steps) - sequences.seqs * skipped_steps // steps
-        return _turns(machine, max(busy, 1) * grid.channel_blocks) * (steps + CHUNK_OVERHEAD)
+        busy = sequences.chunks(steps) - sequences.seqs * skipped_steps // steps
+        return _turns(device, max(busy, 1) * grid.channel_blocks) * (steps + CHUNK_OVERHEAD)
 
     parts = min((1, 2), key=duration)  # halves may share out more evenly
     finer = grid._replace(chunk_steps=grid.chunk_steps // parts)
     entering, summaries = (  # with channels adjacent in memory, as a warp's lanes are
-        permuted(machine, machine.scratch((sequences.slots(steps), states, channels), variant.number), 0, 2, 1)
+        permuted(device, device.scratch((sequences.chunks(steps), states, channels), variant.acc_dtype), 0, 2, 1)
         for steps in (grid.chunk_steps, finer.chunk_steps)
     )
-    elapsed = machine.scratch(summaries.shape[:2], real_type(variant.number))
+    elapsed = device.scratch(summaries.shape[:2], real_type(variant.acc_dtype))
     kernel = parallel.adjoint_summary_kernel if adjoint else parallel.state_summary_kernel
     summary_arguments = (inputs, source, inputs.C if adjoint else inputs.B, summaries, elapsed, skipped_steps)
-    _launch(machine, kernel, variant, parallel.TABLE_KINDS, finer, 1, *summary_arguments)
+    _launch(device, kernel, variant, parallel.TABLE_KINDS, finer, 1, *summary_arguments)
 
     blocks = ceil_div(grid.sequences.seqs * channels * states, parallel.CARRY_WARPS * WARP)
     arguments = (grid, parts, adjoint, inputs.A, summaries, elapsed, start, entering, end)
-    machine.launch(parallel.carry_kernel, variant, blocks, parallel.CARRY_WARPS, *arguments)
+    device.launch(parallel.carry_kernel, variant, blocks, parallel.CARRY_WARPS, *arguments)
     return entering

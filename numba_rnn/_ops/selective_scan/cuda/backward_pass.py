@@ -6,7 +6,7 @@ After a full ring every sum has visited 16 lanes, for one shuffle each; the bloc
 """
 
 from ...._core.numerics import LN_2, LOG2_E
-from ...._cuda.language import WARP, Array, Kernel, Number, SharedMemory, cuda, device_function
+from ...._cuda.language import WARP, Array, Kernel, Scalar, SharedMemory, cuda, device_function
 from ...._cuda.language.activations import sigmoid
 from ...._cuda.language.primitives import (
     conjugate,
@@ -20,6 +20,7 @@ from ...._cuda.language.primitives import (
     store_run,
     unpack,
 )
+from ...._cuda.tiles.indices import lane_id, warp_id
 from ...._cuda.tiles.strips import SWAP_SHAPE, TILE, Strip, fetch_tile, prefetch_tile, unpack_tile, write_tile
 from ..contract import CHECKPOINT_STEPS, Inputs
 from .parts import (
@@ -58,34 +59,44 @@ def table_kinds(variant: Variant) -> int:
 
 
 def backward_kernel(variant: Variant) -> Kernel:
-    states, ring, through_softplus, gated = variant.states, variant.ring, variant.softplus, variant.gated
-    (real, number), twice, sums = variant.scalars, variant.twice, summed_kinds(variant)
+    states = variant.states
+    ring = variant.ring
+    through_softplus = variant.softplus
+    gated = variant.gated
+    real, scalar = variant.scalars
+    twice = variant.twice
+    sums = summed_kinds(variant)
     constant_B, constant_C = variant.constant
     u_time_last, delta_time_last, z_time_last, d_y_time_last = variant.time_last
     quads = ring // _QUAD
     copies = WARP // ring  # adjacent lanes that are at the same state
 
     shared = SharedMemory()
-    shared_table = shared.array(variant.resident_shape(table_kinds(variant)), number)
-    shared_B, shared_C = shared.array(RING_SHAPE, number), shared.array(RING_SHAPE, number)
+    shared_table = shared.array(variant.resident_shape(table_kinds(variant)), scalar)
+    shared_B = shared.array(RING_SHAPE, scalar)
+    shared_C = shared.array(RING_SHAPE, scalar)
     shared_swap = shared.array(SWAP_SHAPE, real)
     shared_parked = shared.array((3, TILE, WARP), real)  # values that wait out the rings, to spare registers
-    shared_sums = shared.array((2, TILE, WARP), number)
+    shared_sums = shared.array((2, TILE, WARP), scalar)
 
     @device_function
     def add_up_block(partials: Array, block: int, strip: Strip, step: int, first: int, d_b: Array, d_c: Array) -> None:
         """Sums a finished ring over the block, into `partials[B or C, block, row, time, state]`."""
-        lane, chunk = cuda.threadIdx.x & (WARP - 1), strip.chunk
-        mine = shared_sums(cuda.threadIdx.x >> 5)
+        lane = lane_id()
+        chunk = strip.chunk
+        mine = shared_sums(warp_id())
         column = lane % copies * ring + state_at(ring - 1, lane // copies, ring)
         cuda.syncthreads()
         for i in range(TILE):
             mine[0, i, column], mine[1, i, column] = d_b[i], d_c[i]
         cuda.syncthreads()
 
-        total, part = cuda.local.array(_QUAD, number), cuda.local.array(_QUAD, number)
+        total = cuda.local.array(_QUAD, scalar)
+        part = cuda.local.array(_QUAD, scalar)
         for item in range(cuda.threadIdx.x, 2 * TILE * quads, cuda.blockDim.x):
-            offset, i, which = item % quads * _QUAD, item // quads % TILE, item // (quads * TILE)
+            offset = item % quads * _QUAD
+            i = item // quads % TILE
+            which = item // (quads * TILE)
             for k in range(_QUAD):
                 total[k] = 0
             for warp in range(MAX_WARPS):
@@ -95,7 +106,14 @@ def backward_kernel(variant: Variant) -> Kernel:
                         for k in range(_QUAD):
                             total[k] += part[k]
             index = (which, block, chunk.row, chunk.origin + chunk.direction * (step + i), first + offset)
-            store_run(partials, index, 4, 1, states - first - offset if step + i < chunk.steps else 0, _QUAD, total)
+            store_run(
+                partials,
+                index,
+                total,
+                axis=4,
+                count=states - first - offset if step + i < chunk.steps else 0,
+                size=_QUAD,
+            )
 
     @device_function
     def recover_states(
@@ -107,13 +125,20 @@ def backward_kernel(variant: Variant) -> Kernel:
         strip: Strip,
         step: int,
         group: int,
-        bias: Number,
+        bias: Scalar,
     ) -> None:
         """Sets `hs` to the states before `step`: a checkpoint, advanced by a tile if `step` is not on one."""
-        lane, warp, active = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x >> 5, strip.channel < strip.channel_end
-        skew, between = lane // copies, step % CHECKPOINT_STEPS > 0
-        dt, drive, saved = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(ring, number)
-        next_saved = load_run(checkpoints, (checkpoint, 0, strip.channel), 1, 1, states if active else 0, ring)
+        lane = lane_id()
+        warp = warp_id()
+        active = strip.channel < strip.channel_end
+        skew = lane // copies
+        between = step % CHECKPOINT_STEPS > 0
+        dt = cuda.local.array(TILE, real)
+        drive = cuda.local.array(TILE, real)
+        saved = cuda.local.array(ring, scalar)
+        next_saved = load_run(
+            checkpoints, (checkpoint, 0, strip.channel), axis=1, count=states if active else 0, size=ring
+        )
         if between:
             fetched_u = fetch_tile(inputs.u, strip, step - TILE, u_time_last)
             fetched_delta = fetch_tile(inputs.delta, strip, step - TILE, delta_time_last)
@@ -130,7 +155,9 @@ def backward_kernel(variant: Variant) -> Kernel:
                 hs[first + state_at(turn, -skew, ring), lane] = saved[turn]
             if states > ring:
                 count = states - first - ring if active else 0
-                next_saved = load_run(checkpoints, (checkpoint, first + ring, strip.channel), 1, 1, count, ring)
+                next_saved = load_run(
+                    checkpoints, (checkpoint, first + ring, strip.channel), axis=1, count=count, size=ring
+                )
             if between:
                 share_ring(shared_B(warp), next_B)
                 if states > ring:
@@ -151,29 +178,46 @@ def backward_kernel(variant: Variant) -> Kernel:
         step_partials: Array,
         channel_partials: Array,
     ) -> None:
-        """A block owns up to 128 channels of a chunk, and takes the adjoint from `entering[slot]` to `leaving[slot]`.
+        """A block owns up to 128 channels of a chunk, and takes its adjoint from `entering` to `leaving`.
 
         It writes the gradients of u, delta and z whole, and its share of the others for `totals_kernel` to add up.
         """
         u, delta, A, B, C, D, z, delta_bias, _ = inputs
         d_u, d_delta, d_z = gradients
-        slot, block, strip = find_work(grid)
-        lane, warp = cuda.threadIdx.x & (WARP - 1), cuda.threadIdx.x >> 5
-        channel, active, skew = strip.channel, strip.channel < strip.channel_end, lane // copies
-        group_B, group_C = group_of(B, strip, u.shape[2]), group_of(C, strip, u.shape[2])
-        skip, bias = real(load(D, (channel,), active)), real(load(delta_bias, (channel,), active))
-        d_skip, d_bias, checkpoint_base = real(0), real(0), first_checkpoint(grid, strip)
+        chunk_id, block, strip = find_work(grid)
+        lane = lane_id()
+        warp = warp_id()
+        channel = strip.channel
+        active = strip.channel < strip.channel_end
+        skew = lane // copies
+        group_B = group_of(B, strip, u.shape[2])
+        group_C = group_of(C, strip, u.shape[2])
+        skip = real(load(D, (channel,), active))
+        bias = real(load(delta_bias, (channel,), active))
+        d_skip = real(0)
+        d_bias = real(0)
+        checkpoint_base = first_checkpoint(grid, strip)
 
         table = shared_table(warp) if spilled is None else spilled[warp_in_grid()]
-        swap, parked = shared_swap(warp), shared_parked(warp)
-        rates, hs, adjoints = table[RATE], table[STATE], table[ADJOINT]
-        dt, drive, d_out = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
-        d_dt, d_drive, out = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
-        b, c = cuda.local.array(TILE, number), cuda.local.array(TILE, number)
-        d_b, d_c = cuda.local.array(TILE, number), cuda.local.array(TILE, number)
-        decay, before = cuda.local.array(TILE, number), cuda.local.array(TILE, number)
+        swap = shared_swap(warp)
+        parked = shared_parked(warp)
+        rates = table[RATE]
+        hs = table[STATE]
+        adjoints = table[ADJOINT]
+        dt = cuda.local.array(TILE, real)
+        drive = cuda.local.array(TILE, real)
+        d_out = cuda.local.array(TILE, real)
+        d_dt = cuda.local.array(TILE, real)
+        d_drive = cuda.local.array(TILE, real)
+        out = cuda.local.array(TILE, real)
+        b = cuda.local.array(TILE, scalar)
+        c = cuda.local.array(TILE, scalar)
+        d_b = cuda.local.array(TILE, scalar)
+        d_c = cuda.local.array(TILE, scalar)
+        decay = cuda.local.array(TILE, scalar)
+        before = cuda.local.array(TILE, scalar)
 
-        start_table(rates, adjoints, A, entering, slot, strip, skew, ring, real(LOG2_E))
+        start_table(rates, adjoints, A, entering, chunk_id, strip, skew, ring, real(LOG2_E))
         for kind in range(sums):
             for row in range(table.shape[1]):
                 table[D_A + kind, row, lane] = 0
@@ -216,7 +260,9 @@ def backward_kernel(variant: Variant) -> Kernel:
             for i in range(TILE):
                 parked[U, i, lane] = drive[i]
                 d_skip += d_out[i] * drive[i]
-                out[i], d_dt[i], d_drive[i] = skip * drive[i], 0, 0
+                out[i] = skip * drive[i]
+                d_dt[i] = 0
+                d_drive[i] = 0
                 drive[i] *= dt[i]
 
             for first in range(0, states, ring):
@@ -227,12 +273,16 @@ def backward_kernel(variant: Variant) -> Kernel:
                 next_rate = rates[first, lane]  # read a turn ahead, so that the exponentials start at once
                 for turn in range(ring):
                     row = first + turn
-                    rate, next_rate = next_rate, rates[first + (turn + 1) % ring, lane]
-                    h, d_h, d_rate = hs[row, lane], adjoints[row, lane], table[D_A, row, lane]
+                    rate = next_rate
+                    next_rate = rates[first + (turn + 1) % ring, lane]
+                    h = hs[row, lane]
+                    d_h = adjoints[row, lane]
+                    d_rate = table[D_A, row, lane]
                     read_state(b, shared_B(warp), B, strip, first, state_at(turn, skew, ring), constant_B)
                     read_state(c, shared_C(warp), C, strip, first, state_at(turn, skew, ring), constant_C)
                     for i in range(TILE):
-                        decay[i], before[i] = exp2(dt[i] * rate), h
+                        decay[i] = exp2(dt[i] * rate)
+                        before[i] = h
                         h = decay[i] * h + drive[i] * b[i]
                         out[i] += twice * (c[i] * h).real
                         if constant_C:
@@ -273,10 +323,10 @@ def backward_kernel(variant: Variant) -> Kernel:
                     out[i] *= parked[GATE_SLOPE, i, lane]
                 write_tile(d_z, strip, step, out, z_time_last, swap)
 
-        write_states(leaving, slot, strip, adjoints, skew, ring, states)
+        write_states(leaving, chunk_id, strip, adjoints, skew, ring, states)
         for kind in range(sums):
-            write_states(channel_partials[kind], slot, strip, table[D_A + kind], skew, ring, states)
-        store(channel_partials, (0, slot, channel, states), d_skip, active)
-        store(channel_partials, (0, slot, channel, states + 1), d_bias, active)
+            write_states(channel_partials[kind], chunk_id, strip, table[D_A + kind], skew, ring, states)
+        store(channel_partials, (0, chunk_id, channel, states), d_skip, active)
+        store(channel_partials, (0, chunk_id, channel, states + 1), d_bias, active)
 
     return Kernel(selective_scan_backward, shared, MAX_WARPS, min_blocks=2)

@@ -9,7 +9,8 @@ from ...._core.numerics import LOG2_E
 from ...._cuda.language import Array, Kernel, SharedMemory, cuda
 from ...._cuda.language.activations import sigmoid
 from ...._cuda.language.primitives import conjugate, exp2, load, store
-from ...._cuda.tiles.chunks import first_slot, quotient
+from ...._cuda.tiles.chunks import first_chunk_id
+from ...._cuda.tiles.indices import div32
 from ...._cuda.tiles.strips import SWAP_SHAPE, TILE, fetch_tile, unpack_tile
 from ..contract import Inputs
 from .parts import (
@@ -40,15 +41,20 @@ def adjoint_summary_kernel(variant: Variant) -> Kernel:
 
 
 def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
-    states, ring, through_softplus = variant.states, variant.ring, variant.softplus
-    (real, number), twice, gated = variant.scalars, variant.twice, variant.gated and adjoint
-    constant, stride = variant.constant[adjoint], -TILE if adjoint else TILE
+    states = variant.states
+    ring = variant.ring
+    through_softplus = variant.softplus
+    real, scalar = variant.scalars
+    twice = variant.twice
+    gated = variant.gated and adjoint
+    constant = variant.constant[adjoint]
+    stride = -TILE if adjoint else TILE
     _, delta_time_last, z_time_last, _ = variant.time_last
     source_time_last = variant.time_last[3 if adjoint else 0]
 
     shared = SharedMemory()
-    shared_table = shared.array(variant.resident_shape(TABLE_KINDS), number)
-    shared_ring = shared.array(RING_SHAPE, number)
+    shared_table = shared.array(variant.resident_shape(TABLE_KINDS), scalar)
+    shared_ring = shared.array(RING_SHAPE, scalar)
     shared_swap = shared.array(SWAP_SHAPE if any(variant.time_last) else (0, 0), real)  # room here limits the warps
 
     def selective_scan_summary(
@@ -62,14 +68,17 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
         skipped_steps: int,
     ) -> None:
         """A block is one warp. `source` and `matrix` are u and B, or for the adjoint the cotangent of y and C."""
-        slot, _block, strip = find_work(grid)
+        chunk_id, _block, strip = find_work(grid)
         active = strip.channel < strip.channel_end
         group = group_of(matrix, strip, inputs.u.shape[2])
         bias = real(load(inputs.delta_bias, (strip.channel,), active))
         table = shared_table(0) if spilled is None else spilled[warp_in_grid()]
-        swap, total = shared_swap(0), real(0)
+        swap = shared_swap(0)
+        total = real(0)
         rates, values = table[0], table[1]
-        dt, drive, gate = cuda.local.array(TILE, real), cuda.local.array(TILE, real), cuda.local.array(TILE, real)
+        dt = cuda.local.array(TILE, real)
+        drive = cuda.local.array(TILE, real)
+        gate = cuda.local.array(TILE, real)
 
         tiles = 0 if strip.chunk.first_step < skipped_steps else (strip.chunk.steps + TILE - 1) // TILE
         step = max(tiles - 1, 0) * TILE if adjoint else 0
@@ -77,7 +86,7 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
         next_delta = fetch_tile(inputs.delta, strip, step, delta_time_last)
         next_z = fetch_tile(inputs.z, strip, step, z_time_last)
         next_ring = fetch_ring(matrix, group, strip, step, 0, constant)
-        start_table(rates, values, inputs.A, None, slot, strip, 0, ring, real(LOG2_E))
+        start_table(rates, values, inputs.A, None, chunk_id, strip, 0, ring, real(LOG2_E))
 
         for _tile in range(tiles):
             unpack_tile(drive, next_source, source_time_last, swap)
@@ -105,14 +114,14 @@ def _summary_kernel(variant: Variant, adjoint: bool) -> Kernel:
                 advance_ring(values, rates, dt, drive, shared_ring(0), matrix, strip, first, 0, ring, constant, adjoint)
             step = following
 
-        write_states(summaries, slot, strip, values, 0, ring, states)
-        store(elapsed, (slot, strip.channel), total, active)
+        write_states(summaries, chunk_id, strip, values, 0, ring, states)
+        store(elapsed, (chunk_id, strip.channel), total, active)
 
     return Kernel(selective_scan_summary, shared, max_warps=1, min_blocks=12)
 
 
 def carry_kernel(variant: Variant) -> Kernel:
-    real, number = variant.scalars
+    real, scalar = variant.scalars
 
     def selective_scan_carry(
         grid: Grid,
@@ -131,16 +140,18 @@ def carry_kernel(variant: Variant) -> Kernel:
         """
         item = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
         channels, states = A.shape
-        sequence, state, channel = item // (channels * states), item // channels % states, item % channels
+        sequence = item // (channels * states)
+        state = item // channels % states
+        channel = item % channels
         if sequence >= grid.sequences.seqs:
             return
-        rate = number(load(A, (channel, state), True)) * real(LOG2_E)
+        rate = scalar(load(A, (channel, state), True)) * real(LOG2_E)
         rate = conjugate(rate) if adjoint else rate
-        value = number(load(start, (sequence, channel, state), True))
-        first = first_slot(grid.sequences, sequence, grid.chunk_steps)
-        count = first_slot(grid.sequences, sequence + 1, grid.chunk_steps) - first
-        first_part = first_slot(grid.sequences, sequence, quotient(grid.chunk_steps, parts))
-        end_part = first_slot(grid.sequences, sequence + 1, quotient(grid.chunk_steps, parts))
+        value = scalar(load(start, (sequence, channel, state), True))
+        first = first_chunk_id(grid.sequences, sequence, grid.chunk_steps)
+        count = first_chunk_id(grid.sequences, sequence + 1, grid.chunk_steps) - first
+        first_part = first_chunk_id(grid.sequences, sequence, div32(grid.chunk_steps, parts))
+        end_part = first_chunk_id(grid.sequences, sequence + 1, div32(grid.chunk_steps, parts))
         for i in range(count):
             chunk = count - 1 - i if adjoint else i
             store(entering, (first + chunk, channel, state), value, True)

@@ -13,7 +13,7 @@ from numpy import float32
 
 from ...._core.dtypes import real_type
 from ...._core.sequences import Sequences
-from ...._cuda.language import WARP, Array, Number, cuda, device_function
+from ...._cuda.language import WARP, Array, Scalar, cuda, device_function
 from ...._cuda.language.activations import softplus
 from ...._cuda.language.primitives import (
     Run,
@@ -27,7 +27,8 @@ from ...._cuda.language.primitives import (
     unpack,
     write_vector,
 )
-from ...._cuda.tiles.chunks import chunk_in_slot, first_slot, quotient
+from ...._cuda.tiles.chunks import chunk_by_id, first_chunk_id
+from ...._cuda.tiles.indices import div32, divmod32, lane_id, warp_id
 from ...._cuda.tiles.strips import PITCH, TILE, Strip
 from ..contract import CHECKPOINT_STEPS
 
@@ -40,7 +41,7 @@ class Variant(NamedTuple):
     """What is fixed when a kernel is compiled, beside the types of its arguments."""
 
     states: int
-    number: str  # the type of the states
+    acc_dtype: str  # the type of the states
     softplus: bool
     gated: bool
     constant: tuple[bool, bool]  # B, C
@@ -60,13 +61,13 @@ class Variant(NamedTuple):
     @property
     def scalars(self) -> tuple[Any, Any]:
         """The real type, and that of the states."""
-        return np.dtype(real_type(self.number)).type, np.dtype(self.number).type
+        return np.dtype(real_type(self.acc_dtype)).type, np.dtype(self.acc_dtype).type
 
     @property
-    def twice(self) -> Number:
+    def twice(self) -> Scalar:
         """The factor on the sum over states."""
-        real, number = self.scalars
-        return real(1 if real is number else 2)
+        real, scalar = self.scalars
+        return real(1 if real is scalar else 2)
 
     def table_shape(self, kinds: int) -> tuple[int, int, int]:
         return kinds, self.padded_states, WARP
@@ -87,29 +88,33 @@ class Grid(NamedTuple):
 
 @device_function
 def find_work(grid: Grid) -> tuple[int, int, Strip]:
-    """This block's slot and its place among the blocks of that slot, and this thread's strip."""
-    slot = quotient(cuda.blockIdx.x, grid.channel_blocks)
-    block = cuda.blockIdx.x - slot * grid.channel_blocks
-    span = quotient(block, grid.blocks_per_span)
+    """This block's chunk and its index among the blocks of that chunk, and this thread's strip."""
+    chunk_id, block = divmod32(cuda.blockIdx.x, grid.channel_blocks)
+    span = div32(block, grid.blocks_per_span)
     channel = span * grid.span + (block - span * grid.blocks_per_span) * cuda.blockDim.x + cuda.threadIdx.x
-    return slot, block, Strip(chunk_in_slot(grid.sequences, slot, grid.chunk_steps), channel, (span + 1) * grid.span)
+    return (
+        chunk_id,
+        block,
+        Strip(chunk_by_id(grid.sequences, chunk_id, grid.chunk_steps), channel, (span + 1) * grid.span),
+    )
 
 
 @device_function
 def first_checkpoint(grid: Grid, strip: Strip) -> int:
     return (
-        first_slot(grid.sequences, strip.chunk.sequence, CHECKPOINT_STEPS) + strip.chunk.first_step // CHECKPOINT_STEPS
+        first_chunk_id(grid.sequences, strip.chunk.sequence, CHECKPOINT_STEPS)
+        + strip.chunk.first_step // CHECKPOINT_STEPS
     )
 
 
 @device_function
 def group_of(matrix: Array, strip: Strip, channels: int) -> int:
-    return quotient(max(strip.channel_end - 1, 0), max(quotient(channels, max(matrix.shape[2], 1)), 1))
+    return div32(max(strip.channel_end - 1, 0), max(div32(channels, max(matrix.shape[2], 1)), 1))
 
 
 @device_function
 def warp_in_grid() -> int:
-    return cuda.blockIdx.x * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5)
+    return cuda.blockIdx.x * (cuda.blockDim.x >> 5) + warp_id()
 
 
 @device_function
@@ -120,28 +125,36 @@ def state_at(row: int, skew: int, ring: int) -> int:
 
 @device_function
 def start_table(
-    rates: Array, values: Array, A: Array, entry: Array, slot: int, strip: Strip, skew: int, ring: int, scale: Number
+    rates: Array,
+    values: Array,
+    A: Array,
+    entry: Array,
+    chunk_id: int,
+    strip: Strip,
+    skew: int,
+    ring: int,
+    scale: Scalar,
 ) -> None:
-    """Fills `rates` with `A * scale`, and `values` with `entry[slot]`."""
-    lane = cuda.threadIdx.x & (WARP - 1)
+    """Fills `rates` with `A * scale`, and `values` with `entry[chunk_id]`."""
+    lane = lane_id()
     for row in range(rates.shape[0]):
         state = state_at(row, skew, ring)
         valid = (strip.channel < strip.channel_end) & (state < A.shape[1])
         rates[row, lane] = load(A, (strip.channel, state), valid) * scale
-        values[row, lane] = load(entry, (slot, strip.channel, state), valid)
+        values[row, lane] = load(entry, (chunk_id, strip.channel, state), valid)
 
 
 @device_function
-def write_states(target: Array, slot: int, strip: Strip, values: Array, skew: int, ring: int, states: int) -> None:
-    lane = cuda.threadIdx.x & (WARP - 1)
+def write_states(target: Array, chunk_id: int, strip: Strip, values: Array, skew: int, ring: int, states: int) -> None:
+    lane = lane_id()
     for row in range(values.shape[0]):
         state = state_at(row, skew, ring)
         valid = (strip.channel < strip.channel_end) & (state < states)
-        store(target, (slot, strip.channel, state), values[row, lane], valid)
+        store(target, (chunk_id, strip.channel, state), values[row, lane], valid)
 
 
 @device_function
-def make_step_sizes(dt: Array, bias: Number, through_softplus: bool, strip: Strip, step: int) -> None:
+def make_step_sizes(dt: Array, bias: Scalar, through_softplus: bool, strip: Strip, step: int) -> None:
     """Turns a tile of delta into dt. Past the chunk's end dt is 0, which leaves the state as it is."""
     for i in range(TILE):
         dt[i] = softplus(dt[i] + bias) if through_softplus else dt[i] + bias
@@ -160,17 +173,19 @@ def clear_past_end(values: Array, strip: Strip, step: int) -> None:
 @device_function
 def fetch_ring(matrix: Array, group: int, strip: Strip, step: int, first_state: int, constant: bool) -> Run:
     """Starts reading a tile of B or C: each lane reads half the steps of one state."""
-    chunk, state = strip.chunk, first_state + (cuda.threadIdx.x & (TILE - 1))
+    chunk = strip.chunk
+    state = first_state + (cuda.threadIdx.x & (TILE - 1))
     step += (cuda.threadIdx.x & TILE) >> 1
     count = chunk.steps - step if state < matrix.shape[3] and not constant else 0
     index = (chunk.row, chunk.origin + chunk.direction * step, group, state)
-    return load_run(matrix, index, 1, chunk.direction, count, HALF_TILE)
+    return load_run(matrix, index, axis=1, direction=chunk.direction, count=count, size=HALF_TILE)
 
 
 @device_function
 def prefetch_matrix(matrix: Array, group: int, strip: Strip, step: int, first_state: int) -> None:
     """Warms the L2 cache with 32 states of a tile of B or C. A diagonal touches all of it, in either memory order."""
-    chunk, state = strip.chunk, first_state + (cuda.threadIdx.x & (WARP - 1))
+    chunk = strip.chunk
+    state = first_state + (lane_id())
     position = chunk.origin + chunk.direction * (step + (cuda.threadIdx.x & (TILE - 1)))
     prefetch(matrix, (chunk.row, position, group, state), (step >= 0) & (state < matrix.shape[3]))
 
@@ -205,13 +220,15 @@ def advance_ring(
     first: int, skew: int, ring: int, constant: bool, adjoint: bool,
 ) -> None:  # fmt: skip
     """Takes a ring of states through a tile, with no output; or, if `adjoint`, their adjoints back through it."""
-    lane = cuda.threadIdx.x & (WARP - 1)
-    weights, h = cuda.local.array(TILE, values.dtype), cuda.local.array(ABREAST, values.dtype)
+    lane = lane_id()
+    weights = cuda.local.array(TILE, values.dtype)
+    h = cuda.local.array(ABREAST, values.dtype)
     abreast = min(ring, ABREAST)
     for turn in range(0, ring, abreast):
         row = first + turn
         for k in range(abreast):
-            h[k], rate = values[row + k, lane], rates[row + k, lane]
+            h[k] = values[row + k, lane]
+            rate = rates[row + k, lane]
             read_state(weights, shared, matrix, strip, first, state_at(turn + k, skew, ring), constant)
             if adjoint:
                 for i in range(TILE - 1, -1, -1):

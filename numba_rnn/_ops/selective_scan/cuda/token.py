@@ -13,16 +13,23 @@ LANES = 2**QUAD_LEVELS  # that share a channel
 
 
 def token_kernel(variant: Variant) -> Kernel:
-    states, through_softplus, gated = variant.states, variant.softplus, variant.gated
-    (real, number), twice, (constant_B, constant_C) = variant.scalars, variant.twice, variant.constant
+    states = variant.states
+    through_softplus = variant.softplus
+    gated = variant.gated
+    real, scalar = variant.scalars
+    twice = variant.twice
+    constant_B, constant_C = variant.constant
 
     def selective_scan_token(inputs: Inputs, y: Array, final_state: Array) -> None:
         """Adjacent lanes own interleaved states of a channel. `final_state` may be the initial state's array."""
         u, delta, A, B, C, D, z, delta_bias, initial_state = inputs
-        thread, (batch, _, channels) = cuda.threadIdx.x, u.shape
-        item, offset = (cuda.blockIdx.x * cuda.blockDim.x + thread) // LANES, thread % LANES
+        thread = cuda.threadIdx.x
+        batch, _, channels = u.shape
+        item = (cuda.blockIdx.x * cuda.blockDim.x + thread) // LANES
+        offset = thread % LANES
         row = item // channels
-        channel, active = item - row * channels, row < batch
+        channel = item - row * channels
+        active = row < batch
         row_B, group_B = (0, channel) if constant_B else (row, channel * B.shape[2] // channels)
         row_C, group_C = (0, channel) if constant_C else (row, channel * C.shape[2] // channels)
 
@@ -33,7 +40,7 @@ def token_kernel(variant: Variant) -> Kernel:
         for first in range(0, states, LANES):
             state = first + offset
             valid = active & (state < states)
-            decay = exp2(dt * real(LOG2_E) * number(load(A, (channel, state), valid)))
+            decay = exp2(dt * real(LOG2_E) * scalar(load(A, (channel, state), valid)))
             h = decay * load(initial_state, (row, channel, state), valid)
             h += dt * x * load(B, (row_B, 0, group_B, state), valid)
             store(final_state, (row, channel, state), h, valid)

@@ -1,8 +1,8 @@
 """Adds up the backward kernel's partial sums in a fixed order, so that gradients repeat bit for bit."""
 
-from ...._cuda.language import Array, Index, Kernel, Number, cuda, device_function
+from ...._cuda.language import Array, Index, Kernel, Scalar, cuda, device_function
 from ...._cuda.language.primitives import load_run, store, unpack
-from ...._cuda.tiles.chunks import quotient
+from ...._cuda.tiles.indices import div32
 from ..contract import Inputs
 from .parts import Variant
 
@@ -11,21 +11,25 @@ BATCH = 16  # partial sums that a thread reads at once
 
 
 def totals_kernel(variant: Variant) -> Kernel:
-    states, (_, number), (constant_B, constant_C) = variant.states, variant.scalars, variant.constant
-    columns, pitch = states + 2, max(states, 1)
+    states = variant.states
+    _, scalar = variant.scalars
+    constant_B, constant_C = variant.constant
+    columns = states + 2
+    pitch = max(states, 1)
 
     @device_function
-    def add_up(partials: Array, first: int, count: int, rest: Index) -> Number:
-        total, values = number(0), cuda.local.array(BATCH, number)
+    def add_up(partials: Array, first: int, count: int, rest: Index) -> Scalar:
+        total = scalar(0)
+        values = cuda.local.array(BATCH, scalar)
         for done in range(0, count, BATCH):
-            unpack(values, load_run(partials, (first + done, *rest), 0, 1, count - done, BATCH))
+            unpack(values, load_run(partials, (first + done, *rest), axis=0, count=count - done, size=BATCH))
             for i in range(BATCH):
                 total += values[i]
         return total
 
     @device_function
     def add_over_blocks(gradient: Array, partials: Array, row: int, time: int, state: int) -> None:
-        blocks = quotient(partials.shape[0], gradient.shape[2])
+        blocks = div32(partials.shape[0], gradient.shape[2])
         for group in range(gradient.shape[2]):
             store(
                 gradient, (row, time, group, state), add_up(partials, group * blocks, blocks, (row, time, state)), True
@@ -34,27 +38,30 @@ def totals_kernel(variant: Variant) -> Kernel:
     def selective_scan_totals(gradients: Inputs, step_partials: Array, channel_partials: Array) -> None:
         """The first threads each own a column of a channel's sums; the rest, a state of a step's.
 
-        `channel_partials` is (A, B or C; slots; channels; states + 2). A's two last columns are D's and delta_bias's.
+        `channel_partials` is (A, B or C; chunks; channels; states + 2). A's two last columns are D's and delta_bias's.
         """
         item = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
-        (_, slots, channels, _), (_, _, batch, time, _) = channel_partials.shape, step_partials.shape
+        _, chunks, channels, _ = channel_partials.shape
+        _, _, batch, time, _ = step_partials.shape
         if item < channels * columns:
-            channel, state = item // columns, item % columns
-            total = add_up(channel_partials[0], 0, slots, (channel, state))
+            channel = item // columns
+            state = item % columns
+            total = add_up(channel_partials[0], 0, chunks, (channel, state))
             store(gradients.A, (channel, state), total, state < states)
             store(gradients.D, (channel,), total, state == states)
             store(gradients.delta_bias, (channel,), total, state == states + 1)
             if constant_B and state < states:
-                total = add_up(channel_partials[1], 0, slots, (channel, state))
+                total = add_up(channel_partials[1], 0, chunks, (channel, state))
                 store(gradients.B, (0, 0, channel, state), total, True)
             if constant_C and state < states:
-                total = add_up(channel_partials[2], 0, slots, (channel, state))
+                total = add_up(channel_partials[2], 0, chunks, (channel, state))
                 store(gradients.C, (0, 0, channel, state), total, True)
             return
 
         item -= channels * columns
         if item < batch * time * states:
-            token, state = item // pitch, item % pitch
+            token = item // pitch
+            state = item % pitch
             row = token // time
             if not constant_B:
                 add_over_blocks(gradients.B, step_partials[0], row, token - row * time, state)

@@ -14,35 +14,39 @@ from .kernels import CHUNK_STEPS, gates_kernel, means_kernel, sweep_kernel
 class Passes:
     """A call's inputs in the working type, with the gates of `g=None`, and hk as (slots, keys)."""
 
-    def __init__(self, inputs: Inputs, sequences: Sequences, options: Options, number: str, machine: Threads) -> None:
-        self.sequences, self.number, self.machine = sequences, number, machine
+    def __init__(self, inputs: Inputs, sequences: Sequences, options: Options, acc_dtype: str, device: Threads) -> None:
+        self.sequences, self.acc_dtype, self.device = sequences, acc_dtype, device
         self.steps = 1 if options.algorithm == "recurrent" else CHUNK_STEPS
-        self.q, self.k, self.v, self.s = (source(array, (), number) for array in inputs[:4])
-        self.heads, self.query_heads, self.scale = self.k.shape[2], self.q.shape[2], options.scale(self.q.shape[3])
+        self.q, self.k, self.v, self.s = (source(array, (), acc_dtype) for array in inputs[:4])
+        self.heads = self.k.shape[2]
+        self.query_heads = self.q.shape[2]
+        self.scale = options.scale(self.q.shape[3])
         self.hk, self.hv = self.states(inputs.initial_hk, inputs.initial_hv)
         if inputs.g is None:
-            self.s, self.g = self.s.copy(order="C"), np.zeros(self.s.shape, number)
+            self.s, self.g = self.s.copy(order="C"), np.zeros(self.s.shape, acc_dtype)
             self.over_slots(means_kernel, False, self.s, self.g, self.s, self.g)
         else:
-            self.g = source(inputs.g, (), number)
+            self.g = source(inputs.g, (), acc_dtype)
 
     def states(self, hk: Any, hv: Any) -> tuple[np.ndarray, np.ndarray]:
-        outer, slots = (self.sequences.seqs, self.heads), self.s.shape[3]
-        return source(hk, (*outer, self.k.shape[3], slots), self.number).mT, source(
-            hv, (*outer, slots, self.v.shape[3]), self.number
+        outer = (self.sequences.seqs, self.heads)
+        slots = self.s.shape[3]
+        return source(hk, (*outer, self.k.shape[3], slots), self.acc_dtype).mT, source(
+            hv, (*outer, slots, self.v.shape[3]), self.acc_dtype
         )
 
     def over_slots(self, kernel: Any, *arguments: Any) -> None:
-        tasks, direction = self.sequences.seqs * self.heads, -1 if self.sequences.reverse else 1
-        self.machine.run(kernel(self.number), tasks, self.s.size, self.sequences.spans(1), direction, *arguments)
+        tasks = self.sequences.seqs * self.heads
+        direction = -1 if self.sequences.reverse else 1
+        self.device.run(kernel(self.acc_dtype), tasks, self.s.size, self.sequences.spans(1), direction, *arguments)
 
     def for_each_query(self, size: int, array: Any = None) -> np.ndarray:
         """Where a result goes: `array`, if it has a head for each query head."""
         shape = (*self.q.shape[:3], size)
         return (
-            target(array, (), self.number)
+            target(array, (), self.acc_dtype)
             if array is not None and array.shape == shape
-            else np.zeros(shape, self.number)
+            else np.zeros(shape, self.acc_dtype)
         )
 
     def over_groups(self, parts: np.ndarray, axis: int) -> np.ndarray:
@@ -56,14 +60,15 @@ class Passes:
     ) -> np.ndarray:
         """Each reading is a reader and where its results go. Returns the last state of each query head."""
         seqs, _, slots, size = sweep.start.shape
-        finish, nothing = np.empty((seqs, self.query_heads, slots, size), self.number), np.empty((0,) * 4, self.number)
+        finish = np.empty((seqs, self.query_heads, slots, size), self.acc_dtype)
+        nothing = np.empty((0,) * 4, self.acc_dtype)
         reverse = self.sequences.reverse != back
         spans = self.sequences._replace(reverse=reverse).spans(1)
         settings = spans, -1 if reverse else 1, back, self.steps, finish.dtype.type(scale)
         readings = *(by_slot or (nothing, nothing)), *(by_channel or (nothing, nothing))
         work = self.q[..., :1].size * size * (1 + slots // 8)
-        self.machine.run(
-            sweep_kernel(self.number), seqs * self.query_heads, work, *settings, *sweep[:4], finish, *readings
+        self.device.run(
+            sweep_kernel(self.acc_dtype), seqs * self.query_heads, work, *settings, *sweep[:4], finish, *readings
         )
         return finish
 
@@ -76,10 +81,11 @@ def _softmax(scores: np.ndarray) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def forward(
-    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Threads
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Threads
 ) -> None:
-    call = Passes(inputs, sequences, options, number, machine)
-    scores, o = call.for_each_query(call.s.shape[3], saved[0]), call.for_each_query(call.v.shape[3], outputs[0])
+    call = Passes(inputs, sequences, options, acc_dtype, device)
+    scores = call.for_each_query(call.s.shape[3], saved[0])
+    o = call.for_each_query(call.v.shape[3], outputs[0])
     hk = call.run(Sweep(call.k, call.s, call.g, call.hk, None), call.scale, by_slot=(call.q, scores))
     hv = call.run(Sweep(call.v, call.s, call.g, call.hv, None), 1, by_channel=(_softmax(scores), o))
     group = max(call.query_heads // max(call.heads, 1), 1)
@@ -95,12 +101,19 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Inputs,
-    number: str,
-    machine: Threads,
+    acc_dtype: str,
+    device: Threads,
 ) -> None:
-    call, (scores,) = Passes(inputs, sequences, options, number, machine), saved
-    q, k, v, s, g, probabilities = call.q, call.k, call.v, call.s, call.g, _softmax(scores)
-    d_o, (d_hk, d_hv) = source(cotangents[0], (*q.shape[:3], v.shape[3]), number), call.states(*cotangents[1:])
+    call = Passes(inputs, sequences, options, acc_dtype, device)
+    (scores,) = saved
+    q = call.q
+    k = call.k
+    v = call.v
+    s = call.s
+    g = call.g
+    probabilities = _softmax(scores)
+    d_o = source(cotangents[0], (*q.shape[:3], v.shape[3]), acc_dtype)
+    d_hk, d_hv = call.states(*cotangents[1:])
     d_q, d_k, d_v = (call.for_each_query(gradient.shape[3], gradient) for gradient in gradients[:3])
     taken, d_s, more_d_s = (call.for_each_query(s.shape[3]) for _ in range(3))
 

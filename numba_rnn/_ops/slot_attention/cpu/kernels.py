@@ -23,9 +23,11 @@ def _decay(values: Any, decays: Any, tiny: Any) -> None:
 
 
 @functools.cache
-def sweep_kernel(number: str) -> Callable[..., None]:
-    real, panel = np.dtype(number).type, padded(1, number)
-    tiny, log2_e = real(np.finfo(number).tiny * 2.0**24), real(LOG2_E)
+def sweep_kernel(acc_dtype: str) -> Callable[..., None]:
+    real = np.dtype(acc_dtype).type
+    panel = padded(1, acc_dtype)
+    tiny = real(np.finfo(acc_dtype).tiny * 2.0**24)
+    log2_e = real(LOG2_E)
 
     def attention_sweep(
         first: int, end: int, spans: Any, direction: int, back: bool, steps: int, scale: Any,
@@ -37,30 +39,34 @@ def sweep_kernel(number: str) -> Callable[..., None]:
         Each step's state is read over its channels into `by_slot`, and over its slots into `by_channel`, unless that
         array is empty. `scale` goes on those, or on the way back on the weights.
         """
-        (_, heads, slots, size), group = finish.shape, finish.shape[1] // g.shape[2]
-        wide, tall = -(-size // panel) * panel, -(-slots // panel) * panel
-        state, written, out = (
-            np.zeros((slots, wide), real),
-            np.zeros((steps, wide), real),
-            np.zeros((steps, wide), real),
-        )
-        turned, dots = np.zeros((size, CHUNK_STEPS), real), np.zeros((slots + steps, CHUNK_STEPS), real)
-        decayed, decays, readers = (
-            np.zeros((steps, tall), real),
-            np.zeros((steps, tall), real),
-            np.zeros((steps, tall), real),
-        )
-        mixing, sums, so_far = np.zeros((steps, steps), real), np.zeros((1, tall), real), np.zeros(tall, real)
+        _, heads, slots, size = finish.shape
+        group = finish.shape[1] // g.shape[2]
+        wide = -(-size // panel) * panel
+        tall = -(-slots // panel) * panel
+        state = np.zeros((slots, wide), real)
+        written = np.zeros((steps, wide), real)
+        out = np.zeros((steps, wide), real)
+        turned = np.zeros((size, CHUNK_STEPS), real)
+        dots = np.zeros((slots + steps, CHUNK_STEPS), real)
+        decayed = np.zeros((steps, tall), real)
+        decays = np.zeros((steps, tall), real)
+        readers = np.zeros((steps, tall), real)
+        mixing = np.zeros((steps, steps), real)
+        sums = np.zeros((1, tall), real)
+        so_far = np.zeros(tall, real)
         for task in range(first, end):
             sequence, head = divmod(task, heads)
-            row, origin, length = spans[sequence, 0], spans[sequence, 1], spans[sequence, 2]
+            row = spans[sequence, 0]
+            origin = spans[sequence, 1]
+            length = spans[sequence, 2]
             written_head, reader_head = (head, head // group) if back else (head // group, head)
             state[:] = 0
             for m in range(slots if not back or head % group == 0 else 0):
                 copy_row(state[m], start[sequence, head // group, m])
 
             for done in range(0, length, steps):
-                count, opening = min(steps, length - done), origin + direction * done
+                count = min(steps, length - done)
+                opening = origin + direction * done
                 decays[:] = 0
                 for t in range(count):
                     time = opening + direction * t
@@ -80,7 +86,9 @@ def sweep_kernel(number: str) -> Callable[..., None]:
                     add_product(dots, state, turned, slots, count, size)
                     add_product(dots[slots:], written, turned, count, count, size)
 
-                so_far[:], mixing[:], factor = 1, 0, real(1) if back else scale
+                so_far[:] = 1
+                mixing[:] = 0
+                factor = real(1) if back else scale
                 for t in range(count):
                     _decay(so_far, decays[t], tiny)
                     for j in range(t):
@@ -117,14 +125,15 @@ def sweep_kernel(number: str) -> Callable[..., None]:
                         state[m, x] *= last
                 copy_row(finish[sequence, head, m], state[m, :size])
 
-    source, target = array(number, 4), array(number, 4, writable=True)
-    settings = array("int64", 2), types.int64, types.boolean, types.int64, getattr(types, number)
+    source = array(acc_dtype, 4)
+    target = array(acc_dtype, 4, writable=True)
+    settings = array("int64", 2), types.int64, types.boolean, types.int64, getattr(types, acc_dtype)
     arrays = source, source, source, source, target, source, target, source, target
-    return compile_kernel(attention_sweep, number, *settings, *arrays, allocates=True)
+    return compile_kernel(attention_sweep, acc_dtype, *settings, *arrays, allocates=True)
 
 
 @functools.cache
-def gates_kernel(number: str) -> Callable[..., None]:
+def gates_kernel(acc_dtype: str) -> Callable[..., None]:
     def attention_gates(first: int, end: int, spans: Any, direction: int, products: Any, changes: Any) -> None:
         """Replaces each step's `changes` by `products` plus the changes before it, summed in double precision."""
         for task in range(first, end):
@@ -135,13 +144,13 @@ def gates_kernel(number: str) -> Callable[..., None]:
                 for m in range(len(total)):
                     values[m], total[m] = total[m], total[m] + values[m]
 
-    arrays = array("float64", 3, writable=True), array(number, 4, writable=True)
-    return compile_kernel(attention_gates, number, array("int64", 2), types.int64, *arrays)
+    arrays = array("float64", 3, writable=True), array(acc_dtype, 4, writable=True)
+    return compile_kernel(attention_gates, acc_dtype, array("int64", 2), types.int64, *arrays)
 
 
 @functools.cache
-def means_kernel(number: str) -> Callable[..., None]:
-    log2_e = np.dtype(number).type(LOG2_E)
+def means_kernel(acc_dtype: str) -> Callable[..., None]:
+    log2_e = np.dtype(acc_dtype).type(LOG2_E)
 
     def attention_means(
         first: int,
@@ -158,26 +167,32 @@ def means_kernel(number: str) -> Callable[..., None]:
         total = np.zeros(weights.shape[3], weights.dtype)
         for task in range(first, end):
             sequence, head = divmod(task, weights.shape[2])
-            row, origin, length = spans[sequence, 0], spans[sequence, 1], spans[sequence, 2]
+            row = spans[sequence, 0]
+            origin = spans[sequence, 1]
+            length = spans[sequence, 2]
             total[:] = 0
             for step in range(length - 1, -1, -1) if backward else range(0, length, 1):
                 at = row, origin + direction * step, head
-                weight, gate = as_contiguous(weights[at]), as_contiguous(gates[at])
+                weight = as_contiguous(weights[at])
+                gate = as_contiguous(gates[at])
                 if backward:
-                    d_weight, d_gate = as_contiguous(d_weights[at]), as_contiguous(d_gates[at])
+                    d_weight = as_contiguous(d_weights[at])
+                    d_gate = as_contiguous(d_gates[at])
                     for m in range(len(total)):
                         d_lead = weight[m] * (d_weight[m] * exp2(gate[m] * log2_e) - d_gate[m] + total[m])
-                        d_weight[m], total[m] = d_lead if step else total[m], total[m] - d_lead
+                        d_weight[m] = d_lead if step else total[m]
+                        total[m] = total[m] - d_lead
                 elif step:
                     for m in range(len(total)):
                         lead = weight[m] - total[m]
                         total[m] = max(total[m], weight[m]) + softplus(-abs(lead))
-                        weight[m], gate[m] = sigmoid(lead), -softplus(lead)
+                        weight[m] = sigmoid(lead)
+                        gate[m] = -softplus(lead)
                 else:
                     for m in range(len(total)):
                         total[m], weight[m] = weight[m], 1
 
-    arrays = [array(number, 4, writable=True)] * 4
+    arrays = [array(acc_dtype, 4, writable=True)] * 4
     return compile_kernel(
-        attention_means, number, array("int64", 2), types.int64, types.boolean, *arrays, allocates=True
+        attention_means, acc_dtype, array("int64", 2), types.int64, types.boolean, *arrays, allocates=True
     )

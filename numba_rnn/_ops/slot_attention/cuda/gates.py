@@ -9,23 +9,16 @@ from typing import NamedTuple
 
 from numpy import float32
 
+from ...._algorithms.chunked.decays import RUN, decayed_summer, load_tile, own_run
 from ...._core.sequences import Sequences
 from ...._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
-from ...._cuda.language.primitives import clear, load_patch, store_patch, unpack
-from ...._cuda.tiles.chunks import Chunk, backwards, chunk_in_slot, quotient
-from ...._cuda.tiles.squares import (
-    PITCH,
-    SIDE,
-    SUMS,
-    WARPS,
-    Squares,
-    block_of_rows,
-    clear_sums,
-    pipeline,
-    put_square,
-    row_products,
-)
-from .decays import RUN, decayed_summer, load_slots, own_run
+from ...._cuda.language.primitives import clear
+from ...._cuda.tiles.accumulators import FRAGMENT, PITCH, TILE, WARPS, GlobalTile, store_shared, tile_at, zero
+from ...._cuda.tiles.chunks import Chunk, backwards, chunk_by_id
+from ...._cuda.tiles.indices import ceil_div, div32, divmod32
+from ...._cuda.tiles.operands import TileType, tiles_of
+from ...._cuda.tiles.pipeline import Pipeline
+from ...._cuda.tiles.steps import runs_of
 
 
 class Side(NamedTuple):
@@ -38,95 +31,119 @@ class Side(NamedTuple):
     d_states: Array
 
 
-def gates_kernel(squares: Squares) -> Kernel:
+class Work(NamedTuple):
+    chunk: Chunk  # backwards
+    chunk_id: int
+    head: int
+    top: int
+    queries: int  # that share the head
+
+
+def gates_kernel(tile_type: TileType) -> Kernel:
     shared = SharedMemory(per_warp=False)
-    line, decayed_sums = pipeline(squares, shared, squares.stages(1)), decayed_summer(from_state=False)
-    work, add_row_products = shared.array((2, SIDE, PITCH), float32, over=line.tiles), row_products(line)
-    within, decays = shared.array((SIDE, SIDE), float32), shared.array((SIDE + 1, SIDE), float32)
+    pipeline = Pipeline(tiles_of(tile_type), shared, tile_type.stages(1))
+    scratch = shared.array((2, TILE, PITCH), float32, over=pipeline.buffer)
+    within = shared.array((TILE, TILE), float32)
+    decays = shared.array((TILE + 1, TILE), float32)
+    add_row_products = pipeline.row_products()
+    decayed_sums = decayed_summer(from_state=False)
+    steps = runs_of(RUN)
 
     @device_function
-    def add_within(side: Side, chunk: Chunk, head: int, query: int, top: int) -> None:
-        pairs, values = cuda.local.array(SUMS, float32), cuda.local.array(RUN, float32)
-        clear_sums(pairs)
-        add_row_products(pairs, side.readers, chunk, query, side.channels, chunk, head)
+    def add_within(side: Side, work: Work, query: int) -> None:
+        """Adds the gradient of s by the paths that end in this chunk, at one query head."""
+        pairs = cuda.local.array(FRAGMENT, float32)
+        zero(pairs)
+        readers = GlobalTile(side.readers, work.chunk, query, 0)
+        add_row_products(pairs, readers, GlobalTile(side.channels, work.chunk, work.head, 0))
         cuda.syncthreads()
-        put_square(work()[0], pairs)
-        load_slots(work()[1], side.read_weights, chunk, query, top, False)
+        store_shared(scratch()[0], pairs)
+        load_tile(scratch()[1], GlobalTile(side.read_weights, work.chunk, query, work.top))
         cuda.syncthreads()
-        for turn in range(2):
-            slot, first = own_run(turn)
-            decayed_sums(values, work()[0], work()[1], decays(), None, slot, first)
+        sums = cuda.local.array(RUN, float32)
+        for late in range(2):
+            slot, first = own_run(late)
+            decayed_sums(sums, scratch()[0], scratch()[1], decays(), None, slot, first)
             for i in range(RUN):
-                within()[first + i, slot] += values[i]
+                within()[first + i, slot] += sums[i]
+
+    @device_function
+    def add_beyond(leaving: Array, passing: Array, side: Side, work: Work) -> None:
+        """Adds the paths that leave the chunk: from each of its steps, and on the diagonal, from before it."""
+        d_state = tile_at(side.d_states, work.chunk_id, work.top, work.head, 0)
+        add_row_products(leaving, GlobalTile(side.channels, work.chunk, work.head, 0), d_state)
+        add_row_products(passing, tile_at(side.states, work.chunk_id, work.top, work.head, 0), d_state)
+
+    @device_function
+    def sum_paths(s: Array, taken: Array, d_s: Array, d_g: Array, work: Work) -> None:
+        """A thread owns a slot. It goes through the chunk from its end, and back again."""
+        leaving, passing = scratch()[0], scratch()[1]
+        column = cuda.threadIdx.x
+        slot = work.top + column
+        weights = cuda.local.array(RUN, float32)
+        reads = cuda.local.array(RUN, float32)
+        run = cuda.local.array(RUN, float32)
+        decay = float32(1)
+        inner = float32(0)
+        for first in range(0, TILE, RUN):
+            steps.load(weights, s, work.chunk, first, work.head, slot)
+            clear(reads, RUN)
+            for query in range(work.head * work.queries, (work.head + 1) * work.queries):
+                steps.load(run, taken, work.chunk, first, query, slot)
+                for i in range(RUN):
+                    reads[i] += run[i]
+            for i in unrolled(RUN):
+                beyond = leaving[first + i, column] * decay
+                near = within()[first + i, column]
+                run[i] = beyond + near
+                inner += reads[i] - weights[i] * near
+                leaving[first + i, column] = weights[i] * beyond
+                within()[first + i, column] = inner
+                decay *= decays()[first + i + 1, column]
+            steps.store(d_s, work.chunk, first, work.head, slot, run)
+
+        outer = passing[column, column] * decay
+        for first in range(TILE - RUN, -1, -RUN):
+            for i in unrolled(RUN - 1, -1, -1):
+                run[i] = within()[first + i, column] + outer
+                outer += leaving[first + i, column]
+            steps.store(d_g, work.chunk, first, work.head, slot, run)
 
     def attention_gates(
         keys: Side, values: Side, s: Array, g: Array, taken: Array, d_s: Array, d_g: Array, sequences: Sequences
     ) -> None:
-        """A block owns a square of slots of one chunk of one head. Steps count from the chunk's end."""
-        (_, _, heads, slots), down = s.shape, (s.shape[3] + SIDE - 1) // SIDE
-        both = quotient(cuda.blockIdx.x, down)
-        number, top = quotient(both, heads), (cuda.blockIdx.x - both * down) * SIDE
-        head, chunk = both - number * heads, backwards(chunk_in_slot(sequences, number, SIDE))
+        """A block owns a tile of slots of one chunk of one head. Steps count from the chunk's end."""
+        _, _, heads, slots = s.shape
+        block, down = divmod32(cuda.blockIdx.x, ceil_div(slots, TILE))
+        chunk_id, head = divmod32(block, heads)
+        chunk = backwards(chunk_by_id(sequences, chunk_id, TILE))
         if chunk.steps == 0:
             return
-        group, rows = quotient(taken.shape[2], heads), block_of_rows(number, top, slots)
-        load_slots(decays()[1:], g, chunk, head, top, True)  # going back, a step meets the decay of the one before
-        for turn in range(2):
-            slot, first = own_run(turn)
+        work = Work(chunk, chunk_id, head, down * TILE, div32(taken.shape[2], heads))
+
+        # Going back, a step meets the decay of the one before.
+        load_tile(decays()[1:], GlobalTile(g, chunk, head, work.top), exponentiate=True)
+        if cuda.threadIdx.x < TILE:
+            decays()[0, cuda.threadIdx.x] = 1
+        for late in range(2):
+            slot, first = own_run(late)
             for i in range(RUN):
                 within()[first + i, slot] = 0
-        if cuda.threadIdx.x < SIDE:
-            decays()[0, cuda.threadIdx.x] = 1
-        for query in range(head * group, (head + 1) * group):
-            add_within(keys, chunk, head, query, top)
-            add_within(values, chunk, head, query, top)
+        for query in range(head * work.queries, (head + 1) * work.queries):
+            add_within(keys, work, query)
+            add_within(values, work, query)
 
-        leaving, passing = cuda.local.array(SUMS, float32), cuda.local.array(SUMS, float32)
-        clear_sums(leaving)
-        clear_sums(passing)
-        add_row_products(leaving, values.channels, chunk, head, values.d_states, rows, head)
-        add_row_products(passing, values.states, rows, head, values.d_states, rows, head)  # for its diagonal
-        add_row_products(leaving, keys.channels, chunk, head, keys.d_states, rows, head)
-        add_row_products(passing, keys.states, rows, head, keys.d_states, rows, head)
+        leaving = cuda.local.array(FRAGMENT, float32)
+        passing = cuda.local.array(FRAGMENT, float32)
+        zero(leaving)
+        zero(passing)
+        add_beyond(leaving, passing, values, work)
+        add_beyond(leaving, passing, keys, work)
         cuda.syncthreads()
-        put_square(work()[0], leaving)
-        put_square(work()[1], passing)
+        store_shared(scratch()[0], leaving)
+        store_shared(scratch()[1], passing)
         cuda.syncthreads()
-        if cuda.threadIdx.x >= SIDE:
-            return
-
-        slot, wanted, decay, inner = cuda.threadIdx.x, slots - top - cuda.threadIdx.x, float32(1), float32(0)
-        weights, reads, run = (
-            cuda.local.array(RUN, float32),
-            cuda.local.array(RUN, float32),
-            cuda.local.array(RUN, float32),
-        )
-        for first in range(0, SIDE, RUN):
-            time, left = chunk.origin + chunk.direction * first, chunk.steps - first
-            index = chunk.row, time, head, top + slot
-            unpack(weights, load_patch(s, index, chunk.direction, left, wanted, RUN, 1, 1))
-            clear(reads, RUN)
-            for query in range(head * group, (head + 1) * group):
-                unpack(
-                    run,
-                    load_patch(taken, (chunk.row, time, query, top + slot), chunk.direction, left, wanted, RUN, 1, 1),
-                )
-                for i in range(RUN):
-                    reads[i] += run[i]
-            for i in unrolled(RUN):
-                beyond, near = work()[0, first + i, slot] * decay, within()[first + i, slot]
-                run[i] = beyond + near
-                inner += reads[i] - weights[i] * near
-                work()[0, first + i, slot], within()[first + i, slot] = weights[i] * beyond, inner
-                decay *= decays()[first + i + 1, slot]
-            store_patch(d_s, index, chunk.direction, left, wanted, RUN, 1, 1, run)
-
-        outer = work()[1, slot, slot] * decay
-        for first in range(SIDE - RUN, -1, -RUN):
-            for i in unrolled(RUN - 1, -1, -1):
-                run[i] = within()[first + i, slot] + outer
-                outer += work()[0, first + i, slot]
-            index = chunk.row, chunk.origin + chunk.direction * first, head, top + slot
-            store_patch(d_g, index, chunk.direction, chunk.steps - first, wanted, RUN, 1, 1, run)
+        if cuda.threadIdx.x < TILE:
+            sum_paths(s, taken, d_s, d_g, work)
 
     return Kernel(attention_gates, shared, WARPS, min_blocks=3)

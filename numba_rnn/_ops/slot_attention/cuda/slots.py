@@ -2,7 +2,8 @@
 
 from ...._core.sequences import Sequences
 from ...._cuda.language import WARP, Array, cuda, device_function
-from ...._cuda.tiles.chunks import Chunk, quotient, whole_sequence
+from ...._cuda.tiles.chunks import Chunk, whole_sequence
+from ...._cuda.tiles.indices import ceil_div, divmod32
 
 STEPS = 8  # that a thread loads at once
 
@@ -12,9 +13,8 @@ def blocks_of_slots(s: Array, sequences: Sequences) -> int:
 
 
 @device_function
-def own_slot(s: Array, sequences: Sequences) -> tuple[Chunk, int, int, int]:
-    """This thread's sequence, head and slot, and a count that is positive if there is such a slot."""
-    across = (s.shape[3] + WARP - 1) // WARP
-    both = quotient(cuda.blockIdx.x, across)
-    sequence, slot = quotient(both, s.shape[2]), (cuda.blockIdx.x - both * across) * WARP + cuda.threadIdx.x
-    return whole_sequence(sequences, sequence), both - sequence * s.shape[2], slot, s.shape[3] - slot
+def own_slot(s: Array, sequences: Sequences) -> tuple[Chunk, int, int]:
+    """This thread's sequence, head and slot. The slot may lie beyond the last."""
+    block, part = divmod32(cuda.blockIdx.x, ceil_div(s.shape[3], WARP))
+    sequence, head = divmod32(block, s.shape[2])
+    return whole_sequence(sequences, sequence), head, part * WARP + cuda.threadIdx.x

@@ -15,9 +15,9 @@ TASK_VALUES = 2**10  # in the rows of one task, which must stay in the nearest c
 
 
 def forward(
-    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, number: str, machine: Threads
+    inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Threads
 ) -> None:
-    _run(inputs.x, None, outputs[0], options.axis, number, machine, backward=False)
+    _run(inputs.x, None, outputs[0], options.axis, acc_dtype, device, backward=False)
 
 
 def backward(
@@ -27,17 +27,18 @@ def backward(
     saved: Any,
     cotangents: Any,
     gradients: Inputs,
-    number: str,
-    machine: Threads,
+    acc_dtype: str,
+    device: Threads,
 ) -> None:
-    _run(inputs.x, cotangents[0], gradients.x, options.axis, number, machine, backward=True)
+    _run(inputs.x, cotangents[0], gradients.x, options.axis, acc_dtype, device, backward=True)
 
 
-def _run(x: Any, d_y: Any, out: Any, axis: int, number: str, machine: Threads, backward: bool) -> None:
-    result, length = target(out, (), number), x.shape[axis]
-    arrays = [result, source(x, (), number), source(d_y, x.shape, number)]
+def _run(x: Any, d_y: Any, out: Any, axis: int, acc_dtype: str, device: Threads, backward: bool) -> None:
+    result = target(out, (), acc_dtype)
+    length = x.shape[axis]
+    arrays = [result, source(x, (), acc_dtype), source(d_y, x.shape, acc_dtype)]
     contiguous = length >= SHORTEST_ROW and all(a.strides[axis] == a.itemsize for a in arrays[: 2 + backward])
     width = max(TASK_VALUES // length, 1) if contiguous else WIDTH
     views = as_columns(arrays, axis % x.ndim, False, RANK, host_view)
-    run_on_columns(machine, kernel(number, backward, contiguous), 1, width, (), *views)
+    run_on_columns(device, kernel(acc_dtype, backward, contiguous), 1, width, (), *views)
     deliver(out, result)

@@ -37,8 +37,10 @@ def _sums(y: Array, d: Array) -> tuple[float, float]:
     for start in range(0, len(y), PIECE):
         weighted_piece = total_piece = y.dtype.type(0)
         for t in range(np.uintp(start), np.uintp(min(start + PIECE, len(y)))):
-            weighted_piece, total_piece = weighted_piece + y[t] * d[t], total_piece + y[t]
-        weighted, total = weighted + weighted_piece, total + total_piece
+            weighted_piece = weighted_piece + y[t] * d[t]
+            total_piece = total_piece + y[t]
+        weighted = weighted + weighted_piece
+        total = total + total_piece
     return weighted, total
 
 
@@ -49,47 +51,64 @@ def kernel(name: str, backward: bool, contiguous: bool) -> Callable[..., None]:
 
     def softmax_along(first: int, end: int, width: int, out: Array, x: Array, d_y: Array) -> None:
         """Each pass goes over all of a task's rows, so that one row's reduction overlaps the next's."""
-        statistic, length = stack_array(1, WIDTH, real)[0], x.shape[-1]
+        statistic = stack_array(1, WIDTH, real)[0]
+        length = x.shape[-1]
         for task in range(first, end):
             block = find_block(task, x.shape, width)
-            sources, targets = lines(x, 0, block), lines(out, 0, block)
+            sources = lines(x, 0, block)
+            targets = lines(out, 0, block)
             for row in range(len(sources)):
-                values, peak = as_contiguous(sources[row]), real(-np.inf)
+                values = as_contiguous(sources[row])
+                peak = real(-np.inf)
                 for t in range(length):
                     peak = maximum(peak, values[t])
                 statistic[row] = peak
             for row in range(len(sources)):
-                values, results, peak = as_contiguous(sources[row]), as_contiguous(targets[row]), statistic[row]
+                values = as_contiguous(sources[row])
+                results = as_contiguous(targets[row])
+                peak = statistic[row]
                 for t in range(length):
                     results[t] = _weight(values[t], peak)
             for row in range(len(sources)):
                 results = as_contiguous(targets[row])
                 statistic[row] = 1 / _sums(results, results)[1]
             for row in range(len(sources)):
-                results, scale = as_contiguous(targets[row]), statistic[row]
+                results = as_contiguous(targets[row])
+                scale = statistic[row]
                 for t in range(length):
                     results[t] *= scale
 
     def gradient_along(first: int, end: int, width: int, out: Array, x: Array, d_y: Array) -> None:
         for task in range(first, end):
             block = find_block(task, x.shape, width)
-            sources, cotangents, targets = lines(x, 0, block), lines(d_y, 0, block), lines(out, 0, block)
+            sources = lines(x, 0, block)
+            cotangents = lines(d_y, 0, block)
+            targets = lines(out, 0, block)
             for row in range(len(sources)):
-                y, d, results = as_contiguous(sources[row]), as_contiguous(cotangents[row]), as_contiguous(targets[row])
+                y = as_contiguous(sources[row])
+                d = as_contiguous(cotangents[row])
+                results = as_contiguous(targets[row])
                 weighted, total = _sums(y, d)
                 mean = real(_mean(weighted, total))
                 for t in range(len(y)):
                     results[t] = y[t] * (d[t] - mean)
 
     def softmax_across(first: int, end: int, width: int, out: Array, x: Array, d_y: Array) -> None:
-        values, d, peak = stack_array(1, WIDTH, real)[0], stack_array(1, WIDTH, real)[0], stack_array(1, WIDTH, real)[0]
-        weighted, total = stack_array(1, WIDTH, np.float64)[0], stack_array(1, WIDTH, np.float64)[0]
+        values = stack_array(1, WIDTH, real)[0]
+        d = stack_array(1, WIDTH, real)[0]
+        peak = stack_array(1, WIDTH, real)[0]
+        weighted = stack_array(1, WIDTH, np.float64)[0]
+        total = stack_array(1, WIDTH, np.float64)[0]
         for task in range(first, end):
             block = find_block(task, x.shape, width)
-            sources, cotangents, targets = lines(x, 0, block), lines(d_y, 0, block), lines(out, 0, block)
+            sources = lines(x, 0, block)
+            cotangents = lines(d_y, 0, block)
+            targets = lines(out, 0, block)
             count, length = sources.shape
             for w in range(count):
-                peak[w], weighted[w], total[w] = -np.inf, 0, 0
+                peak[w] = -np.inf
+                weighted[w] = 0
+                total[w] = 0
             for t in range(0 if backward else length):
                 copy_row(values, sources[:, t])
                 for w in range(count):
@@ -99,7 +118,8 @@ def kernel(name: str, backward: bool, contiguous: bool) -> Callable[..., None]:
                 if backward:
                     copy_row(d, cotangents[:, t])
                     for w in range(count):
-                        weighted[w], total[w] = weighted[w] + values[w] * d[w], total[w] + values[w]
+                        weighted[w] = weighted[w] + values[w] * d[w]
+                        total[w] = total[w] + values[w]
                 else:
                     for w in range(count):
                         values[w] = _weight(values[w], peak[w])

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import int32
 
-from ...._cuda.language import WARP, Array, Index, Kernel, Number, SharedMemory, cuda, device_function
-from ...._cuda.language.primitives import exp, load, load_vectors, reciprocal, shuffle, store, store_vectors, unpack
-from ...._cuda.tiles.chunks import quotient
-from ...._cuda.tiles.columns import Seat, Seating, column_finder, find_seat
+from ...._cuda.language import WARP, Array, Index, Kernel, Scalar, SharedMemory, cuda, device_function
+from ...._cuda.language.primitives import exp, load, load_run, reciprocal, shuffle, store, store_run, unpack
+from ...._cuda.tiles.columns import ThreadLayout, ThreadPosition, column_finder, thread_position
+from ...._cuda.tiles.indices import div32, lane_id, warp_id
 
 MAX_WARPS = 16
 
-Statistics = tuple[Number, Number]
+Statistics = tuple[Scalar, Scalar]
 
 
 class Variant(NamedTuple):
     """What is fixed when a kernel is compiled, beside the types of its arguments."""
 
     backward: bool
-    number: str
+    acc_dtype: str
     rank: int  # of the columns
     contiguous: bool  # whether the axis is
     width: int  # of one access, along the axis
@@ -43,11 +43,13 @@ class Cell(NamedTuple):
 
 
 def _forward_cell(real: Any, size: int) -> Cell:
-    masked, lowest = real(-math.inf), np.finfo(real).min  # a finite peak, so that masked values give 0 and not NaN
+    masked = real(-math.inf)
+    lowest = np.finfo(real).min  # a finite peak, so that masked values give 0 and not NaN
 
     @device_function
     def measure(x: Array, d_y: Array, count: int) -> Statistics:
-        peak, total = lowest, real(0)
+        peak = lowest
+        total = real(0)
         for i in range(size):
             x[i] = x[i] if i < count else masked
             peak = max(peak, x[i])
@@ -73,7 +75,8 @@ def _forward_cell(real: Any, size: int) -> Cell:
 def _backward_cell(real: Any, size: int) -> Cell:
     @device_function
     def measure(y: Array, d_y: Array, count: int) -> Statistics:
-        weighted, total = real(0), real(0)
+        weighted = real(0)
+        total = real(0)
         for i in range(size):
             weighted += y[i] * d_y[i]
             total += y[i]
@@ -93,82 +96,100 @@ def _backward_cell(real: Any, size: int) -> Cell:
 
 
 def softmax_kernel(variant: Variant) -> Kernel:
-    real, contiguous, width, size = np.dtype(variant.number).type, variant.contiguous, variant.width, variant.size
+    real = np.dtype(variant.acc_dtype).type
+    contiguous = variant.contiguous
+    width = variant.width
+    size = variant.size
     empty, measure, join, finish = (_backward_cell if variant.backward else _forward_cell)(real, size)
-    find_column, axis, accesses = column_finder(variant.rank), variant.rank + 1, size // width
+    find_column = column_finder(variant.rank)
+    axis = variant.rank + 1
+    accesses = size // width
 
     shared = SharedMemory()
     shared_statistics = shared.array((2, WARP), real)
 
     @device_function
-    def join_segments(own: Statistics, seat: Seat) -> Statistics:
+    def join_segments(mine: Statistics, own: ThreadPosition) -> Statistics:
         """The statistics of all the threads of a column, for each of them. Once a kernel."""
-        lane, distance = cuda.threadIdx.x & (WARP - 1), int32(seat.lane_stride)
-        while distance < seat.lanes * seat.lane_stride:
-            own = join(own, (shuffle(own[0], lane ^ distance), shuffle(own[1], lane ^ distance)))
+        lane = lane_id()
+        distance = int32(own.lane_stride)
+        while distance < own.lanes * own.lane_stride:
+            mine = join(mine, (shuffle(mine[0], lane ^ distance), shuffle(mine[1], lane ^ distance)))
             distance = int32(2 * distance)
-        if seat.segments > seat.lanes:
-            mine = shared_statistics(cuda.threadIdx.x >> 5)
-            mine[0, lane], mine[1, lane] = own
+        if own.segments > own.lanes:
+            table = shared_statistics(warp_id())
+            table[0, lane], table[1, lane] = mine
             cuda.syncthreads()
-            own = empty
+            mine = empty
             for warp in range(cuda.blockDim.x >> 5):
-                own = join(own, (shared_statistics(warp)[0, lane], shared_statistics(warp)[1, lane]))
-        return own
+                mine = join(mine, (shared_statistics(warp)[0, lane], shared_statistics(warp)[1, lane]))
+        return mine
 
     @device_function
-    def locate(seat: Seat, column: Index, start: int, end: int) -> tuple[Index, int]:
+    def locate(own: ThreadPosition, column: Index, start: int, end: int) -> tuple[Index, int]:
         """Where this thread's accesses to the tile at `start` begin, and how many there are. Segments take turns."""
-        position, spacing = start + seat.segment * width, seat.segments * width
-        left = min(max(end - position, 0), accesses * spacing) if seat.active else 0
-        return (*column, position), quotient(left + spacing - 1, spacing)
+        position = start + own.segment * width
+        spacing = own.segments * width
+        left = min(max(end - position, 0), accesses * spacing) if own.active else 0
+        return (*column, position), div32(left + spacing - 1, spacing)
 
     @device_function
-    def read_tile(values: Array, d: Array, x: Array, d_y: Array, seat: Seat, index: Index, count: int) -> Statistics:
-        fetched_x = load_vectors(x, index, axis, seat.segments * width, count, accesses, width)
-        fetched_d = load_vectors(d_y, index, axis, seat.segments * width, count, accesses, width)
+    def read_tile(
+        values: Array, d: Array, x: Array, d_y: Array, own: ThreadPosition, index: Index, count: int
+    ) -> Statistics:
+        fetched_x = load_run(
+            x, index, axis=axis, direction=own.segments * width, count=count, size=accesses, width=width
+        )
+        fetched_d = load_run(
+            d_y, index, axis=axis, direction=own.segments * width, count=count, size=accesses, width=width
+        )
         unpack(values, fetched_x)
         unpack(d, fetched_d)
         return measure(values, d, count * width)
 
     def softmax(
-        seating: Seating, chunk_steps: int, x: Array, d_y: Array, known: Array, out: Array, found: Array
+        layout: ThreadLayout, chunk_steps: int, x: Array, d_y: Array, known: Array, out: Array, found: Array
     ) -> None:
         """A block owns some columns of one chunk of the axis. Backward, `x` is the output and `out` the gradient.
 
         Columns that fit one tile stay in registers from reading to writing. Longer ones take two launches: the first
         has no `out`, and writes each chunk's statistics to `found`; the second gets them as `known`.
         """
-        chunk = 0 if known is None and found is None else quotient(cuda.blockIdx.x, seating.blocks)
-        seat = find_seat(seating, cuda.blockIdx.x - chunk * seating.blocks, seating.lane_bits, contiguous)
-        column, spacing, tile = (0, *find_column(seat.column, x.shape)), seat.segments * width, seat.segments * size
+        chunk = 0 if known is None and found is None else div32(cuda.blockIdx.x, layout.blocks)
+        own = thread_position(layout, cuda.blockIdx.x - chunk * layout.blocks, layout.lane_bits, contiguous)
+        column = (0, *find_column(own.column, x.shape))
+        spacing = own.segments * width
+        tile = own.segments * size
         first = chunk * chunk_steps
         end = min(first + chunk_steps, x.shape[axis])
-        values, d, whole = cuda.local.array(size, real), cuda.local.array(size, real), empty
+        values = cuda.local.array(size, real)
+        d = cuda.local.array(size, real)
+        whole = empty
 
         if found is not None:
             for step in range(0, end - first, tile):
-                index, count = locate(seat, column, first + step, end)
-                whole = join(whole, read_tile(values, d, x, d_y, seat, index, count))
-            whole, writes = join_segments(whole, seat), seat.active & (seat.segment == 0)
-            store(found, (0, chunk, seat.column), whole[0], writes)
-            store(found, (1, chunk, seat.column), whole[1], writes)
+                index, count = locate(own, column, first + step, end)
+                whole = join(whole, read_tile(values, d, x, d_y, own, index, count))
+            whole = join_segments(whole, own)
+            writes = own.active & (own.segment == 0)
+            store(found, (0, chunk, own.column), whole[0], writes)
+            store(found, (1, chunk, own.column), whole[1], writes)
         elif known is not None:
-            for other in range(seat.segment, known.shape[1], seat.segments):
+            for other in range(own.segment, known.shape[1], own.segments):
                 theirs = (
-                    load(known, (0, other, seat.column), seat.active),
-                    load(known, (1, other, seat.column), seat.active),
+                    load(known, (0, other, own.column), own.active),
+                    load(known, (1, other, own.column), own.active),
                 )
                 whole = join(whole, theirs)
-            whole = join_segments(whole, seat)
+            whole = join_segments(whole, own)
             for step in range(0, end - first, tile):
-                index, count = locate(seat, column, first + step, end)
-                finish(values, d, read_tile(values, d, x, d_y, seat, index, count), whole)
-                store_vectors(out, index, axis, spacing, count, accesses, width, values)
+                index, count = locate(own, column, first + step, end)
+                finish(values, d, read_tile(values, d, x, d_y, own, index, count), whole)
+                store_run(out, index, values, axis=axis, direction=spacing, count=count, size=accesses, width=width)
         else:
-            index, count = locate(seat, column, 0, end)
-            own = read_tile(values, d, x, d_y, seat, index, count)
-            finish(values, d, own, join_segments(own, seat))
-            store_vectors(out, index, axis, spacing, count, accesses, width, values)
+            index, count = locate(own, column, 0, end)
+            mine = read_tile(values, d, x, d_y, own, index, count)
+            finish(values, d, mine, join_segments(mine, own))
+            store_run(out, index, values, axis=axis, direction=spacing, count=count, size=accesses, width=width)
 
     return Kernel(softmax, shared, MAX_WARPS, variant.min_blocks)

@@ -1,0 +1,151 @@
+"""Tiles of 64 by 64 values, as a block of four warps holds them in registers.
+
+A warp owns 16 rows of an *accumulator*, as `mma` lays them out, and each lane a *fragment* of them: 16 values of each
+of two rows, in a local float32 array of shape `FRAGMENT`. Tiles in global memory are described by `GlobalTile`.
+"""
+
+from typing import Any, NamedTuple
+
+from numpy import int32
+
+from ..language import WARP, Array, Index, Scalar, device_function, unrolled
+from ..language.matrix import QUAD, QUADS
+from ..language.primitives import clear, load, load_patch, store_patch, unpack, write_vector
+from .chunks import Chunk
+from .indices import ceil_div, lane_id, warp_id
+from .lanes import QUAD_LEVELS, max_over_lanes, sum_over_lanes
+
+TILE = 64
+WARPS = 4
+THREADS = WARPS * WARP
+WARP_ROWS = TILE // WARPS
+FRAGMENT = (TILE // QUADS, 4)
+PITCH = TILE + 8  # of a tile's rows in shared memory, in values, so that neighbours start in other banks
+
+
+class GlobalTile(NamedTuple):
+    """Part of an array of shape (batch, positions, heads, columns). Beyond the array, it reads as 0."""
+
+    array: Array
+    rows: Chunk
+    head: int
+    column: int  # the first
+
+
+@device_function
+def tile_at(array: Array, index: int, row: int, head: int, column: int) -> GlobalTile:
+    """The tile whose corner is `array[index, row, head, column]`. An array with no first axis has only empty tiles."""
+    rows: Any = int32(min(array.shape[1] - row, TILE) if array.shape[0] else 0)
+    return GlobalTile(array, Chunk(0, 0, rows, index, row, 1), head, column)
+
+
+@device_function
+def index_in(tile: GlobalTile, row: int, column: int) -> Index:
+    return tile.rows.row, tile.rows.origin + tile.rows.direction * row, tile.head, tile.column + column
+
+
+@device_function
+def columns_from(tile: GlobalTile, column: int) -> int:
+    """How many the array has, from this one of the tile on."""
+    return tile.array.shape[3] - tile.column - column
+
+
+@device_function
+def fragment_row(j: int) -> int:
+    """The row of the tile that `fragment[i, j]` is in."""
+    return warp_id() * WARP_ROWS + lane_id() // QUAD + j // 2 * QUADS
+
+
+@device_function
+def fragment_column(i: int, j: int) -> int:
+    return i * QUADS + lane_id() % QUAD * 2 + j % 2
+
+
+@device_function
+def zero(accumulator: Array) -> None:
+    clear(accumulator, 32)
+
+
+@device_function
+def load_accumulator(accumulator: Array, tile: GlobalTile) -> None:
+    row = fragment_row(0)
+    rows = ceil_div(tile.rows.steps - row, QUADS)
+    down = QUADS * tile.rows.direction
+    for i in unrolled(FRAGMENT[0]):
+        column = fragment_column(i, 0)
+        index = index_in(tile, row, column)
+        unpack(accumulator[i], load_patch(tile.array, index, down, rows, columns_from(tile, column), height=2, width=2))
+
+
+@device_function
+def store_accumulator(tile: GlobalTile, accumulator: Array) -> None:
+    """Each lane writes its own fragment. That needs no shared memory, but suits only what is written seldom."""
+    row = fragment_row(0)
+    rows = ceil_div(tile.rows.steps - row, QUADS)
+    down = QUADS * tile.rows.direction
+    for i in unrolled(FRAGMENT[0]):
+        column = fragment_column(i, 0)
+        index = index_in(tile, row, column)
+        store_patch(tile.array, index, accumulator[i], down, rows, columns_from(tile, column), height=2, width=2)
+
+
+@device_function
+def store_shared(target: Array, accumulator: Array) -> None:
+    """Writes this warp's rows to a float32 tile in shared memory."""
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(0, 4, 2):
+            write_vector(target, (fragment_row(j), fragment_column(i, 0)), 2, accumulator[i, j:])
+
+
+@device_function
+def load_row_factors(vector: Array, first: int, valid: bool) -> tuple[Scalar, Scalar]:
+    """The entries of `vector[first:]` for this lane's two rows; 0 beyond its end, or unless `valid`."""
+    upper = first + fragment_row(0)
+    lower = upper + QUADS
+    size = vector.shape[0] if valid else 0
+    return load(vector, (upper,), upper < size), load(vector, (lower,), lower < size)
+
+
+@device_function
+def scale_rows(accumulator: Array, factors: tuple[Scalar, Scalar]) -> None:
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            accumulator[i, j] *= factors[0] if j < 2 else factors[1]
+
+
+@device_function
+def scale_columns(accumulator: Array, factors: Array) -> None:
+    """`factors` has an entry for each of the tile's columns, in shared or global memory."""
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            accumulator[i, j] *= factors[fragment_column(i, j)]
+
+
+@device_function
+def causal_mask(accumulator: Array, fill: Scalar) -> None:
+    """Sets what lies above the diagonal to `fill`."""
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            if fragment_column(i, j) > fragment_row(j):
+                accumulator[i, j] = fill
+
+
+@device_function
+def row_sums(accumulator: Array) -> tuple[Scalar, Scalar]:
+    """Of this lane's two rows. All lanes of the warp must make the call."""
+    upper = accumulator[0, 0] + accumulator[0, 1]
+    lower = accumulator[0, 2] + accumulator[0, 3]
+    for i in unrolled(1, FRAGMENT[0]):
+        upper += accumulator[i, 0] + accumulator[i, 1]
+        lower += accumulator[i, 2] + accumulator[i, 3]
+    return sum_over_lanes(upper, QUAD_LEVELS), sum_over_lanes(lower, QUAD_LEVELS)
+
+
+@device_function
+def row_maxima(accumulator: Array) -> tuple[Scalar, Scalar]:
+    """As `row_sums`."""
+    upper, lower = accumulator[0, 0], accumulator[0, 2]
+    for i in unrolled(FRAGMENT[0]):
+        upper = max(upper, accumulator[i, 0], accumulator[i, 1])
+        lower = max(lower, accumulator[i, 2], accumulator[i, 3])
+    return max_over_lanes(upper, QUAD_LEVELS), max_over_lanes(lower, QUAD_LEVELS)

@@ -1,0 +1,194 @@
+"""Tiles in shared memory, as the operands of products: on tensor cores, where their type allows."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numpy import float32, uint32
+
+from ..language import Array, Constant, cuda, device_function, unrolled
+from ..language.matrix import KINDS, QUAD, QUADS, ldmatrix, mma, multiply_add, pack, per_word, read_rows
+from ..language.primitives import cp_async, load_patch, read_vector, store_patch, unpack, write_vector
+from .accumulators import (
+    PITCH,
+    THREADS,
+    TILE,
+    WARP_ROWS,
+    GlobalTile,
+    columns_from,
+    fragment_column,
+    fragment_row,
+    index_in,
+    store_shared,
+    zero,
+)
+from .indices import ceil_div, lane_id, warp_id
+
+VECTOR = 8  # arrays count as aligned if they divide into pieces of this many values
+
+
+class TileType(NamedTuple):
+    operand: str  # see `matrix.operand_type`; not float64
+    aligned: bool  # whether every array is, and has the operands' type
+
+    def stages(self, float_pairs: int) -> int:
+        """How many pairs of tiles fit the room of this many pairs in float32."""
+        return float_pairs * per_word(self.operand)
+
+
+class Tiles(NamedTuple):
+    """The device functions for one type of tile, and the shape and type of its array in shared memory."""
+
+    shape: tuple[int, int]
+    dtype: type
+    load: Callable[..., None]
+    mma: Callable[..., None]
+    store: Callable[..., None]
+
+
+@functools.cache
+def tiles_of(tile_type: TileType) -> Tiles:
+    per = per_word(tile_type.operand)
+    product = _in_halves if per == 2 else _in_tf32 if tile_type.operand == "tf32" else _in_singles
+    return Tiles(
+        shape=(TILE, PITCH // per),
+        dtype=uint32 if per == 2 else float32,
+        load=_loader(tile_type),
+        mma=product(KINDS.get(tile_type.operand, 0)),
+        store=storer(VECTOR if tile_type.aligned else 1),
+    )
+
+
+def _loader(tile_type: TileType) -> Callable[..., None]:
+    aligned = tile_type.aligned
+    kind = KINDS.get(tile_type.operand, 0)
+    per = per_word(tile_type.operand)
+    width = 4 * per
+    lanes = TILE // width  # that copy one row
+    rows_apart = THREADS // lanes
+    height = TILE // rows_apart
+
+    @device_function
+    def load(target: Array, source: GlobalTile) -> None:
+        """Starts a copy to shared memory. It ends with `cp_async_commit`, `cp_async_wait` and a barrier."""
+        row = cuda.threadIdx.x // lanes
+        column = cuda.threadIdx.x % lanes * width
+        index = index_in(source, row, column)
+        down = rows_apart * source.rows.direction
+        rows = ceil_div(source.rows.steps - row, rows_apart)
+        columns = columns_from(source, column)
+        if aligned:
+            cp_async(source.array, index, down, rows, columns, height, width, target[row:], column // per, rows_apart)
+        else:
+            values = cuda.local.array((height, width), float32)
+            words = cuda.local.array(4, uint32)
+            unpack(values, load_patch(source.array, index, down, rows, columns, height=height, width=width))
+            for i in unrolled(height):
+                if per == 2:
+                    pack(kind, words, values[i], width)
+                    write_vector(target, (row + i * rows_apart, column // per), 4, words)
+                else:
+                    write_vector(target, (row + i * rows_apart, column), 4, values[i])
+
+    return load
+
+
+def storer(vector: Constant) -> Callable[..., None]:
+    """For arrays that divide into aligned pieces of `vector` values."""
+
+    @device_function
+    def store(target: GlobalTile, accumulator: Array, staging: Array) -> None:
+        """Writes whole rows at a time, by way of this warp's rows of `staging`, a float32 tile in shared memory."""
+        values = cuda.local.array((4, VECTOR), float32)
+        row = warp_id() * WARP_ROWS + lane_id() // 8
+        column = lane_id() % 8 * VECTOR
+        store_shared(staging, accumulator)
+        cuda.syncwarp()
+        for i in range(4):
+            read_vector(values[i], staging, (row + 4 * i, column), VECTOR)
+        cuda.syncwarp()
+        index = index_in(target, row, column)
+        down = 4 * target.rows.direction
+        rows = (target.rows.steps - row + 3) >> 2
+        columns = columns_from(target, column)
+        store_patch(target.array, index, values, down, rows, columns, height=4, width=VECTOR, vector=vector)
+
+    return store
+
+
+# Each of the three gives `accumulator += left @ right`, where either operand may be transposed first.
+
+
+def _in_halves(kind: Constant) -> Callable[..., None]:
+    @device_function
+    def product(
+        accumulator: Array, left: Array, right: Array, transpose_left: bool = False, transpose_right: bool = False
+    ) -> None:
+        left_fragment = cuda.local.array(4, uint32)
+        right_fragments = cuda.local.array((4, 4), uint32)
+        top = warp_id() * WARP_ROWS
+        lane = lane_id()
+        # `ldmatrix` reads the quarters of 16 by 16 values; each lane points at one row of one of them.
+        down_first = lane % 16, lane // 16 * 4
+        across_first = lane // 16 * 8 + lane % 8, lane // 8 % 2 * 4
+        for depth in unrolled(0, TILE, 16):
+            if transpose_left:
+                ldmatrix(left_fragment, left, (depth + across_first[0], top // 2 + across_first[1]), transposed=1)
+            else:
+                ldmatrix(left_fragment, left, (top + down_first[0], depth // 2 + down_first[1]))
+            for i in range(4):
+                if transpose_right:
+                    ldmatrix(right_fragments[i], right, (16 * i + across_first[0], depth // 2 + across_first[1]))
+                else:
+                    ldmatrix(right_fragments[i], right, (depth + down_first[0], 8 * i + down_first[1]), transposed=1)
+            mma(kind, accumulator, left_fragment, right_fragments, columns=8)
+
+    return product
+
+
+def _in_tf32(kind: Constant) -> Callable[..., None]:
+    @device_function
+    def product(
+        accumulator: Array, left: Array, right: Array, transpose_left: bool = False, transpose_right: bool = False
+    ) -> None:
+        values = cuda.local.array(20, float32)  # the left fragment, then eight right ones
+        words = cuda.local.array(20, uint32)
+        for first in range(0, TILE, 8):
+            for i in range(4):
+                row = fragment_row(i % 2 * 2)
+                depth = first + fragment_column(0, i // 2)
+                values[i] = left[depth, row] if transpose_left else left[row, depth]
+            for i in unrolled(16):
+                column = i // 2 * QUADS + lane_id() // QUAD
+                depth = first + fragment_column(0, i)
+                values[4 + i] = right[column, depth] if transpose_right else right[depth, column]
+            pack(kind, words, values, 20)
+            mma(kind, accumulator, words, words[4:], columns=8)
+
+    return product
+
+
+def _in_singles(_: Constant) -> Callable[..., None]:
+    @device_function
+    def product(
+        accumulator: Array, left: Array, right: Array, transpose_left: bool = False, transpose_right: bool = False
+    ) -> None:
+        rows = cuda.local.array((2, 4), float32)
+        columns = cuda.local.array((2, 8, 4), float32)
+        sums = cuda.local.array((2, 16), float32)
+        zero(sums)
+        for depth in range(0, TILE, 4):
+            if transpose_left:
+                read_rows(rows, left, fragment_row(0), QUADS, depth, rows=2, count=4, transposed=1)
+            else:
+                read_rows(rows, left, fragment_row(0), QUADS, depth, rows=2, count=4, transposed=0)
+            for j in range(2):
+                if transpose_right:
+                    read_rows(columns[j], right, fragment_column(0, j), QUADS, depth, rows=8, count=4, transposed=0)
+                else:
+                    read_rows(columns[j], right, fragment_column(0, j), QUADS, depth, rows=8, count=4, transposed=1)
+            multiply_add(sums, rows, columns, rows=2, columns=16, depth=4)
+        for i in unrolled(32):
+            accumulator[i % 8, i // 8] += sums[i // 16, i % 16]
+
+    return product
