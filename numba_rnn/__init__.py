@@ -1,8 +1,10 @@
 """The recurrences of modern sequence models, as GPU kernels written in Python.
 
-Every op takes NumPy, CuPy or torch arrays. The names here and in `nn`, `compat` and `distributed` are stable;
-modules that start with an underscore are not.
+Every op takes NumPy, CuPy or torch arrays. The names here and in `nn`, `compat`, `distributed` and `kernel` are
+stable; modules that start with an underscore are not.
 """
+
+import sys as _sys
 
 from ._ops.egru import egru
 from ._ops.rnn import rnn
@@ -11,6 +13,9 @@ from ._ops.selective_scan import selective_scan
 from ._ops.slot_attention import gated_slot_attention
 from ._ops.softmax import softmax
 from ._runtime.vjp import vjp
+
+if _sys.modules.get("torch"):  # so that a saved program finds the ops
+    from ._runtime.torch import registered as _registered  # noqa: F401
 
 __version__ = "0.1.0"
 __all__ = [

@@ -86,11 +86,11 @@ def backward(
             d_hk[sequence] *= decay[:, None, :]
             d_hv[sequence] *= decay[:, :, None]
         if g is None:
-            direct, d_gates = d_s[row, positions] * weights, d_g[row, positions][1:]
-            d_totals = -direct
-            d_totals[1:] -= d_gates
-            d_totals[:-1] += d_gates
-            d_s[row, positions] = direct + logcumsumexp.backward(d_totals, s[row, positions], 0)["x"]
+            direct = d_s[row, positions] * weights
+            d_gates = np.where(_begun(s[row, positions]), d_g[row, positions], 0)
+            d_totals = -direct - d_gates
+            d_totals[:-1] += d_gates[1:]
+            d_s[row, positions] = direct + logcumsumexp.backward(d_totals, _finite(s[row, positions]), 0)["x"]
 
     gradients: dict[str, Any] = dict(q=d_q, k=d_k, v=d_v, s=d_s) | ({} if g is None else dict(g=d_g))
     if initial_state is not None:
@@ -113,8 +113,19 @@ def _along(row: int, positions: range, k: Array, v: Array, s: Array, g: Array | 
     k, v, s = (array[row, positions].astype(np.float64) for array in (k, v, s))
     if g is not None:
         return k, v, s, g[row, positions].astype(np.float64)
-    totals = logcumsumexp.forward(s, 0)
-    return k, v, np.exp(s - totals), np.concatenate([totals[:1], totals[:-1]]) - totals
+    totals = logcumsumexp.forward(_finite(s), 0)
+    gates = np.where(_begun(s), np.roll(totals, 1, 0) - totals, 0)
+    return k, v, np.exp(s - totals), gates
+
+
+def _finite(s: Array) -> Array:
+    return np.maximum(s.astype(np.float64), -1e300)
+
+
+def _begun(s: Array) -> Array:
+    """Whether an earlier step has written to the slot: one whose s is -inf writes nothing."""
+    writes = s != -np.inf
+    return writes.cumsum(0) > writes
 
 
 def _by_head(array: Array, k: Array) -> Array:

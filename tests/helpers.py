@@ -31,6 +31,14 @@ def for_entries(*entries):
     return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
 
 
+every_op = for_entries(*TABLE.values())
+SIZES = dict(selective_scan=(5, 4), rnn=(3, 4), gated_slot_attention=(3, 5, 4), egru=(3, 5))
+
+
+def small_case(entry, device="cpu", time=20, seed=0):
+    return to_torch(entry.arguments(2, time, *SIZES.get(entry.name, (17,)), seed=seed), device)
+
+
 def outputs_and_gradients_of(entry, arguments, backend, cotangents, **options):
     """On the host, by name, for the given cotangents."""
     result, pullback = nr.vjp(entry.function, **to_backend(arguments, backend), backend=backend, **options)

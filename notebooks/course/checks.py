@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from numba_rnn._bench.accuracy import deviation
-from numba_rnn._cuda.emulator.device import KernelError
+from numba_rnn.kernel import KernelError
 
 
-def check(actual: Any, expected: Any, operand: str = "float64") -> None:
-    """Asserts the library's own tolerance rule. `operand` is the type that a product's operands were rounded to."""
-    found = deviation("the result", np.asarray(actual), np.asarray(expected), "float32", operand)
-    assert found.passes, f"{found.tensor} is off by {found.error:.1e} of its size, where {found.limit:.1e} is allowed"
+def check(actual: Any, expected: Any, operand: str = "float32") -> None:
+    """Asserts agreement in the 2-norm. `operand` is the type that a product's operands were rounded to."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape, f"the result has shape {actual.shape}, where {expected.shape} is expected"
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    limit = np.finfo(operand).eps + 256 * np.finfo(np.float32).eps
+    assert error <= limit, f"the result is off by {error:.1e} of its size, where {limit:.1e} is allowed"
 
 
 def exercise(test: Callable[[Any], None]) -> Callable[[Any], Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib import pyplot
 
-from numba_rnn._cuda.emulator.tracing import SECTOR_BYTES, Trace
+SECTOR_BYTES = 32  # the least that global memory moves
 
 pyplot.rcParams.update({"figure.dpi": 72, "figure.constrained_layout.use": True, "font.size": 11})
 pyplot.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 12})
@@ -34,7 +34,7 @@ def heatmaps(panels: dict[str, Any], xlabel: str, ylabel: str, colours: Any = "B
     pyplot.show()
 
 
-def memory_maps(traces: dict[str, Trace], array: str, requests: int = 4) -> None:
+def memory_maps(traces: dict[str, Any], array: str, requests: int = 4) -> None:
     """Which thread touches which byte of an array in the first few requests, each in a colour of its own."""
     for axes, (title, trace) in zip(_panels(len(traces)), traces.items(), strict=True):
         for number, request in enumerate(trace.requests(array)[:requests]):

@@ -14,17 +14,17 @@ began = time.perf_counter()
 import numba_rnn
 imported = time.perf_counter() - began
 
-from numba_rnn._bench.measure import Trial, precision_of, tensors_for, torch
+from numba_rnn._bench.measure import Case, precision_of, tensors_for, torch
 from numba_rnn._bench.table import TABLE
 entry = TABLE[sys.argv[1]]
 workload = entry.workloads[int(sys.argv[2])]
-trial = Trial(entry.function, tensors_for(entry, workload))
+case = Case(entry.function, tensors_for(entry, workload))
 leaf = torch.ones(1, requires_grad=True)
 torch.autograd.grad(leaf, leaf, leaf)  # torch imports sympy here, whatever the op
 began = time.perf_counter()
 with precision_of(workload):
-    trial.with_backward()
-if trial.on_gpu:
+    case.with_backward()
+if case.on_gpu:
     torch.cuda.synchronize()
 print(json.dumps([imported, time.perf_counter() - began]))
 """

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from .. import __version__
-from .._core.optional import MissingDependencyError, require
+from .._core.optional import require
+from .._cuda.driver import why_no_gpu as why_no_gpu
 
 _PACKAGES = ("numpy", "numba", "numba-cuda", "cupy", "cupy-cuda12x", "cupy-cuda13x", "ml_dtypes", "greenlet", "torch")
 
@@ -29,23 +30,7 @@ def processor() -> str:
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
-    return platform.processor() or platform.device()
-
-
-def why_no_gpu() -> str | None:
-    """What stands in the way of the cuda back end; None if nothing does."""
-    try:
-        cupy = require("cupy", "It")
-        require("numba_cuda", "It")
-    except MissingDependencyError as error:
-        return str(error)
-    try:
-        from .._cuda.driver import launcher
-
-        launcher.device(cupy.cuda.runtime.getDevice())
-    except (RuntimeError, ValueError, ImportError) as error:
-        return f"No usable GPU: {error}"
-    return None
+    return platform.processor() or platform.machine()
 
 
 def gpus() -> list[str]:

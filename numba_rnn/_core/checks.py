@@ -7,6 +7,9 @@ import numpy as np
 
 from .dtypes import REAL, working_type
 
+# Added to a size that grows with time. A tracer pins any size that may be 0 or 1, and with it the length.
+SPARE = 2
+
 
 class Spec(NamedTuple):
     """What is known of an array without reading it."""
@@ -58,19 +61,34 @@ def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
 def as_flag(name: str, value: Any) -> bool:
     if isinstance(value, bool):
         return value
-    if isinstance(value, int | np.bool_) and value in (0, 1):
+    if isinstance(value, (int, np.bool_)) and value in (0, 1):
         return bool(value)
     raise TypeError(f"{name} is {value!r}; expected True or False")
 
 
 def as_axis(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         raise TypeError(f"axis is {value!r}; expected an integer")
     return int(value)
 
 
+def as_integers(name: str, values: Sequence[Any]) -> list[int]:
+    """The entries of a list of offsets or lengths. An array or a tensor with one integer counts as that integer."""
+    return [_as_integer(f"{name}[{i}]", value) for i, value in enumerate(values)]
+
+
+def _as_integer(name: str, value: Any) -> int:
+    if not isinstance(value, int) and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is {value!r}; expected an integer")
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} is {value}; expected an integer of 64 bits")
+    return value
+
+
 def as_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+    if isinstance(value, bool) or not isinstance(value, (int, float, np.integer, np.floating)):
         raise TypeError(f"{name} is {value!r}; expected a number")
     if value != value:
         raise ValueError(f"{name} is NaN; expected a number")
@@ -82,7 +100,7 @@ def as_parts(name: str, value: Any, *parts: str) -> tuple[Any, ...]:
     if value is None:
         return (None,) * len(parts)
     expected = f"expected ({', '.join(parts)})"
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         raise TypeError(f"{name} is of type {type(value).__name__}; {expected}")
     if len(value) != len(parts):
         raise ValueError(f"{name} has length {len(value)}; {expected}")

@@ -1,5 +1,6 @@
 """How an op declares itself, once, for every array library and back end."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -14,8 +15,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Op:
     """An op's contract.
 
-    `package` holds the modules `cuda` (which the emulator runs too), `cpu` and `reference`, imported on first use.
-    Each works on NumPy or CuPy arrays, and fills arrays that were allocated for it:
+    `package` names the package that holds the modules `cuda` (which the emulator runs too), `cpu` and `reference`.
+    They are imported on first use. Each works on NumPy or CuPy arrays, and fills arrays that were allocated for it:
 
         forward(inputs, sequences, options, outputs, saved, acc_dtype, device)
         backward(inputs, sequences, options, saved, cotangents, gradients, acc_dtype, device)
@@ -23,10 +24,12 @@ class Op:
     `acc_dtype` is the working type. `saved` holds None where no gradient is wanted, and a cotangent of None is zeros.
     With `lengths`, outputs and gradients arrive zeroed, so padding needs no writing. What `cuda` launches must follow
     from the arrays' shapes, types, strides and alignment alone, since later calls replay it.
+
+    For a user's op, `package` is one object that serves every device, and nothing is replayed.
     """
 
     name: str
-    package: str
+    package: Any
     inputs: Any  # a named tuple's class: the differentiable arrays
     optional: tuple[str, ...]  # those that may be None
     options: Any  # a named tuple's class, of bools, ints, floats and strings
@@ -37,6 +40,7 @@ class Op:
     gradients: Callable[[Any, Any], Any] = lambda inputs, options: inputs  # their specs, from backward's inputs
     timed_outputs: int = 1  # how many of `outputs` come before the state's parts
     kept_outputs: int = 0  # how many of them backward is given too, after `saved`
+    flops: Callable[[Any], int] = lambda shapes: 2 * math.prod(shapes[0])  # forward, from the inputs' shapes
     constants: tuple[str, ...] = ()  # the inputs that have no gradient
     # Two ways for an op to let go of its first input. Backward is given the first output in its place;
     reads_output: bool = False
@@ -45,6 +49,8 @@ class Op:
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
+        for listener in ON_DECLARED:
+            listener(self)
 
 
 class Call(NamedTuple):
@@ -69,6 +75,7 @@ class Call(NamedTuple):
 
 
 OPS: dict[str, Op] = {}
+ON_DECLARED: list[Callable[[Op], None]] = []
 PUBLIC: list[Callable[..., Any]] = []
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.checks import as_flag, check_choice
+from .._core.checks import as_flag, as_integers, check_choice
 from .._core.op import Call
 from . import execute
 from .libraries import ArrayLibrary, CuPyLibrary, NumPyLibrary, is_from, refuse_stranger, whereabouts
@@ -42,6 +42,10 @@ def _library_of(request: Call) -> ArrayLibrary:
     names, first = request.inputs._fields, request.inputs[0]
     if not (isinstance(first, np.ndarray) or is_from("cupy", "ndarray", first)):
         raise TypeError(f"{names[0]} is {whereabouts(first)}; expected a NumPy array, a CuPy array or a torch tensor")
+    if is_from("numpy.ma", "MaskedArray", first):
+        raise TypeError(
+            f"{names[0]} is a masked array, whose mask would be lost; expected a plain one, as from .filled()"
+        )
     home = whereabouts(first)
     for name, array in zip(names, request.inputs, strict=True):
         if not (array is None and name in request.op.optional) and whereabouts(array) != home:
@@ -51,8 +55,8 @@ def _library_of(request: Call) -> ArrayLibrary:
 
 def _boundaries(name: str, value: Any, request: Call) -> Any:
     if isinstance(value, list | tuple):
-        return np.array(value) if value else np.zeros(0, np.int64)
-    if isinstance(value, np.ndarray):
+        return np.array(as_integers(name, value), np.int64)
+    if whereabouts(value) == "a NumPy array":
         return value.copy()  # a pullback may use it long after
     if value is not None and whereabouts(value) != whereabouts(request.inputs[0]):
         refuse_stranger(name, value, request.inputs._fields[0], request.inputs[0])

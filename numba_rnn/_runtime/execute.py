@@ -1,95 +1,63 @@
-"""Runs an op forward or backward at a place: checks, allocates, and hands plain arrays to the back end."""
+"""Runs an op forward or backward: allocates its results, and hands plain arrays to the back end."""
 
 import functools
 import importlib
 import operator
-import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
-from .._core.checks import Spec, memory_order
-from .._core.dtypes import name_of, working_type
-from .._core.op import Call, Op
-from .._core.sequences import Sequences, check_values, describe
+from .._core.checks import Spec
+from .._core.op import Call
+from .._core.sequences import Sequences
 from .._cuda.language import VECTOR_BYTES
+from . import boundaries
 from .libraries import ArrayLibrary, GpuLibrary
+from .plan import Plan, plan_of, signatures
 
-# Is shown a GPU pass's results, and the `Replay` of its launches.
-Witness = Callable[[Sequence[Any], Any], None]
-
-
-class Plan(NamedTuple):
-    """All that follows from the arguments' shapes, types and strides."""
-
-    seqs: int
-    time: int
-    acc_dtype: str
-    outputs: tuple[Spec, ...]
-    saved: tuple[Spec, ...]
-    gradients: tuple[Spec | None, ...]
-    replays: dict[Hashable, Any]  # of the GPU's launches, once they have been made
-
-
-def make_plan(op: Op, signatures: tuple[Any, ...], options: Any) -> Plan:
-    """Checks a call, given `Place.signature` of each input, of `cu_seqlens` and of `lengths`."""
-    *specs, cu_seqlens, lengths = [
-        None if given is None else Spec(tuple(given[0]), name_of(given[1]), memory_order(given[0], given[2]))
-        for given in signatures
-    ]
-    inputs = op.inputs(*specs)
-    sequences = describe(*op.extent(inputs, options), cu_seqlens, lengths)
-    outputs, saved = op.layout(inputs, sequences, options)
-    acc_dtype = working_type(spec.dtype for spec in (*specs, *outputs) if spec is not None)
-    return Plan(sequences.seqs, sequences.time, acc_dtype, outputs, saved, op.gradients(inputs, options), {})
-
-
-_recent_plan = functools.lru_cache(maxsize=1024)(make_plan)
-
-
-def _signatures(library: ArrayLibrary, *arrays: Any) -> tuple[Any, ...]:
-    signature = library.signature
-    return tuple([None if array is None else signature(array) for array in arrays])
-
-
-def signatures(call: Call, library: ArrayLibrary) -> tuple[Any, ...]:
-    return _signatures(library, *call.inputs, call.cu_seqlens, call.lengths)
-
-
-def plan_of(call: Call, library: ArrayLibrary) -> Plan:
-    return _recent_plan(call.op, signatures(call, library), call.options)
+# Is given a GPU pass's results, and the `Replay` that made them.
+OnReplay = Callable[[Sequence[Any], Any], None]
+Into = Mapping[str, Any]  # arrays of the right shapes that take the results of these names, which are not allocated
 
 
 def forward(
-    call: Call, library: ArrayLibrary, save: bool, state: Any = None, witness: Witness | None = None
+    call: Call, library: ArrayLibrary, save: bool, into: Into | None = None, on_replay: OnReplay | None = None
 ) -> tuple[list[Any], list[Any]]:
-    """The outputs, and what backward needs if `save`. With `state`, the last output goes there and is not allocated."""
+    """The outputs, and what backward needs if `save`."""
     plan = plan_of(call, library)
-    padded = call.lengths is not None
     _check_backend(call.backend, library)
-    boundaries = all_boundaries(call.cu_seqlens, call.lengths, library, plan.time, check=True)
-    outputs = [library.empty(spec, padded) for spec in (plan.outputs if state is None else plan.outputs[:-1])]
-    if state is not None:
-        outputs.append(state)
-    saved = [library.empty(spec, padded) if save else None for spec in plan.saved]
-    replay = _run("forward", call, library, plan, boundaries, (outputs, saved), (save, state is None))
-    if witness and replay:
-        witness([*outputs, *saved], replay)
+    edges = boundaries.on_device(call.cu_seqlens, call.lengths, library, plan.time, check=True)
+    outputs = _results(call, library, call.op.outputs, plan.outputs, into)
+    saved = [library.empty(spec, call.lengths is not None) if save else None for spec in plan.saved]
+    detail = save, into and signatures(library, *outputs)
+    _run("forward", call, library, plan, edges, (outputs, saved), detail, on_replay)
     return outputs, saved
 
 
 def backward(
-    call: Call, library: ArrayLibrary, saved: Sequence[Any], cotangents: Sequence[Any], witness: Witness | None = None
-) -> list[Any]:
-    """The gradient of each input; None for one that was None."""
+    call: Call,
+    library: ArrayLibrary,
+    saved: Sequence[Any],
+    cotangents: Sequence[Any],
+    into: Into | None = None,
+    on_replay: OnReplay | None = None,
+) -> Any:
+    """The gradient of each input, by name; None for one that was None."""
     plan = plan_of(call, library)
+    edges = boundaries.on_device(call.cu_seqlens, call.lengths, library, plan.time, check=False)
+    gradients = call.op.inputs._make(_results(call, library, call.op.inputs._fields, plan.gradients, into))
+    detail = signatures(library, *saved, *cotangents), into and signatures(library, *gradients)
+    _run("backward", call, library, plan, edges, (saved, cotangents, gradients), detail, on_replay)
+    return gradients
+
+
+def _results(
+    call: Call, library: ArrayLibrary, names: Sequence[str], specs: Sequence[Spec | None], into: Into | None
+) -> list[Any]:
     padded = call.lengths is not None
-    boundaries = all_boundaries(call.cu_seqlens, call.lengths, library, plan.time, check=False)
-    gradients = call.op.inputs._make([spec and library.empty(spec, padded) for spec in plan.gradients])
-    detail = _signatures(library, *saved, *cotangents)
-    replay = _run("backward", call, library, plan, boundaries, (saved, cotangents, gradients), detail)
-    if witness and replay:
-        witness(gradients, replay)
-    return list(gradients)
+    if not into:
+        return [spec and library.empty(spec, padded) for spec in specs]
+    named = zip(names, specs, strict=True)
+    return [into[name] if name in into else spec and library.empty(spec, padded) for name, spec in named]
 
 
 def _run(
@@ -97,38 +65,38 @@ def _run(
     call: Call,
     library: ArrayLibrary,
     plan: Plan,
-    boundaries: Sequence[Any],
-    groups: Sequence[Any],
+    edges: Sequence[Any],
+    rest: Sequence[Any],
     detail: Hashable,
-) -> Any:
-    """Calls a back end on the inputs and `groups` of arrays. `detail` is what the plan leaves open of their layout.
-
-    Returns the `Replay` of its launches, if there is one.
-    """
-    groups = (call.inputs, boundaries, *groups)
+    on_replay: OnReplay | None,
+) -> None:
+    """Calls a back end on the inputs and the `rest`. `detail` is what the plan leaves open of their layout."""
+    groups = (call.inputs, edges, *rest)
     if not isinstance(library, GpuLibrary):
         name, device = _host_back_end(call.backend, library)
-        _call_module(name, direction, call, plan, _plain(library, groups), device)
-        return None
+        _call_back_end(name, direction, call, plan, _plain(library, groups), device)
+        return
 
     address = library.address
     addresses = [0 if array is None else address(array) for group in groups for array in group]
     misaligned = functools.reduce(operator.or_, addresses) % VECTOR_BYTES and tuple(a % VECTOR_BYTES for a in addresses)
-    key = direction, library.device, library.tf32(), call.reverse, detail, misaligned, _signatures(library, *boundaries)
+    key = direction, library.device, library.tf32(), call.reverse, detail, misaligned
     replay = plan.replays.get(key)
     if replay is not None:
         scratch = [library.empty(spec, zeroed) for spec, zeroed in replay.scratch]
         replay.run([*addresses, *map(address, scratch)], library.stream())
-        return replay
+        if on_replay:  # only now, so that a shape that never returns costs nothing
+            on_replay(rest[-1] if direction == "backward" else [*rest[0], *rest[1]], replay)
+        return
 
     def allocate(spec: Spec, zeroed: bool) -> Any:
         return library.plain(library.empty(spec, zeroed))
 
     gpu = _module("numba_rnn._cuda.driver", "launcher").Gpu(library.device, library.stream(), allocate, library.tf32())
     views = _plain(library, groups)
-    _call_module("cuda", direction, call, plan, views, gpu)
-    replay = plan.replays[key] = gpu.replay([view for group in views for view in group])
-    return replay
+    _call_back_end("cuda", direction, call, plan, views, gpu)
+    if isinstance(call.op.package, str):
+        plan.replays[key] = gpu.replay([view for group in views for view in group])
 
 
 def _plain(library: ArrayLibrary, groups: Sequence[Any]) -> list[Any]:
@@ -136,10 +104,12 @@ def _plain(library: ArrayLibrary, groups: Sequence[Any]) -> list[Any]:
     return [getattr(group, "_make", list)([None if a is None else library.plain(a) for a in group]) for group in groups]
 
 
-def _call_module(name: str, direction: str, call: Call, plan: Plan, views: Sequence[Any], device: Any) -> None:
+def _call_back_end(name: str, direction: str, call: Call, plan: Plan, views: Sequence[Any], device: Any) -> None:
     inputs, (cu_seqlens, lengths), *rest = views
     sequences = Sequences(plan.seqs, plan.time, cu_seqlens, lengths, call.reverse)
-    getattr(_module(call.op.package, name), direction)(inputs, sequences, call.options, *rest, plan.acc_dtype, device)
+    package = call.op.package
+    back_end = _module(package, name) if isinstance(package, str) else package
+    getattr(back_end, direction)(inputs, sequences, call.options, *rest, plan.acc_dtype, device)
 
 
 def _check_backend(backend: str | None, library: ArrayLibrary) -> None:
@@ -165,34 +135,3 @@ def _host_back_end(backend: str | None, library: ArrayLibrary) -> tuple[str, Any
 @functools.cache
 def _module(package: str, name: str) -> Any:
     return importlib.import_module(f"{package}.{name}")
-
-
-def all_boundaries(cu_seqlens: Any, lengths: Any, library: ArrayLibrary, time: int, check: bool) -> tuple[Any, Any]:
-    return (
-        None if cu_seqlens is None else _boundaries("cu_seqlens", cu_seqlens, library, time, check),
-        None if lengths is None else _boundaries("lengths", lengths, library, time, check),
-    )
-
-
-# Device arrays whose values have passed, by id: a reference whose callback removes the entry, and what was checked.
-_passed: dict[int, tuple[Any, tuple[str, int, int]]] = {}
-
-
-def _boundaries(name: str, array: Any, library: ArrayLibrary, time: int, check: bool) -> Any:
-    """`cu_seqlens` or `lengths`, on the place's device."""
-    if library.on_host(array):
-        if check:
-            check_values(name, library.to_host(array), time)
-        if not isinstance(library, GpuLibrary):
-            return array
-        if library.capturing():
-            raise ValueError(f"{name} is on the host during CUDA graph capture; expected it on the arrays' device")
-        return library.upload(array)
-
-    if check and isinstance(library, GpuLibrary):
-        key = id(array)
-        stamp = (name, time, library.version(array))
-        if (key not in _passed or _passed[key][1] != stamp) and not library.capturing():
-            check_values(name, library.to_host(array), time)
-            _passed[key] = weakref.ref(array, functools.partial(_passed.pop, key)), stamp
-    return array

@@ -1,4 +1,4 @@
-"""A place is an array library on one device. It allocates there, and shows its arrays to the back ends."""
+"""An array library on one device. It allocates there, and shows its arrays to the back ends."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -60,8 +60,8 @@ class GpuLibrary(ArrayLibrary):
         """A copy, on this device, of an array on the host."""
 
     @abstractmethod
-    def version(self, array: Any) -> int:
-        """A number that changes when the array does, as far as the library keeps track."""
+    def version(self, array: Any) -> Any:
+        """A value that changes when the array does, as far as the library keeps track."""
 
 
 def _allocate(library: Any, spec: Spec, zeroed: bool) -> Any:
@@ -112,7 +112,7 @@ def is_from(library: str, class_name: str, value: Any) -> bool:
 def whereabouts(value: Any) -> str:
     """Words for an argument's kind and device. Two arrays can be used together if their words are the same."""
     if isinstance(value, np.ndarray):
-        return "a NumPy array"
+        return "a masked array" if is_from("numpy.ma", "MaskedArray", value) else "a NumPy array"
     if is_from("cupy", "ndarray", value):
         return f"a CuPy array on cuda:{value.device.id}"
     if is_from("torch", "Tensor", value):

@@ -10,6 +10,7 @@ from .._core.op import PUBLIC
 from . import execute
 from .dispatch import tape
 from .libraries import whereabouts
+from .plan import plan_of
 
 
 def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., dict[str, Any]]]:
@@ -37,7 +38,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     if not recorded:
         raise TypeError("vjp was given torch tensors; expected NumPy or CuPy arrays (for tensors, use torch.autograd)")
     [(call, library, outputs, saved)] = recorded
-    specs = execute.plan_of(call, library).outputs
+    specs = plan_of(call, library).outputs
     home = whereabouts(outputs[0])
     call = call.for_backward(outputs)
     saved = [*saved, *outputs[: call.op.kept_outputs]]
@@ -57,7 +58,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         else:
             found = execute.backward(call, library, saved, cotangents)
         gradients = dict(zip(call.inputs._fields, found, strict=True))
-        if len(state_parts) > 1:
+        if len(state_parts) > 1 and isinstance(call.op.package, str):
             parts = tuple(gradients.pop(f"initial_{name.removeprefix('final_')}") for name in state_parts)
             gradients["initial_state"] = parts if any(part is not None for part in parts) else None
         return {name: gradient for name, gradient in gradients.items() if gradient is not None}

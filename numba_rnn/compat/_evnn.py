@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import Spec, as_number, check_shape
+from .._runtime.torch.private import version
 from ..nn._egru import EventCell
 
 _SETTINGS = "dampening_factor", "pseudo_derivative_support", "_max_norm"
@@ -99,10 +100,10 @@ class EGRU(EventCell):
         y, h, output_gate, trace = (each if self.batch_first else each.transpose(0, 1).contiguous() for each in outputs)
         return y, (h, output_gate, trace)
 
-    def _current_stamp(self) -> list[tuple[int, int]]:
+    def _current_stamp(self) -> list[tuple[int, Any]]:
         """The settings are tensors, as in EvNN. Reading one waits for the GPU, so that happens only after a change."""
         tensors = (getattr(self, name) for name in _SETTINGS)
-        return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+        return [(id(tensor), version(tensor)) for tensor in tensors]
 
     def _read_settings(self) -> None:
         self._values = [getattr(self, name).item() for name in _SETTINGS]

@@ -32,7 +32,7 @@ def _packed(conv: nn.Conv1d, u: Tensor, earlier: Tensor, edges: Tensor) -> tuple
     """Lays the sequences out in one row with each one's state before it, so that one convolution serves them all."""
     seqs, memory, channels = earlier.shape
     time = u.shape[1]
-    edges = edges.clamp(0, time)
+    edges = edges.long().clamp(0, time)
     steps = torch.arange(time, device=u.device)
     owners = torch.searchsorted(edges[1:], steps, right=True).clamp(max=seqs - 1)
     shifts = torch.arange(seqs * memory, device=u.device).view(seqs, memory)

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from .._core.checks import as_number
 from .._ops.egru import Outputs, egru
+from .._runtime.torch.private import under_transform
 from ._checks import positive, rate
 from ._layer import Layer, SequenceLayout
 
@@ -49,16 +50,23 @@ class EventCell(nn.Module):
         shape = torch.tensor([3 * self.thr_mean / (1 - self.thr_mean), 3.0], device="cpu")
         self.thr.copy_(torch.distributions.Beta(shape[0], shape[1]).sample(self.thr.shape))
 
+    def _clamped_thresholds(self) -> Tensor:
+        exported = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        if exported or (not torch.compiler.is_compiling() and under_transform()):  # these may not change a parameter
+            fixed = self.thr.detach()
+            return fixed.clamp(0, 1) + (self.thr - fixed)
+        self.thr.data.clamp_(0, 1)  # with no mark on its version, so that an earlier call can still be differentiated
+        return self.thr
+
     def _run(self, x: Tensor, **keywords: Any) -> tuple[Outputs[Tensor], State]:
         """`x` is (batch, time, input_size)."""
-        self.thr.data.clamp_(0, 1)  # with no mark on its version, so that an earlier call can still be differentiated
         if x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))  # the op then rounds the weights as it uses them
         weight = functional.dropout(self.recurrent_kernel, self.dropout, self.training)
         mask = None
         if self.training and self.zoneout:
             mask = x.new_empty(*x.shape[:2], self.hidden_size).bernoulli_(1 - self.zoneout)
-        arrays = x, self.kernel, weight, self.bias, self.recurrent_bias, self.thr
+        arrays = x, self.kernel, weight, self.bias, self.recurrent_bias, self._clamped_thresholds()
         return egru(*arrays, zoneout=self.zoneout, zoneout_mask=mask, **keywords)
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.libraries import whereabouts
-from .._runtime.torch.bridge import boundaries_beside
+from .._runtime.torch import registered  # noqa: F401 (a flop counter looks for the ops before the first call)
+from .._runtime.torch.tensors import boundaries_beside
 
 
 class SequenceLayout(NamedTuple):

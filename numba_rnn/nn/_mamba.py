@@ -93,7 +93,7 @@ class Mamba(Layer):
         self.D.fill_(1)
 
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
-        if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+        if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 2):
             raise TypeError(f"state is of type {type(state).__name__}; expected the pair (conv, ssm), or None")
         conv, ssm = state or (None, None)
         for name, part, width in (("state[0]", conv, self.d_conv - 1), ("state[1]", ssm, self.d_state)):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from numba_rnn._cuda.emulator.device import Emulator, KernelError
+from numba_rnn._cuda.emulator.device import Emulator
 from numba_rnn._cuda.language import Kernel, SharedMemory, cuda, device_function
+from numba_rnn._cuda.language.emulated import KernelError
 from numba_rnn._cuda.language.primitives import load, read_vector, shuffle, store, wait_for
 
 SHARED = SharedMemory()

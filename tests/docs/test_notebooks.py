@@ -38,3 +38,8 @@ def test_it_is_committed_with_small_outputs_and_good_links(path):
     assert [output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"] == []
     links = [link for cell in cells for link in re.findall(r"\]\(([\w/.-]+\.(?:py|md|ipynb))", cell["source"])]
     assert links and [link for link in links if not (FOLDER / link).exists()] == []
+
+
+def test_the_course_imports_nothing_private():
+    sources = [*FOLDER.glob("*.ipynb"), *FOLDER.glob("course/*.py")]
+    assert [path.name for path in sources if "numba_rnn._" in path.read_text("utf-8")] == []

@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import run_python
 
@@ -61,13 +62,13 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 def test_public_names():
-    from numba_rnn import distributed, nn
+    from numba_rnn import distributed, kernel, nn
     from numba_rnn.compat import evnn, fla, fla_legacy, mamba, transformers, xma
 
     def public(module):
-        return {name for name in vars(module) if not name.startswith("_")} - {"nn", "compat", "distributed"}
+        return {name for name in vars(module) if not name.startswith("_")} - {"nn", "compat", "distributed", "kernel"}
 
-    for module in (numba_rnn, nn, distributed, transformers, mamba, evnn, fla, fla_legacy, xma):
+    for module in (numba_rnn, kernel, nn, distributed, transformers, mamba, evnn, fla, fla_legacy, xma):
         assert public(module) == set(module.__all__)
 
 
@@ -84,10 +85,22 @@ def test_a_wheel_holds_every_source_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
+    "page",
+    [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))],
+    ids=lambda path: path.name,
 )
 def test_documented_code_runs_and_links_resolve(page):
     content, scope = page.read_text(encoding="utf-8"), {}
     for code in re.findall(r"```python\n(.*?)```", content, re.DOTALL):
-        exec(code, scope)
+        exec(compile(code, page.name, "exec"), scope)
     assert [link for link in re.findall(r"\]\(([\w/.-]+\.md)", content) if not (page.parent / link).exists()] == []
+
+
+def test_the_worked_example_is_short_public_and_passes_numba_s_type_check():
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text("utf-8"), re.DOTALL)
+    assert code.count("\n") < 100 and "._" not in code
+    pytest.importorskip("numba_cuda")
+    scope, x = {}, np.ones((1, 1, 1), np.float32)
+    exec(code.partition("# NumPy arrays")[0], scope)
+    scope["peak_forward"].type_check(x, x[0, 0], x)
+    scope["peak_backward"].type_check(x, x[0, 0], x, x, x, x[0])

@@ -207,3 +207,21 @@ def test_the_baseline_computes_the_same_function():
     arguments = SLOTS.arguments(2, 9, 2, 4, 3)
     function, tensors = SLOTS.peers[0].prepare(to_torch(arguments))
     assert_close(function(**tensors).detach().numpy(), SLOTS.reference.forward(**arguments)[0])
+
+
+@every_backend
+@pytest.mark.parametrize("shift", [0, 2**14])
+def test_without_gates_masked_steps_and_a_shift_of_s_change_nothing(backend, shift):
+    arguments = SLOTS.arguments(1, 20, 1, 4, 4, gated=False)
+    arguments["s"] = np.round(arguments["s"] * 64) / 64  # so that the shift is exact
+    d_o = np.ones_like(arguments["v"])
+    d_o[:, :10] = 0
+    later = {name: arguments[name][:, 10:] for name in "qkvs"}
+    expected = outputs_and_gradients_of(SLOTS, later, "reference", [d_o[:, 10:]])
+    arguments["s"] += shift
+    arguments["s"][:, :10] = -np.inf
+    for each in (backend, "reference"):
+        found = outputs_and_gradients_of(SLOTS, arguments, each, [d_o])
+        timed = [name for name in found if found[name].shape[1] == 20]
+        assert len(timed) == 5 and not any(found[name][:, :10].any() for name in timed)
+        assert_close(found | {name: found[name][:, 10:] for name in timed}, expected)

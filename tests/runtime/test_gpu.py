@@ -9,7 +9,7 @@ from helpers import SCAN, assert_close, assert_passes, same_bits, to_backend, to
 
 import numba_rnn as nr
 from numba_rnn._bench.accuracy import compare, results
-from numba_rnn._runtime import execute
+from numba_rnn._runtime import boundaries, caches, execute
 
 pytestmark = pytest.mark.gpu
 FULL = dict(gated=True, initial_state=True)
@@ -122,7 +122,9 @@ def test_cupy_stream_and_graph():
 
 def test_boundaries_on_the_device_are_read_once_for_each_change(monkeypatch):
     arguments, reads = to_torch(SCAN.arguments(1, 9, 2, 4, cu_seqlens=[0, 4, 9]), "cuda"), []
-    monkeypatch.setattr(execute, "check_values", lambda *given, check=execute.check_values: reads.append(check(*given)))
+    monkeypatch.setattr(
+        boundaries, "check_values", lambda *given, check=boundaries.check_values: reads.append(check(*given))
+    )
     for _ in range(3):
         training_step(SCAN, arguments)
     assert len(reads) == 1
@@ -131,7 +133,7 @@ def test_boundaries_on_the_device_are_read_once_for_each_change(monkeypatch):
         nr.selective_scan(**arguments)
     key = id(arguments.pop("cu_seqlens"))
     gc.collect()
-    assert key not in execute._passed
+    assert key not in caches.checked_boundaries
 
 
 def test_boundaries_on_the_host_and_no_synchronisation():
@@ -183,9 +185,10 @@ def test_repeated_shapes_follow_their_own_arrays(algorithm, first_call_aliased):
         assert_passes(compare(SCAN, arguments, "cuda", algorithm=algorithm))
 
 
-def test_a_repeated_step_takes_shortcuts_to_the_same_bits(monkeypatch):
+def test_a_repeated_step_takes_fast_paths_to_the_same_bits(monkeypatch):
     first, second = (to_torch(SCAN.arguments(3, 41, 7, 4, **FULL, seed=seed), "cuda") for seed in range(2))
     expected = training_step(SCAN, second)
+    training_step(SCAN, first)
     training_step(SCAN, first)
     monkeypatch.delattr(execute, "forward")
     monkeypatch.delattr(execute, "backward")

@@ -15,10 +15,9 @@ from numba_rnn._ops.scans.contract import LINEAR_SCAN, LinearInputs
 from numba_rnn._ops.scans.contract import Options as ScanOptions
 from numba_rnn._ops.selective_scan.contract import OP, Inputs, Options
 from numba_rnn._ops.softmax import contract as softmax
-from numba_rnn._runtime import execute
+from numba_rnn._runtime import caches, execute
 from numba_rnn._runtime.libraries import GpuLibrary, NumPyLibrary
-from numba_rnn._runtime.torch import bridge as torch_bridge
-from numba_rnn._runtime.torch import fast_path as torch_shortcuts
+from numba_rnn._runtime.torch import bridge, private
 from numba_rnn._runtime.torch import libraries as torch_libraries
 
 pytest.importorskip("cuda.bindings.driver")
@@ -86,11 +85,11 @@ def sent(monkeypatch):
     loaded = []
     traits = dict(multiprocessors=4, shared_bytes=2**17, capability=(9, 0))
     card = SimpleNamespace(**traits, kernels={}, current=contextlib.nullcontext, load=load)
-    monkeypatch.setattr(launcher, "device", lambda index: card)
+    monkeypatch.setattr(launcher, "context_of", lambda index: card)
     monkeypatch.setattr(launcher.driver, "cuLaunchKernel", launch)
-    execute._recent_plan.cache_clear()
+    caches.clear()
     yield SimpleNamespace(launches=launches, loaded=loaded)
-    execute._recent_plan.cache_clear()
+    caches.clear()
 
 
 def step(library, arguments, algorithm):
@@ -107,7 +106,7 @@ def test_a_replay_sends_what_a_first_call_would(sent, algorithm):
     step(library, second, algorithm)
     assert library.viewed == 0
 
-    execute._recent_plan.cache_clear()
+    caches.clear()
     library.allocated = 0
     step(library, second, algorithm)
     assert library.viewed > 0
@@ -123,7 +122,7 @@ def test_a_replay_follows_views_and_scratch(sent):
             outputs, saved = execute.forward(call, library, save=True)
             execute.backward(call, library, saved, outputs)
             yield sent.launches[first:], library.viewed
-            execute._recent_plan.cache_clear()
+            caches.clear()
 
     next(run(Card(), 0))
     (replayed, viewed), (made, _) = run(Card(), 1)
@@ -167,6 +166,9 @@ class TorchCard(torch_libraries.TorchGpuLibrary):
     def capturing(self):
         return False
 
+    def on_host(self, array):
+        return False
+
     def tf32(self):
         self.planned += 1
         return super().tf32()
@@ -175,26 +177,27 @@ class TorchCard(torch_libraries.TorchGpuLibrary):
 @pytest.fixture
 def torch_card(monkeypatch, sent):
     card = TorchCard()
-    monkeypatch.setattr(torch_bridge, "place_of", lambda device: card)
-    monkeypatch.setattr(torch_shortcuts, "empty_on_current_device", card.allocate)
-    monkeypatch.setattr(torch_shortcuts, "current_device", lambda: 0)
+    monkeypatch.setattr(bridge, "library_of", lambda device: card)
+    monkeypatch.setattr(private, "empty_on_current_device", card.allocate)
+    monkeypatch.setattr(private, "current_device", lambda: 0)
 
     def traffic(function, *arguments):
-        """What `function` launches, and whether all of it took shortcuts."""
+        """What `function` launches, and whether all of it took fast paths."""
         card.allocated, card.planned, first = 0, 0, len(sent.launches)
         function(*arguments)
         return sent.launches[first:], not card.planned
 
-    torch_shortcuts._both_ways.cache_clear()
+    caches.fast_paths.clear()
     yield traffic
-    torch_shortcuts._both_ways.cache_clear()
+    caches.fast_paths.clear()
 
 
 @for_entries(SCAN, LINEAR, CUMSUM, SOFTMAX, RNN, SLOTS)
-def test_a_shortcut_sends_what_the_long_way_would(torch_card, entry):
+def test_a_fast_path_sends_what_the_long_way_would(torch_card, entry):
     shape = {SCAN.name: (2, 70, 5, 4), RNN.name: (2, 9, 3, 4), SLOTS.name: (2, 70, 2, 8, 4)}.get(entry.name, (2, 70, 8))
     first, second = (to_torch(entry.arguments(*shape, seed=seed)) for seed in range(2))
     with torch.no_grad():
+        entry.function(**first)
         inferred = torch_card(lambda: entry.function(**first))[0]
         assert torch_card(lambda: entry.function(**first)) == (inferred, True)
 
@@ -204,9 +207,10 @@ def test_a_shortcut_sends_what_the_long_way_would(torch_card, entry):
         torch.autograd.grad(output, arguments[entry.activations[0]], cotangent)
 
     cotangent = torch.ones(2, 70, 2, 8) if entry is SLOTS else torch.ones_like(first[entry.activations[0]])
+    step(first)
     earlier, _ = torch_card(step, first)
     launches, short = torch_card(step, second)
-    torch_shortcuts._both_ways.cache_clear()
+    caches.fast_paths.clear()
     assert short and launches != earlier and torch_card(step, second) == (launches, False)
 
 
@@ -218,21 +222,21 @@ CHANGES = dict(
     absent=lambda given: dict(D=None, delta_bias=given["D"]),
     option=lambda given: dict(delta_softplus=True),
     direction=lambda given: dict(reverse=True),
-    boundaries=lambda given: dict(lengths=[3, 1]),
+    boundaries=lambda given: dict(lengths=torch.tensor([3, 1])),
 )
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_another_call_takes_no_shortcut(torch_card, change):
+def test_another_call_takes_no_fast_path(torch_card, change):
     given = to_torch(SCAN.arguments(2, 9, 4, 4))
-    torch_card(lambda: SCAN.function(**given))
+    torch_card(lambda: [SCAN.function(**given) for _ in range(2)])
     assert not torch_card(lambda: SCAN.function(**given | CHANGES[change](given)))[1]
     assert torch_card(lambda: SCAN.function(**given))[1]
 
 
-def test_shortcuts_keep_the_checks_and_follow_torch_s_settings(torch_card, request):
+def test_fast_paths_keep_the_checks_and_follow_torch_s_settings(torch_card, request):
     given = to_torch(SCAN.arguments(2, 9, 4, 4))
-    torch_card(training_step, SCAN, given)
+    torch_card(lambda: [training_step(SCAN, given) for _ in range(2)])
     with pytest.raises(ValueError, match="D has shape"):
         SCAN.function(**given | dict(D=given["D"][1:]))
     with pytest.raises(TypeError, match="D is a NumPy array"):
@@ -247,3 +251,13 @@ def test_shortcuts_keep_the_checks_and_follow_torch_s_settings(torch_card, reque
     assert torch_card(training_step, SCAN, given)[1]
     request.getfixturevalue("tf32")
     assert not torch_card(training_step, SCAN, given)[1]
+
+
+def test_a_packed_call_takes_the_fast_path_and_its_offsets_are_still_checked(torch_card):
+    given = to_torch(SCAN.arguments(1, 9, 4, 4, cu_seqlens=[0, 4, 9]))
+    torch_card(lambda: [training_step(SCAN, given) for _ in range(2)])
+    assert torch_card(training_step, SCAN, given)[1]
+    assert not torch_card(training_step, SCAN, given | dict(cu_seqlens=[0, 4, 9]))[1]
+    given["cu_seqlens"][1] = 10
+    with pytest.raises(ValueError, match="cu_seqlens falls from 10 to 9"):
+        SCAN.function(**given)

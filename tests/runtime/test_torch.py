@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 
 import numba_rnn as nr
 from numba_rnn._ops.selective_scan.contract import Inputs
-from numba_rnn._runtime.torch import bridge as torch_bridge
+from numba_rnn._runtime.torch import bridge
 
 FULL = dict(gated=True, initial_state=True)
 
@@ -86,7 +86,7 @@ print(scan(ones, ones, 0 * ones[0, :1], ones, ones)[1].item())
 
 
 def test_nothing_is_kept_when_no_gradient_is_needed(monkeypatch):
-    monkeypatch.setattr(torch_bridge, "_remember", None)
+    monkeypatch.setattr(bridge, "remember", None)
     with torch.inference_mode():
         assert not nr.selective_scan(**to_torch(SCAN.arguments(1, 5, 2, 3)))[0].requires_grad
 

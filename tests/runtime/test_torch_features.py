@@ -6,19 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import CUMSUM, LAYERS, for_entries, run_python, same_bits, to_torch, training_step
+from helpers import (
+    CUMSUM,
+    LAYERS,
+    SIZES,
+    every_op,
+    for_entries,
+    run_python,
+    same_bits,
+    small_case,
+    training_step,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from numba_rnn._bench.accuracy import by_name
 from numba_rnn._bench.table import TABLE
-
-every_op = for_entries(*TABLE.values())
-SIZES = dict(selective_scan=(5, 4), rnn=(3, 4), gated_slot_attention=(3, 5, 4), egru=(3, 5))
-
-
-def case(entry, device="cpu", time=20, seed=0):
-    return to_torch(entry.arguments(2, time, *SIZES.get(entry.name, (17,)), seed=seed), device)
 
 
 def through(entry, function):
@@ -35,7 +38,7 @@ def test_opcheck(device, entry):
                 seen.append((function, arguments))
             return function(*arguments, **keywords or {})
 
-    arguments = case(entry, device)
+    arguments = small_case(entry, device)
     with Watcher():
         entry.function(**arguments)
     assert set(torch.library.opcheck(*seen[0]).values()) == {"SUCCESS"}
@@ -46,13 +49,13 @@ def test_compiles_once_for_all_lengths(entry):
     torch.compiler.reset()
     compiled = through(entry, torch.compile(entry.function, fullgraph=True, dynamic=True, backend="aot_eager"))
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for arguments in (case(entry, time=time) for time in (130, 333)):
+        for arguments in (small_case(entry, time=time) for time in (130, 333)):
             assert same_bits(training_step(compiled, arguments), training_step(entry, arguments))
 
 
 @every_op
 def test_autocast_checkpointing_inference_mode_and_meta(device, entry):
-    arguments = case(entry, device)
+    arguments = small_case(entry, device)
     expected = training_step(entry, arguments)
     with torch.autocast(device, torch.bfloat16):
         assert same_bits(training_step(entry, arguments), expected)
@@ -61,13 +64,13 @@ def test_autocast_checkpointing_inference_mode_and_meta(device, entry):
     with torch.inference_mode():
         outputs = list(by_name(entry.function(**arguments)).values())
     assert same_bits(outputs, expected[: len(outputs)])
-    on_meta = training_step(entry, case(entry, "meta"))
+    on_meta = training_step(entry, small_case(entry, "meta"))
     assert [(each.shape, each.dtype) for each in on_meta] == [(each.shape, each.dtype) for each in expected]
 
 
 @every_op
 def test_calls_from_several_threads(device, entry):
-    cases = [case(entry, device, 20 + seed, seed) for seed in range(8)]
+    cases = [small_case(entry, device, 20 + seed, seed) for seed in range(8)]
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda arguments: training_step(entry, arguments), cases))
     assert all(same_bits(found, training_step(entry, each)) for found, each in zip(together, cases, strict=True))
@@ -75,7 +78,7 @@ def test_calls_from_several_threads(device, entry):
 
 @for_entries(*(entry for entry in TABLE.values() if entry is not CUMSUM))
 def test_a_second_derivative_raises(entry):
-    arguments = case(entry)
+    arguments = small_case(entry)
     first = next(iter(arguments.values()))
     output = next(iter(by_name(entry.function(**arguments)).values()))
     (gradient,) = torch.autograd.grad(output.sum(), first, create_graph=True)
@@ -102,5 +105,7 @@ def compare_workers():
 
 
 def test_forked_and_spawned_workers(request):
-    result = run_python(f"import {__name__}; {__name__}.compare_workers()", cwd=request.path.parent, timeout=600)
+    result = run_python(
+        f"sys.path.append('..'); import {__name__}; {__name__}.compare_workers()", cwd=request.path.parent, timeout=600
+    )
     assert result.stdout == "True\nTrue\n", result.stderr

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import language
-from ..language import WARP, EmulatedCuda, Kernel, SharedArray, is_numba_code
+from ..language import WARP, Kernel, SharedArray, is_numba_code
 from ..language.binding import is_kernel_code, is_namespace, rebound, rebound_namespace
+from ..language.emulated import EmulatedCuda
 from . import numba_cuda
 
 Capability = tuple[int, int]
@@ -33,7 +34,11 @@ def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capabili
         )
     # numba's name for the kernel spells out every argument's type; profilers read better with the function's own.
     [mangled] = re.findall(r"\.entry (\w+)", ptx)
-    return ptx.replace(mangled, kernel.function.__name__)
+    return ptx.replace(mangled, entry_name(kernel))
+
+
+def entry_name(kernel: Kernel) -> str:
+    return re.sub(r"[^A-Za-z0-9]", "_", kernel.function.__name__).strip("_") or "kernel"
 
 
 def assemble(ptx: str, capability: Capability) -> Binary:
@@ -69,12 +74,12 @@ def _numba_type(value: Any) -> Any:
     types = numba_cuda.load().types
     if value is None:
         return types.none
+    if isinstance(value, np.generic):
+        return _scalar_type(value.dtype)
     if isinstance(value, int):
         return types.int64
     if isinstance(value, float):
         return types.float64
-    if isinstance(value, np.generic):
-        return _scalar_type(value.dtype)
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_numba_type(item) for item in value], type(value))
     return types.Array(_scalar_type(value.dtype), len(value.shape), "A")
@@ -99,6 +104,8 @@ def _meaning(capability: Capability, value: Any) -> Any:
         return unrolled_range
     if isinstance(value, EmulatedCuda):
         return numba_cuda.load()
+    if is_kernel_code(value) and is_numba_code(value):  # not kept, since a notebook may change what it calls
+        return numba_cuda.load().jit(_rebound(value, capability), device=True)
     if isinstance(value, SharedArray) or is_kernel_code(value):
         return _callable(value, capability)
     if is_namespace(value):

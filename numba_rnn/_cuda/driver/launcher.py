@@ -15,6 +15,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..._core import cache
 from ..._core.checks import Spec
 from ..._core.digests import reach_digest, source_digest
@@ -27,6 +29,7 @@ driver = require("cuda.bindings.driver", 'backend="cuda"')
 
 OLDEST_CAPABILITY = (7, 5)
 _HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of that, "end"; and the size
+_SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _ALREADY_CURRENT = contextlib.nullcontext()
 # cuBLAS divides a deep product among blocks only if it has room for their partial sums.
 _DEEP = 2**14
@@ -71,10 +74,9 @@ class Context:
         """The driver's handle on a kernel, and its description. This device's context is current."""
         kernel = factory(variant)
         module = _checked(driver.cuModuleLoadData(cubin(factory, variant, arguments, self.capability)))
-        function = _checked(driver.cuModuleGetFunction(module, kernel.function.__name__.encode()))
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        function = _checked(driver.cuModuleGetFunction(module, compiler.entry_name(kernel).encode()))
         most = min(kernel.shared_bytes(kernel.max_warps), self.shared_bytes)
-        _checked(driver.cuFuncSetAttribute(function, limit, most))
+        _checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, most))
         return function, kernel
 
 
@@ -140,9 +142,9 @@ class Gpu:
     """A `Device`: the caller's device, stream and allocator, for the length of one call."""
 
     def __init__(self, index: int, stream: int, allocate: Callable[[Spec, bool], Array], tf32: bool = False) -> None:
-        self._index = index
+        self.index = index
         self._context = context_of(index)
-        self._stream = stream
+        self.stream = stream
         self._allocate = allocate
         self.multiprocessors = self._context.multiprocessors
         self.shared_bytes = self._context.shared_bytes
@@ -178,17 +180,36 @@ class Gpu:
             function, kernel = kernels[key]
             shape = blocks, warps * WARP, kernel.shared_bytes(warps)
             launch = Launch(function, *shape, kernel.cooperative, array.array("q", words))
-            launch.send(launch.words, self._stream)
+            launch.send(launch.words, self.stream)
         self._launches.append((launch, arrays))
+
+    def launch_grid(self, kernel: Kernel, blocks: Index, threads: Index, dynamic_bytes: int, arguments: Any) -> None:
+        """A user's kernel: up to three axes of any size, and scalars of any width. It is not replayed."""
+        words: list[int] = []
+        kinds: list[Any] = [kernel]
+        flatten(arguments, words, kinds, {})
+        values = array.array("q", words or [0])
+        first, count = values.buffer_info()
+        pointers = array.array("q", range(first, first + 8 * count, 8))
+        shape = *(*blocks, 1, 1)[:3], *(*threads, 1, 1)[:3]
+        shared_bytes = dynamic_bytes + kernel.shared_bytes(-(-math.prod(threads) // WARP))
+        key = tuple(kinds)
+        kernels = self._context.kernels
+        with self._context.current():
+            if key not in kernels:
+                kernels[key] = self._context.load(lambda _: kernel, None, arguments)
+            function, _ = kernels[key]
+            _checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, shared_bytes))
+            _checked(driver.cuLaunchKernel(function, *shape, shared_bytes, self.stream, pointers.buffer_info()[0], 0))
 
     def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
         needed = _DEEP_WORKSPACE_BYTES if left.shape[1] > _DEEP else _WORKSPACE_BYTES
         if self._workspace is None or self._workspace.nbytes < needed:
             self._workspace = self.scratch((needed // 4,), "float32")
         arrays = out, left, right, self._workspace
-        product = Product.of(self._index, arrays, operand, adds)
+        product = Product.of(self.index, arrays, operand, adds)
         with self._context.current():
-            product.send(product.words, self._stream)
+            product.send(product.words, self.stream)
         self._launches.append((product, dict(enumerate(arrays))))
 
     def replay(self, arrays: list[Array]) -> Replay | None:
@@ -214,6 +235,10 @@ def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arra
         if value is None:
             words.append(0)
             kinds.append(None)
+        elif isinstance(value, np.generic):
+            parts = (value.real, value.imag) if value.dtype.kind == "c" else (value,)
+            words += [struct.unpack("q", part.tobytes().ljust(8, b"\0"))[0] for part in parts]
+            kinds.append(value.dtype)
         elif isinstance(value, int):
             words.append(value)
             kinds.append(int)

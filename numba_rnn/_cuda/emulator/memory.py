@@ -1,7 +1,9 @@
 """The arrays that an emulated kernel sees. They check each index, and when tracing, record each access."""
 
+import dis
 import operator
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,42 +12,85 @@ from numpy.lib.array_utils import byte_bounds
 from ..language import VECTOR_BYTES, Index, emulation
 
 
+def _is_constant(value: int) -> bool:
+    """Whether the subscript that a user's kernel is at spells out this number, as in `x[i, -1]`."""
+    frame: Any = sys._getframe()
+    while frame.f_globals is globals():
+        frame = frame.f_back
+    instructions: list[Any] = list(dis.get_instructions(frame.f_code))
+    span = max((each for each in instructions if each.offset <= frame.f_lasti), key=lambda each: each.offset).positions
+
+    def within(at: Any) -> bool:
+        start, end = (at.lineno, at.col_offset), (at.end_lineno, at.end_col_offset)
+        return (
+            None not in at and (span.lineno, span.col_offset) <= start and end <= (span.end_lineno, span.end_col_offset)
+        )
+
+    constants = [each.argval for each in instructions if each.opname == "LOAD_CONST" and within(each.positions)]
+    parts = [part for each in constants for part in (each if isinstance(each, tuple) else (each,))]
+    return any(value == getattr(part, "start", part) for part in parts)
+
+
 class CheckedArray:
-    """An array that takes only integer indices within its bounds: a negative one does not wrap around."""
+    """An array whose indices must lie within its bounds. A negative one wraps around only if it is a constant."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values
         self.shape = values.shape
         self.strides = values.strides
         self.dtype = values.dtype
-        self.ndim, self.size = values.ndim, values.size
+        self.ndim = values.ndim
+        self.size = values.size
 
-    def _checked(self, index: int | Index) -> Index:
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    @property
+    def T(self) -> "CheckedArray":
+        return self._part(self.values.T)
+
+    def _checked(self, index: Any) -> Index:
         index = index if isinstance(index, tuple) else (index,)
-        if min(index) < 0 or any(map(operator.ge, index, self.shape)):
-            raise IndexError(f"index {tuple(map(int, index))} is out of bounds for shape {self.shape}")
-        return index
+        checked = []
+        for given, size in zip(index, self.shape, strict=False):
+            position = given.start or 0 if isinstance(given, slice) else operator.index(given)
+            wraps = position < 0 and _is_constant(position)
+            if not (-size if wraps else 0) <= position < size + isinstance(given, slice):
+                shown = tuple(each if isinstance(each, slice) else int(each) for each in index)
+                raise IndexError(f"index {shown} is out of bounds for shape {self.shape}")
+            checked.append(position + size if wraps and not isinstance(given, slice) else given)
+        return (*checked, *index[self.ndim :])
 
-    def _at(self, index: int | Index) -> Any:
+    def _at(self, index: Any) -> Any:
         """`values[_checked(index)]`, but faster: NumPy checks the upper bounds."""
         try:
             if (min(index) if isinstance(index, tuple) else index) >= 0:
                 return self.values[index]
-        except IndexError:
+        except (IndexError, TypeError, ValueError):
             pass
         return self.values[self._checked(index)]
 
     def _part(self, values: np.ndarray) -> "CheckedArray":
         return CheckedArray(values)
 
-    def __getitem__(self, index: int | Index | slice) -> Any:
-        if isinstance(index, slice):
-            return self._part(self.values[self._checked(index.start)[0] :])
+    def __getitem__(self, index: Any) -> Any:
         item = self._at(index)
         return self._part(item) if type(item) is np.ndarray else item
 
-    def __setitem__(self, index: int | Index, value: Any) -> None:
-        self.values[self._checked(index)] = value
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._at(index)
+        if isinstance(value, CheckedArray):
+            value = value.values
+        self.values[index] = np.int64(value) if type(value) is int and self.dtype.kind in "iu" else value
+
+    def update(self, index: Any, change: Callable[[Any], Any]) -> Any:
+        """An atomic operation. Returns the old value."""
+        old = self._at(index)
+        self.values[index] = change(old)
+        return old
 
     def line(self, index: Index, size: int, writes: bool = False) -> np.ndarray:
         """`size` values from `index` on along the last axis."""
@@ -84,27 +129,37 @@ class TracedArray(CheckedArray):
     def _part(self, values: np.ndarray) -> CheckedArray:
         return TracedArray(values, self.name, self.origin)
 
-    def _record(self, index: int | Index, count: int, writes: bool) -> None:
+    def _record(self, index: int | Index, count: int, writes: bool, atomic: bool = False) -> None:
         position = sum(map(operator.mul, map(int, self._checked(index)), self.strides))
         offset = self.values.ctypes.data - self.origin + position
         size = self.dtype.itemsize
         runs = (
             [(offset, count * size)]
-            if self.strides[-1] == size
+            if count == 1 or self.strides[-1] == size
             else [(offset + i * self.strides[-1], size) for i in range(count)]
         )
         for run in runs:
-            emulation.thread.record(sys._getframe(2), self.name, *run, writes)
+            emulation.thread.record(sys._getframe(2), self.name, *run, writes, atomic)
 
-    def __getitem__(self, index: int | Index | slice) -> Any:
+    def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
-        if not isinstance(item, CheckedArray) and not isinstance(index, slice):
+        if not isinstance(item, CheckedArray):
             self._record(index, 1, writes=False)
         return item
 
     def __setitem__(self, index: int | Index, value: Any) -> None:
         super().__setitem__(index, value)
-        self._record(index, 1, writes=True)
+        target = self._at(index)
+        if type(target) is not np.ndarray:
+            self._record(index, 1, writes=True)
+            return
+        part = TracedArray(target, self.name, self.origin)
+        for position in np.ndindex(target.shape):
+            part._record(position, 1, writes=True)
+
+    def update(self, index: Any, change: Callable[[Any], Any]) -> Any:
+        self._record(index, 1, writes=True, atomic=True)
+        return super().update(index, change)
 
     def line(self, index: Index, size: int, writes: bool = False) -> np.ndarray:
         values = super().line(index, size)

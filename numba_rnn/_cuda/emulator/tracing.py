@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from ..language import WARP
+from ..language.emulated import KernelError
 
 SECTOR_BYTES = 32  # the least that global memory moves
 BANKS, BANK_BYTES = 32, 4
@@ -23,6 +24,7 @@ class Access(NamedTuple):
     barriers: int  # that the thread had passed
     warp_barriers: int
     request: Hashable  # the same for lanes that make it together: one instruction, reached for the same time
+    atomic: bool = False
 
     def __str__(self) -> str:
         return f"thread {self.thread} {'writes' if self.writes else 'reads'} it in line {self.line}"
@@ -43,7 +45,8 @@ class Race(NamedTuple):
 class Trace:
     """Give one to `Emulator`, and it fills."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared_only: bool = False) -> None:
+        self.shared_only = shared_only  # it then keeps nothing, and only checks each block for races
         self.accesses: list[Access] = []
         self.launches = 0
 
@@ -74,9 +77,16 @@ class Trace:
             for word in access.units(BANK_BYTES) if access.array == SHARED else ():
                 visitors[access.launch, access.block, access.barriers, word].append(access)
         for accesses in visitors.values():
+            if all(access.atomic for access in accesses):
+                continue
             pairs = (Race(one, other) for one in accesses if one.writes for other in accesses if _unordered(one, other))
             if race := next(pairs, None):
                 yield race
+
+    def refuse_races(self, kernel: str) -> None:
+        if race := next(self.races(), None):
+            raise KernelError(f"{kernel} has a race. {race}")
+        self.accesses.clear()
 
 
 def _touched(request: list[Access], size: int) -> set[int]:
@@ -86,4 +96,6 @@ def _touched(request: list[Access], size: int) -> set[int]:
 def _unordered(one: Access, other: Access) -> bool:
     same_warp = one.thread // WARP == other.thread // WARP
     overlap = one.offset < other.offset + other.size and other.offset < one.offset + one.size
+    if one.atomic and other.atomic:
+        return False
     return overlap and one.thread != other.thread and not (same_warp and one.warp_barriers != other.warp_barriers)

@@ -1,20 +1,19 @@
 """The vocabulary of a kernel's source.
 
 A kernel is a numba.cuda function that is left undecorated, so that it has two lives. The compiler binds the names
-in it to `numba.cuda` and to PTX instructions. The emulator calls it as it is, and then `cuda` is the stand-in below
-and each primitive runs its Python body. Writing a kernel therefore imports neither numba-cuda nor greenlet.
+in it to `numba.cuda` and to PTX instructions. The emulator calls it as it is: then `cuda` is a stand-in, and each
+primitive runs its Python body. Writing a kernel therefore imports neither numba-cuda nor greenlet.
 """
 
-import functools
 import math
-import sys
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-WARP = 32
+from .emulated import WARP as WARP
+from .emulated import EmulatedCuda, emulation
+
 VECTOR_BYTES = 16  # the widest access of one thread, which must be aligned to its size
 
 Array: TypeAlias = Any  # in global, shared or local memory; an optional argument may be None
@@ -22,6 +21,8 @@ Scalar: TypeAlias = Any  # a real or complex scalar of the kernel's working type
 Constant: TypeAlias = int  # known when the kernel is compiled
 Index: TypeAlias = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+cuda: Any = EmulatedCuda()
 
 
 def device_function(function: Function) -> Function:
@@ -49,71 +50,6 @@ def primitive(twin: Function) -> Function:
 def unrolled(*bounds: Constant) -> range:
     """A `range` that is written out in full however long its body, so that what it indexes stays in registers."""
     return range(*bounds)
-
-
-class _Emulation(threading.local):
-    thread: Any = None  # the emulated thread that is running
-
-
-emulation = _Emulation()
-
-
-class _Local:
-    @staticmethod
-    def array(shape: int | Index, dtype: Any) -> np.ndarray:
-        return _poisoned_once(shape, dtype).copy()
-
-
-class _Shared:
-    @staticmethod
-    def array(shape: int | Index, dtype: Any) -> Array:
-        caller = sys._getframe(1)
-        return emulation.thread.block.declared_array((caller.f_code, caller.f_lasti), shape, dtype)
-
-
-class EmulatedCuda:
-    """The part of `numba.cuda` that the kernels and the notebooks use. Grids have one axis, and all lanes shuffle."""
-
-    local = _Local()
-    shared = _Shared()
-    threadIdx = property(lambda self: emulation.thread.threadIdx)
-    blockIdx = property(lambda self: emulation.thread.block.blockIdx)
-    blockDim = property(lambda self: emulation.thread.block.blockDim)
-    gridDim = property(lambda self: emulation.thread.block.gridDim)
-
-    @staticmethod
-    def syncthreads() -> None:
-        emulation.thread.meet("syncthreads")
-
-    @staticmethod
-    def syncwarp() -> None:
-        emulation.thread.meet("syncwarp")
-
-    def grid(self, axes: int) -> int:
-        return self.blockIdx.x * self.blockDim.x + self.threadIdx.x
-
-    def shfl_sync(self, mask: int, value: Scalar, lane: int) -> Scalar:
-        return emulation.thread.meet("shuffle", value)[lane % WARP]
-
-    def shfl_up_sync(self, mask: int, value: Scalar, distance: int) -> Scalar:
-        lane = self.threadIdx.x % WARP
-        return emulation.thread.meet("shuffle", value)[lane - distance if lane >= distance else lane]
-
-    def shfl_xor_sync(self, mask: int, value: Scalar, bits: int) -> Scalar:
-        return emulation.thread.meet("shuffle", value)[self.threadIdx.x % WARP ^ bits]
-
-
-cuda: Any = EmulatedCuda()
-
-
-def poisoned(shape: int | Index, dtype: Any) -> np.ndarray:
-    """Fresh emulated memory, all ones in binary (NaN, or -1), so that reading it before writing it shows."""
-    array = np.empty(shape, dtype)
-    array.reshape(-1).view(np.uint8).fill(255)
-    return array
-
-
-_poisoned_once = functools.lru_cache(maxsize=256)(poisoned)
 
 
 class SharedArray:

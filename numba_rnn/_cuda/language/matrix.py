@@ -67,7 +67,7 @@ def ldmatrix(words: Array, shared: Array, index: Index, transposed: Constant = 0
     if len(offers) == WARP:
         halves = np.array(offers).view(np.uint16).reshape(4, 8, 8)
         offers.append((halves.mT if transposed else halves).copy().view(np.uint32).reshape(4, WARP).T)
-    words[:4] = offers[WARP][emulation.thread.threadIdx.x % WARP]
+    words[:4] = offers[WARP][emulation.thread.lane]
 
 
 @primitive
@@ -88,7 +88,7 @@ def mma(
         wide = wide.transpose(1, 3, 4, 0, 2).reshape(-1, 8 * columns)
         product = (tall @ wide).reshape(QUADS, rows, 2, QUAD, 2, columns)
         offers.append(product.transpose(0, 3, 1, 5, 2, 4).reshape(WARP, -1))
-    accumulator.reshape(-1)[: 4 * rows * columns] += offers[WARP][emulation.thread.threadIdx.x % WARP]
+    accumulator.reshape(-1)[: 4 * rows * columns] += offers[WARP][emulation.thread.lane]
 
 
 @primitive

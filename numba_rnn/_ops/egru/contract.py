@@ -1,5 +1,6 @@
 """What the event-based GRU takes and gives, for every back end."""
 
+import math
 from typing import Any, NamedTuple
 
 from ..._algorithms.persistent.plan import padded
@@ -74,6 +75,10 @@ def gradients(inputs: Inputs, options: Options) -> Inputs:
     return inputs._replace(x=Spec(inputs.x.shape, inputs.x.dtype), zoneout_mask=None)
 
 
+def flops(shapes: Inputs) -> int:
+    return 2 * math.prod(shapes.x[:2]) * (math.prod(shapes.kernel) + math.prod(shapes.recurrent_kernel))
+
+
 OP = Op(
     name="egru",
     package=__name__.rpartition(".")[0],
@@ -84,6 +89,7 @@ OP = Op(
     saved=("gates",),  # z, r, g and qg
     extent=extent,
     layout=layout,
+    flops=flops,
     gradients=gradients,
     timed_outputs=4,
     kept_outputs=3,

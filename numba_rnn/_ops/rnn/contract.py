@@ -1,5 +1,6 @@
 """What the RNN takes and gives, for every back end."""
 
+import math
 from typing import Any, NamedTuple
 
 from ..._core.checks import Spec, check_rank, check_shape, checked_working_type
@@ -58,6 +59,10 @@ def gradients(inputs: Inputs, options: Options) -> Inputs:
     return inputs._replace(x=Spec((batch, time, options.input_heads, size), inputs.x.dtype))
 
 
+def flops(shapes: Inputs) -> int:
+    return 2 * math.prod(shapes.x[:2]) * max(shapes.x[2], shapes.weight[0]) * shapes.x[3] ** 2
+
+
 OP = Op(
     name="rnn",
     package=__name__.rpartition(".")[0],
@@ -68,6 +73,7 @@ OP = Op(
     saved=(),
     extent=extent,
     layout=layout,
+    flops=flops,
     gradients=gradients,
     reads_output=True,
 )

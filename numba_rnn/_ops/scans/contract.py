@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..._algorithms.scan import CHECKPOINT_STEPS
-from ..._core.checks import Spec, check_axis, check_dtype, checked_working_type
+from ..._core.checks import SPARE, Spec, check_axis, check_dtype, checked_working_type
 from ..._core.columns import Viewer, as_columns, broadcast
 from ..._core.dtypes import COMPLEX, REAL, name_of, working_type
 from ..._core.op import Call, Op
@@ -64,7 +64,7 @@ def _linear_layout(inputs: LinearInputs, sequences: Sequences, options: Options)
 def _checkpoints(model: Spec, axis: int, acc_dtype: str) -> Spec:
     """The state before step `k * CHECKPOINT_STEPS` of each sequence, for k from 1 up."""
     shape = list(model.shape)
-    shape[axis] = (shape[axis] - 1) // CHECKPOINT_STEPS if shape[axis] else 0
+    shape[axis] = shape[axis] // CHECKPOINT_STEPS + SPARE
     return Spec(tuple(shape), acc_dtype, model.order)
 
 

@@ -1,8 +1,9 @@
 """What the selective scan takes and gives, for every back end."""
 
+import math
 from typing import Any, NamedTuple
 
-from ..._core.checks import Spec, check_dtype, check_rank, check_shape
+from ..._core.checks import SPARE, Spec, check_dtype, check_rank, check_shape
 from ..._core.dtypes import COMPLEX, REAL, working_type
 from ..._core.op import Op
 from ..._core.sequences import Sequences
@@ -58,7 +59,7 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
 
     acc_dtype = working_type(spec.dtype for spec in given.values())
     final_state = Spec((sequences.seqs, channels, states), acc_dtype)
-    checkpoints = Spec((sequences.chunks(CHECKPOINT_STEPS), states, channels), acc_dtype)
+    checkpoints = Spec((sequences.chunks(CHECKPOINT_STEPS) + SPARE, states, channels), acc_dtype)
     return (inputs.u, final_state), (checkpoints,)
 
 
@@ -83,6 +84,10 @@ def with_groups(arrays: Inputs) -> Inputs:
     return Inputs(*arrays[:3], B, C, *arrays[5:])
 
 
+def flops(shapes: Inputs) -> int:
+    return 4 * math.prod(shapes.u) * shapes.A[1]
+
+
 OP = Op(
     name="selective_scan",
     package=__name__.rpartition(".")[0],
@@ -93,4 +98,5 @@ OP = Op(
     saved=("checkpoints",),
     extent=extent,
     layout=layout,
+    flops=flops,
 )

@@ -1,5 +1,6 @@
 """What gated slot attention takes and gives, for every back end."""
 
+import math
 from typing import Any, NamedTuple
 
 from ..._core.checks import Spec, check_rank, check_shape, checked_working_type
@@ -78,6 +79,10 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     return (o, Spec((seqs, heads, keys, slots), acc_dtype), Spec((seqs, heads, slots, values), acc_dtype)), (scores,)
 
 
+def flops(shapes: Inputs) -> int:
+    return 2 * math.prod(shapes.s[:2]) * (shapes.q[2] + shapes.k[2]) * (shapes.k[3] + shapes.v[3]) * shapes.s[3]
+
+
 OP = Op(
     name="gated_slot_attention",
     package=__name__.rpartition(".")[0],
@@ -88,4 +93,5 @@ OP = Op(
     saved=("scores",),
     extent=extent,
     layout=layout,
+    flops=flops,
 )

@@ -13,16 +13,17 @@ import torch
 
 from ..._core.op import Call
 from ..._cuda.language import VECTOR_BYTES
-from .libraries import current_device, empty_on_current_device, matmul_precision, strided
+from .. import caches
+from ..plan import plan_of
+from . import private
+from .libraries import strided
 
-# torch.compile's check, in one call, of classes, dispatch keys, types, devices, shapes, strides and `requires_grad`.
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
-_MOST_ALIKE = 4  # shortcuts whose calls differ only beyond their settings and their first shape
+_MOST_ALIKE = 4  # fast paths whose calls differ only beyond their settings and their first shape
 
 Tensors = Sequence[torch.Tensor | None]  # a pass's, in the order of its replay: inputs, boundaries, saved, cotangents
 
 
-class Shortcut(NamedTuple):
+class FastPath(NamedTuple):
     situation: tuple[Any, ...]
     fits: Callable[..., bool]
     saves: bool  # whether a backward pass may follow
@@ -30,64 +31,74 @@ class Shortcut(NamedTuple):
     results: int
     zeroed: list[int]
     replay: Any
-    stream: Callable[[], int]
+    library: Any
+    time: int
 
     def run(self, addresses: list[int]) -> list[Any]:
-        made = [layout and empty_on_current_device(*layout) for layout in self.layouts]
+        empty = private.empty_on_current_device
+        made = [layout and empty(*layout) for layout in self.layouts]
         for index in self.zeroed:
             made[index].zero_()
-        self.replay.run(addresses + [0 if tensor is None else tensor.data_ptr() for tensor in made], self.stream())
+        addresses += [0 if tensor is None else tensor.data_ptr() for tensor in made]
+        self.replay.run(addresses, self.library.stream())
         return made[: self.results]
 
 
 def _situation(tensors: Tensors) -> tuple[Any, ...]:
     """What decides a pass, beside what the guards see."""
-    return [tensor is None for tensor in tensors], matmul_precision(), current_device()
+    return [tensor is None for tensor in tensors], private.matmul_precision(), private.current_device()
 
 
-class Shortcuts:
-    """Those of one direction of the calls that share their settings."""
+def _usable(tensors: Tensors, addresses: list[int]) -> bool:
+    """Whether each tensor has memory, and that is aligned."""
+    absent = [tensor is None for tensor in tensors].count(True)
+    return addresses.count(0) == absent and not functools.reduce(operator.or_, addresses) % VECTOR_BYTES
+
+
+class OneWay:
+    """The fast paths of one direction of the calls that share their settings."""
 
     def __init__(self) -> None:
-        self._known: list[Shortcut] = []
+        self._known: list[FastPath] = []
 
-    def find(self, tensors: Tensors) -> tuple[Shortcut, list[int]] | None:
+    def find(self, tensors: Tensors) -> tuple[FastPath, list[int]] | None:
         """One that `tensors` can take, and their addresses."""
         if not self._known:
             return None
         situation = _situation(tensors)
         given = [tensor for tensor in tensors if tensor is not None]
-        for shortcut in self._known:
-            if shortcut.situation == situation and shortcut.fits(*given):
+        for path in self._known:
+            if path.situation == situation and path.fits(*given):
                 addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-                return None if functools.reduce(operator.or_, addresses) % VECTOR_BYTES else (shortcut, addresses)
+                return (path, addresses) if _usable(tensors, addresses) else None
         return None
 
-    def add(self, tensors: Tensors, library: Any, saves: bool, results: Tensors, replay: Any) -> None:
+    def add(self, call: Call, tensors: Tensors, library: Any, saves: bool, results: Tensors, replay: Any) -> None:
         """Remembers a pass that has just gone the long way."""
         given = [tensor for tensor in tensors if tensor is not None]
-        if current_device() != library.device or any(tensor.data_ptr() % VECTOR_BYTES for tensor in given):
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if private.TensorGuards is None or private.current_device() != library.device:
             return
-        fits = _TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        if not _usable(tensors, addresses) or any(tensor.device != given[0].device for tensor in given):
+            return
+        fits = private.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         if not fits(*given):  # they refuse a tensor that is given twice
             return
+
         layouts = [None if each is None else (tuple(each.shape), each.stride(), each.dtype) for each in results]
+        zeroed = [index for index, layout in enumerate(layouts) if layout and call.lengths is not None]
         layouts += [strided(spec) for spec, _ in replay.scratch]
-        zeroed = [index for index, (_, wanted) in enumerate(replay.scratch, len(results)) if wanted]
-        shortcut = Shortcut(_situation(tensors), fits, saves, layouts, len(results), zeroed, replay, library.stream)
-        self._known = [shortcut, *self._known[: _MOST_ALIKE - 1]]
+        zeroed += [index for index, (_, wanted) in enumerate(replay.scratch, len(results)) if wanted]
+        time = plan_of(call, library).time
+        path = FastPath(_situation(tensors), fits, saves, layouts, len(results), zeroed, replay, library, time)
+        self._known = [path, *self._known[: _MOST_ALIKE - 1]]
 
 
-class BothWays(NamedTuple):
-    forward: Shortcuts
-    backward: Shortcuts
+class FastPaths(NamedTuple):
+    forward: OneWay
+    backward: OneWay
 
 
-@functools.lru_cache(maxsize=1024)
-def _both_ways(*settings: Any) -> BothWays:
-    return BothWays(Shortcuts(), Shortcuts())
-
-
-def shortcuts_of(request: Call) -> BothWays:
-    op, inputs, _, _, reverse, options, backend = request
-    return _both_ways(op, inputs[0].shape, reverse, options, backend, torch.is_grad_enabled())
+def fast_paths_of(call: Call) -> FastPaths:
+    key = call.op, call.inputs[0].shape, call.reverse, call.options, call.backend, torch.is_grad_enabled()
+    return caches.fast_paths.get(key) or caches.fast_paths.remember(key, FastPaths(OneWay(), OneWay()))

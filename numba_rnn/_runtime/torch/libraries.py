@@ -1,4 +1,4 @@
-"""torch's devices as places. CUDA tensors reach the kernels as CuPy arrays, by DLPack, with no copy."""
+"""torch's devices as array libraries. CUDA tensors reach the kernels as CuPy arrays, by DLPack, with no copy."""
 
 import functools
 from typing import Any
@@ -11,18 +11,17 @@ from ..._core.checks import Spec
 from ..._core.dtypes import name_of, numpy_dtype
 from ..._core.optional import require
 from ..libraries import ArrayLibrary, GpuLibrary
-
-# What torch.compile's own code allocates with. It skips argument parsing and dispatch, most of `torch.empty`'s time.
-empty_on_current_device: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-# It reflects every way to set the precision.
-matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+from . import private
 
 
 @functools.lru_cache(maxsize=4096)
 def strided(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-    model = TorchLibrary(torch.device("meta")).empty(spec)
-    return spec.shape, model.stride(), model.dtype
+    strides = [0] * len(spec.shape)
+    stride = 1
+    for axis in reversed(spec.order or range(len(spec.shape))):
+        strides[axis] = stride
+        stride *= max(spec.shape[axis], 1)
+    return spec.shape, tuple(strides), getattr(torch, spec.dtype)
 
 
 class _Memory:
@@ -58,7 +57,7 @@ class TorchLibrary(ArrayLibrary):
         return torch.get_num_threads()
 
     def tf32(self) -> bool:
-        return matmul_precision() == "tf32"
+        return private.matmul_precision() == "tf32"
 
     def on_host(self, array: torch.Tensor) -> bool:
         return array.is_cpu
@@ -77,9 +76,9 @@ class TorchGpuLibrary(TorchLibrary, GpuLibrary):
         require("ml_dtypes", "Running on a GPU")
 
     def empty(self, spec: Spec, zeroed: bool = False) -> torch.Tensor:
-        if zeroed or current_device() != self.device:
+        if zeroed or private.current_device() != self.device:
             return super().empty(spec, zeroed)
-        return empty_on_current_device(*strided(spec))
+        return private.empty_on_current_device(*strided(spec))
 
     def plain(self, array: torch.Tensor) -> Any:
         return self._from_dlpack(to_dlpack(array))  # a capsule, since the __dlpack__ protocol costs seven times more
@@ -88,7 +87,7 @@ class TorchGpuLibrary(TorchLibrary, GpuLibrary):
         return array.data_ptr()
 
     def stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.device)
+        return private.current_stream(self.device)
 
     def capturing(self) -> bool:
         with torch.cuda.device(self.device):
@@ -97,8 +96,8 @@ class TorchGpuLibrary(TorchLibrary, GpuLibrary):
     def upload(self, array: torch.Tensor) -> torch.Tensor:
         return array.to(self._device, non_blocking=not array.is_pinned())  # pageable memory is read before this returns
 
-    def version(self, array: torch.Tensor) -> int:
-        return 0 if array.is_inference() else array._version
+    def version(self, array: torch.Tensor) -> Any:
+        return private.version(array)
 
 
 @functools.cache

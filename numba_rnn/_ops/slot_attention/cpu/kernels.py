@@ -151,6 +151,8 @@ def gates_kernel(acc_dtype: str) -> Callable[..., None]:
 @functools.cache
 def means_kernel(acc_dtype: str) -> Callable[..., None]:
     log2_e = np.dtype(acc_dtype).type(LOG2_E)
+    real = np.dtype(acc_dtype).type
+    nothing = real(-np.inf)
 
     def attention_means(
         first: int,
@@ -163,14 +165,16 @@ def means_kernel(acc_dtype: str) -> Callable[..., None]:
         d_weights: Any,
         d_gates: Any,
     ) -> None:
-        """For `g=None`, as `cuda_means` explains. In place: s becomes `weights`, or `d_weights` the gradient of s."""
-        total = np.zeros(weights.shape[3], weights.dtype)
+        """For `g=None`, as `cuda.means` explains. In place: s becomes `weights`, or `d_weights` the gradient of s."""
+        total = np.zeros(weights.shape[3], weights.dtype)  # Z less the peak, or Z's gradient
+        peak = np.empty(len(total))  # in double precision, since the compiler may reorder a sum
         for task in range(first, end):
             sequence, head = divmod(task, weights.shape[2])
             row = spans[sequence, 0]
             origin = spans[sequence, 1]
             length = spans[sequence, 2]
             total[:] = 0
+            peak[:] = nothing
             for step in range(length - 1, -1, -1) if backward else range(0, length, 1):
                 at = row, origin + direction * step, head
                 weight = as_contiguous(weights[at])
@@ -180,17 +184,16 @@ def means_kernel(acc_dtype: str) -> Callable[..., None]:
                     d_gate = as_contiguous(d_gates[at])
                     for m in range(len(total)):
                         d_lead = weight[m] * (d_weight[m] * exp2(gate[m] * log2_e) - d_gate[m] + total[m])
-                        d_weight[m] = d_lead if step else total[m]
-                        total[m] = total[m] - d_lead
-                elif step:
-                    for m in range(len(total)):
-                        lead = weight[m] - total[m]
-                        total[m] = max(total[m], weight[m]) + softplus(-abs(lead))
-                        weight[m] = sigmoid(lead)
-                        gate[m] = -softplus(lead)
+                        d_weight[m] = total[m] if (weight[m] == 1) & (gate[m] == 0) else d_lead
+                        total[m] = total[m] - d_weight[m]
                 else:
                     for m in range(len(total)):
-                        total[m], weight[m] = weight[m], 1
+                        given = weight[m]
+                        lead = nothing if given == nothing else real(given - peak[m] - total[m])
+                        weight[m] = sigmoid(lead)
+                        gate[m] = 0 if peak[m] == nothing else -softplus(lead)
+                        total[m] = softplus(-lead) if given > peak[m] else total[m] + softplus(lead)
+                        peak[m] = max(peak[m], given)
 
     arrays = [array(acc_dtype, 4, writable=True)] * 4
     return compile_kernel(

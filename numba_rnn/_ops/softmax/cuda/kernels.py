@@ -112,7 +112,7 @@ def softmax_kernel(variant: Variant) -> Kernel:
     def join_segments(mine: Statistics, own: ThreadPosition) -> Statistics:
         """The statistics of all the threads of a column, for each of them. Once a kernel."""
         lane = lane_id()
-        distance = int32(own.lane_stride)
+        distance: Any = int32(own.lane_stride)
         while distance < own.lanes * own.lane_stride:
             mine = join(mine, (shuffle(mine[0], lane ^ distance), shuffle(mine[1], lane ^ distance)))
             distance = int32(2 * distance)

@@ -1,0 +1,1 @@
+"""What `numba_rnn.kernel` is made of."""

@@ -1,0 +1,65 @@
+"""Every private name of torch that numba_rnn uses. Each has a public fallback, so that a rename costs only speed."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def _found(path: str, fallback: Any) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return fallback
+
+
+def _empty_strided(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+def _has_null_pointer(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.data_ptr() == 0
+    except RuntimeError:  # the wrappers of the other transforms have none at all
+        return False
+
+
+# What torch.compile's own code allocates with. It skips argument parsing and dispatch, most of `torch.empty`'s time.
+empty_on_current_device = _found("_C._dynamo.guards._empty_strided_cuda", _empty_strided)
+# Its check, in one call, of classes, dispatch keys, types, devices, shapes, strides and `requires_grad`.
+TensorGuards = _found("_C._dynamo.guards.TensorGuards", None)
+
+current_device = _found("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _found("_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
+_precision = _found("_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision)
+matmul_precision = functools.partial(_precision, "cuda", "matmul")  # it reflects every way to set the precision
+
+# Where torch does not say, these assume the worst, and the call takes the general way.
+dispatch_modes = _found("_C._len_torch_dispatch_stack", lambda: 1)
+under_transform = _found("_C._are_functorch_transforms_active", lambda: True)
+is_jit_tracing = _found("_C._is_tracing", torch.jit.is_tracing)
+is_functional = _found("_is_functional_tensor", _has_null_pointer)
+
+
+def may_have_tangents() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def version(tensor: torch.Tensor) -> Any:
+    """A value that changes when the tensor does."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", object())
+
+
+def bare_apply(function: Any) -> Any:
+    """An autograd function's `apply`, less the Python wrapper that only serves torch.func."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+def may_have_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those of all modules."""
+    everyone = torch.nn.modules.module
+    return any([getattr(module, name, True) or getattr(everyone, f"_global{name}", True) for name in _HOOKS])
