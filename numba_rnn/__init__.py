@@ -6,6 +6,7 @@ stable; modules that start with an underscore are not.
 
 import sys as _sys
 
+from ._ops.causal_conv1d import causal_conv1d
 from ._ops.egru import egru
 from ._ops.rnn import rnn
 from ._ops.scans import cumsum, linear_scan, logcumsumexp
@@ -19,6 +20,7 @@ if _sys.modules.get("torch"):  # so that a saved program finds the ops
 
 __version__ = "0.1.0"
 __all__ = [
+    "causal_conv1d",
     "cumsum",
     "egru",
     "gated_slot_attention",

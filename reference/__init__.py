@@ -1,5 +1,15 @@
 """NumPy references for numba_rnn: one module an op, each with a `forward` and a hand-derived `backward`."""
 
-from . import cumsum, egru, gated_slot_attention, linear_scan, logcumsumexp, rnn, selective_scan, softmax
+from . import causal_conv1d, cumsum, egru, gated_slot_attention, linear_scan, logcumsumexp, rnn, selective_scan, softmax
 
-__all__ = ["cumsum", "egru", "gated_slot_attention", "linear_scan", "logcumsumexp", "rnn", "selective_scan", "softmax"]
+__all__ = [
+    "causal_conv1d",
+    "cumsum",
+    "egru",
+    "gated_slot_attention",
+    "linear_scan",
+    "logcumsumexp",
+    "rnn",
+    "selective_scan",
+    "softmax",
+]

@@ -12,7 +12,8 @@ from numba_rnn._cuda.emulator.device import Emulator
 SCAN, LINEAR, SOFTMAX = TABLE["selective_scan"], TABLE["linear_scan"], TABLE["softmax"]
 CUMSUM, LOGCUMSUMEXP = TABLE["cumsum"], TABLE["logcumsumexp"]
 RNN, SLOTS, EGRU = TABLE["rnn"], TABLE["gated_slot_attention"], TABLE["egru"]
-LAYERS = [getattr(nn, name) for name in nn.__all__]
+CONV = TABLE["causal_conv1d"]
+LAYERS = [getattr(nn, name) for name in nn.__all__ if name != "GraphedStep"]
 KERNEL_BACKENDS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Every way that the shipped code can compute an op: (backend, algorithm).
 PATHS = [

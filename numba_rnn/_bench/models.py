@@ -149,7 +149,7 @@ def generation(device: str) -> Record:
 def memory_growth(device: str) -> Record:
     """Trains one layer of each kind on random lengths, once the caches have seen them and the allocators settled."""
     with torch.device(device):
-        model = LanguageModel(32, (getattr(nn, name)(32) for name in nn.__all__))
+        model = LanguageModel(32, (getattr(nn, name)(32) for name in nn.__all__ if name != "GraphedStep"))
         tokens = torch.randint(256, (2, LENGTHS[-1] + 1))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 

@@ -1,13 +1,16 @@
-"""The table of ops: the `ENTRIES` of the module `cases` in each folder of `_ops`."""
+"""The table of ops: the `ENTRIES` of the module `cases` in each folder of `_ops`. An internal op has no such module."""
 
 import importlib
+import importlib.util
 import pkgutil
 
 from .. import _ops
 from .._core.cases import Entry
 
+_CASES = [f"{_ops.__name__}.{folder.name}.cases" for folder in pkgutil.iter_modules(_ops.__path__)]
 TABLE: dict[str, Entry] = {
     entry.name: entry
-    for folder in pkgutil.iter_modules(_ops.__path__)
-    for entry in importlib.import_module(f"{_ops.__name__}.{folder.name}.cases").ENTRIES
+    for name in _CASES
+    if importlib.util.find_spec(name)
+    for entry in importlib.import_module(name).ENTRIES
 }

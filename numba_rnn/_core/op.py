@@ -39,6 +39,8 @@ class Op:
     layout: Callable[[Any, Sequences, Any], tuple[tuple[Spec, ...], tuple[Spec, ...]]]  # checks; outputs and saved
     gradients: Callable[[Any, Any], Any] = lambda inputs, options: inputs  # their specs, from backward's inputs
     timed_outputs: int = 1  # how many of `outputs` come before the state's parts
+    saved_has_gaps: bool = False  # entries that are never written, which a registered op must not return as garbage
+    internal: bool = False  # if so, it is only ever given to `execute`, and torch never sees it
     kept_outputs: int = 0  # how many of them backward is given too, after `saved`
     flops: Callable[[Any], int] = lambda shapes: 2 * math.prod(shapes[0])  # forward, from the inputs' shapes
     constants: tuple[str, ...] = ()  # the inputs that have no gradient
@@ -48,6 +50,8 @@ class Op:
     transposed: "Callable[[Call], Call] | None" = None
 
     def __post_init__(self) -> None:
+        if self.internal:
+            return
         OPS[self.name] = self
         for listener in ON_DECLARED:
             listener(self)

@@ -9,6 +9,7 @@ _INSTALL = {
     "tqdm": 'pip install ".[torch]"',
     "psutil": 'pip install ".[torch]"',
     "transformers": 'pip install ".[transformers]"',
+    "huggingface_hub": "pip install huggingface_hub",
     "greenlet": 'pip install ".[emulator]"',
     "ml_dtypes": "pip install ml_dtypes",
     "cupy": _CUDA,

@@ -20,14 +20,19 @@ Into = Mapping[str, Any]  # arrays of the right shapes that take the results of 
 
 
 def forward(
-    call: Call, library: ArrayLibrary, save: bool, into: Into | None = None, on_replay: OnReplay | None = None
+    call: Call,
+    library: ArrayLibrary,
+    save: bool,
+    into: Into | None = None,
+    on_replay: OnReplay | None = None,
+    zero_saved: bool = False,
 ) -> tuple[list[Any], list[Any]]:
     """The outputs, and what backward needs if `save`."""
     plan = plan_of(call, library)
     _check_backend(call.backend, library)
     edges = boundaries.on_device(call.cu_seqlens, call.lengths, library, plan.time, check=True)
     outputs = _results(call, library, call.op.outputs, plan.outputs, into)
-    saved = [library.empty(spec, call.lengths is not None) if save else None for spec in plan.saved]
+    saved = [library.empty(spec, zero_saved or call.lengths is not None) if save else None for spec in plan.saved]
     detail = save, into and signatures(library, *outputs)
     _run("forward", call, library, plan, edges, (outputs, saved), detail, on_replay)
     return outputs, saved

@@ -1,1 +1,5 @@
 """Other libraries' signatures over numba_rnn's ops, so that a program moves over by changing an import."""
+
+from ._install import install
+
+__all__ = ["install"]

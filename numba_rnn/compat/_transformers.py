@@ -4,91 +4,92 @@ import contextlib
 import importlib
 import inspect
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
-
 from .._core.optional import require
-from ._mamba import selective_scan_fn, selective_state_update
+from ._transformers_functions import MAKERS, mixer_forward
 
-_MODULES = "transformers.models.mamba.modeling_mamba", "transformers.models.falcon_mamba.modeling_falcon_mamba"
 _OLDEST, _FIRST_UNKNOWN = (5, 17), (6, 0)
-_originals: dict[tuple[ModuleType, str], Any] = {}
-
-
-def mamba_selective_scan(
-    hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None,
-    z: Tensor | None = None, delta_bias: Tensor | None = None, delta_softplus: bool = False,
-    return_last_state: bool = False, use_mambapy: bool = False, use_associative_scan: bool = False, **kwargs: Any,
-) -> Any:  # fmt: skip
-    _refuse_packing(kwargs)
-    return selective_scan_fn(hidden_states, dt, A, B, C, D, z, delta_bias, delta_softplus, return_last_state)
-
-
-def mamba_selective_state_update(
-    state: Tensor, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None,
-    dt_bias: Tensor | None = None, dt_softplus: bool = False, z: Tensor | None = None, **kwargs: Any,
-) -> Tensor:  # fmt: skip
-    _refuse_packing(kwargs)
-    return selective_state_update(state, hidden_states, dt, A, B, C, D, z, dt_bias, dt_softplus)
-
-
-def mamba_inner_fn(*args: Any, **kwargs: Any) -> None:
-    """None sends the model on to the two functions above, even where mamba-ssm is installed."""
-
-
-def _refuse_packing(keywords: dict[str, Any]) -> None:
-    for name in ("cu_seqlens", "seq_idx"):
-        if keywords.get(name) is not None:
-            raise ValueError(
-                f"{name} was given, but the patched scan cannot keep packed sequences apart; expected None"
-            )
+_DEFINITION = re.compile(rb"^def (%s)\(" % "|".join(maker.__name__ for maker in MAKERS).encode(), re.MULTILINE)
+_originals: dict[tuple[Any, str], Any] = {}
+_families: dict[str, tuple[str, ...]] = {}
 
 
 def patch() -> contextlib.AbstractContextManager[Any]:
-    """Makes every Mamba and FalconMamba model, whether it exists yet or not, use numba_rnn's selective scan.
+    """Makes every model that has a selective scan or a causal convolution, whether it exists yet or not, use ours.
 
-    `unpatch()` reverses it, as does leaving `with patch():`. On a release of transformers that is not understood, it
-    raises `RuntimeError` and changes nothing.
+    `patched()` lists them. `unpatch()` reverses it, as does leaving `with patch():`. On a release of transformers that
+    is not understood, it raises `RuntimeError` and changes nothing.
     """
     undo = contextlib.ExitStack()
     if _originals:
         return undo
-    version = require("transformers", "numba_rnn.compat.transformers").__version__
+    transformers = require("transformers", "numba_rnn.compat.transformers")
+    version = transformers.__version__
     if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_UNKNOWN:
         raise _not_understood(version, "it is not a release of version 5 from 5.17 on")
-    modules = [importlib.import_module(name) for name in _MODULES]
-    scans = (mamba_selective_scan, mamba_selective_state_update)
-    for module in modules:
-        for ours in scans:
-            theirs = getattr(module, ours.__name__, None)
-            name = f"{module.__name__}.{ours.__name__}"
-            if not callable(theirs):
-                raise _not_understood(version, f"it has no {name}")
-            if _parameters(theirs) != _parameters(ours):
-                raise _not_understood(version, f"{name} has other parameters than expected")
 
-    for module in modules:
-        for function in (*scans, mamba_inner_fn):
-            if hasattr(module, function.__name__):
-                _originals[module, function.__name__] = getattr(module, function.__name__)
-                setattr(module, function.__name__, function)
+    families = dict(_defining(transformers))
+    replacements = {
+        key: ours for module, names in families.items() for key, ours in _replacements(module, names, version)
+    }
+    if not any("mamba_selective_scan" in names for names in families.values()):
+        raise _not_understood(version, "none of its models defines mamba_selective_scan")
+    for (owner, name), ours in replacements.items():
+        _originals[owner, name] = getattr(owner, name)
+        setattr(owner, name, ours)
+    _families.update({module.__name__.split(".")[-2]: names for module, names in families.items()})
     undo.callback(unpatch)
     return undo
 
 
+def patched() -> dict[str, tuple[str, ...]]:
+    """Each family of models that is patched now, and the functions of its own that were replaced."""
+    return dict(_families)
+
+
 def unpatch() -> None:
     """Gives transformers its own functions back, if it was patched."""
+    _families.clear()
     while _originals:
-        (module, name), original = _originals.popitem()
-        setattr(module, name, original)
+        (owner, name), original = _originals.popitem()
+        setattr(owner, name, original)
+
+
+def _defining(transformers: Any) -> Iterator[tuple[ModuleType, tuple[str, ...]]]:
+    """Reads the sources, since importing every model would take minutes."""
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        if names := tuple(name.decode() for name in _DEFINITION.findall(path.read_bytes())):
+            with contextlib.suppress(ImportError):  # a family that cannot be imported cannot be used either
+                yield importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}"), names
+
+
+def _replacements(module: ModuleType, names: tuple[str, ...], version: str) -> Iterator[tuple[tuple[Any, str], Any]]:
+    for maker in (maker for maker in MAKERS if maker.__name__ in names):
+        theirs = getattr(module, maker.__name__, None)
+        name = f"{module.__name__}.{maker.__name__}"
+        if not callable(theirs):
+            raise _not_understood(version, f"it has no {name}")
+        ours = maker(theirs)
+        if maker.__name__ != "mamba_inner_fn" and _parameters(theirs) != _parameters(ours):
+            raise _not_understood(version, f"{name} has other parameters than expected")
+        yield (module, maker.__name__), ours
+
+    if "mamba_selective_scan" in names:
+        for name, mixer in vars(module).items():
+            if name.endswith("Mixer") and hasattr(mixer, "forward"):
+                yield (mixer, "forward"), mixer_forward(mixer.forward, "mamba_scan_forward" not in names)
 
 
 def _parameters(function: Any) -> list[str]:
-    """Where the package `kernels` is installed, transformers turns its functions into modules."""
+    """Where the package `kernels` is installed, transformers turns its functions into modules. 5.17 has no dilation."""
     return [
-        name for name in inspect.signature(getattr(type(function), "forward", function)).parameters if name != "self"
+        name
+        for name in inspect.signature(getattr(type(function), "forward", function)).parameters
+        if name not in ("self", "dilation")
     ]
 
 

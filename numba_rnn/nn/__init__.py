@@ -1,6 +1,6 @@
 """torch layers built on numba_rnn's ops.
 
-Each is called as `layer(x, state=None, *, cu_seqlens=None, lengths=None) -> (y, state)`.
+Each is called as `layer(x, state=None, *, cu_seqlens=None, lengths=None, reverse=False, inplace=False) -> (y, state)`.
 """
 
 from .._core import optional as _optional
@@ -8,9 +8,10 @@ from .._core import optional as _optional
 _optional.require("torch", "numba_rnn.nn")
 
 from ._egru import EGRU  # noqa: E402
+from ._graphed_step import GraphedStep  # noqa: E402
 from ._mamba import Mamba  # noqa: E402
 from ._min_gru import MinGRU  # noqa: E402
 from ._rnn import MultiHeadRNN  # noqa: E402
 from ._slot_attention import GatedSlotAttention  # noqa: E402
 
-__all__ = ["EGRU", "GatedSlotAttention", "Mamba", "MinGRU", "MultiHeadRNN"]
+__all__ = ["EGRU", "GatedSlotAttention", "GraphedStep", "Mamba", "MinGRU", "MultiHeadRNN"]

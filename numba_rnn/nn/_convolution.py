@@ -1,51 +1,65 @@
-"""A short causal convolution of each channel, that carries its state and keeps sequences apart."""
+"""A layer's causal convolution and SiLU: by the op, or by calling a module that may do more than convolve."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ._layer import SequenceLayout
+from .._ops.causal_conv1d import causal_conv1d
+from .._ops.causal_conv1d.contract import MOST_WIDTH
+from ._layer import SequenceLayout, is_plain
 
 
-def causal_convolution(
-    conv: nn.Conv1d, u: Tensor, state: Tensor | None, layout: SequenceLayout
+def is_plain_convolution(conv: nn.Conv1d) -> bool:
+    return is_plain(conv, nn.Conv1d) and conv.kernel_size[0] <= MOST_WIDTH
+
+
+def convolve(
+    conv: nn.Conv1d, u: Tensor, state: Tensor | None, width: int, layout: SequenceLayout
 ) -> tuple[Tensor, Tensor]:
     """`u` is (batch, time, channels). The state is each sequence's last inputs, (seqs, channels, width - 1)."""
+    if is_plain_convolution(conv):
+        return causal_conv1d(u, conv.weight[:, 0], conv.bias, activation="silu", initial_state=state, **layout.keywords)
     _, time, channels = u.shape
-    memory = conv.kernel_size[0] - 1
-    earlier = u.new_zeros(layout.seqs, memory, channels) if state is None else state.mT.to(u.dtype)
-    if layout.cu_seqlens is not None and layout.seqs:
-        out, last = _packed(conv, u, earlier, layout.cu_seqlens)
-    elif layout.cu_seqlens is not None:
-        out, last = u, earlier
-    else:
-        window = torch.cat([earlier, u], dim=1)
-        out = _slide(conv, window) if time else u
-        last = window[:, time:]
-        if layout.lengths is not None:
-            places = layout.lengths.clamp(0, time)[:, None] + torch.arange(memory, device=u.device)
-            last = window.gather(1, places[..., None].expand(-1, -1, channels))
-    return out, last.mT.clone(memory_format=torch.contiguous_format)
+    earlier = u.new_zeros(layout.seqs, width - 1, channels) if state is None else state.mT.to(u.dtype)
+    if not layout.seqs or not time:
+        return u, earlier.mT.clone()
+    out, last = (_by_row if layout.cu_seqlens is None else _packed)(conv, u, earlier, layout)
+    return functional.silu(out), last.mT.clone(memory_format=torch.contiguous_format)
 
 
-def _packed(conv: nn.Conv1d, u: Tensor, earlier: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
+def _by_row(conv: nn.Conv1d, u: Tensor, earlier: Tensor, layout: SequenceLayout) -> tuple[Tensor, Tensor]:
+    batch, time, _ = u.shape
+    memory = earlier.shape[1]
+    rows = torch.arange(batch, device=u.device)[:, None]
+    ends = torch.full_like(rows, time) if layout.lengths is None else layout.lengths.clamp(0, time)[:, None]
+    steps = torch.arange(time, device=u.device)
+    mirrored = (ends - 1 - steps).where(steps < ends, steps)
+
+    window = torch.cat([earlier, u[rows, mirrored] if layout.reverse else u], dim=1)
+    out = _slide(conv, window, time)
+    return out[rows, mirrored] if layout.reverse else out, window[rows, ends + torch.arange(memory, device=u.device)]
+
+
+def _packed(conv: nn.Conv1d, u: Tensor, earlier: Tensor, layout: SequenceLayout) -> tuple[Tensor, Tensor]:
     """Lays the sequences out in one row with each one's state before it, so that one convolution serves them all."""
+    assert layout.cu_seqlens is not None
     seqs, memory, channels = earlier.shape
     time = u.shape[1]
-    edges = edges.long().clamp(0, time)
+    edges = layout.cu_seqlens.long().clamp(0, time)
     steps = torch.arange(time, device=u.device)
     owners = torch.searchsorted(edges[1:], steps, right=True).clamp(max=seqs - 1)
     shifts = torch.arange(seqs * memory, device=u.device).view(seqs, memory)
-    starts = steps + owners * memory  # of each step's window
+    order = edges[owners] + edges[owners + 1] - 1 - steps if layout.reverse else steps
+    starts = order + owners * memory  # of each step's window
 
     places = torch.cat([(edges[:-1, None] + shifts).flatten(), starts + memory])
     row = u.new_zeros(time + seqs * memory, channels).index_copy(0, places, torch.cat([earlier.flatten(0, 1), u[0]]))
     last = row.index_select(0, (edges[1:, None] + shifts).flatten()).view(seqs, memory, channels)
-    return _slide(conv, row[None]).index_select(1, starts) if time else u, last
+    return _slide(conv, row[None], len(row) - memory).index_select(1, starts), last
 
 
-def _slide(conv: nn.Conv1d, window: Tensor) -> Tensor:
-    """As an image of height 1, the input keeps its channels last, with no transposes."""
-    image = window.unsqueeze(1).permute(0, 3, 1, 2)
-    weight = conv.weight.unsqueeze(2)
-    return functional.conv2d(image, weight, conv.bias, groups=conv.groups).squeeze(2).mT
+def _slide(conv: nn.Conv1d, window: Tensor, count: int) -> Tensor:
+    """The `count` outputs that the module's own padding, if it has any, does not reach."""
+    out = conv(window.mT).mT
+    padding = (out.shape[1] - count) // 2
+    return out[:, padding : padding + count].contiguous()

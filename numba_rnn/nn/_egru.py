@@ -10,7 +10,7 @@ from .._core.checks import as_number
 from .._ops.egru import Outputs, egru
 from .._runtime.torch.private import under_transform
 from ._checks import positive, rate
-from ._layer import Layer, SequenceLayout
+from ._layer import Layer, SequenceLayout, precise
 
 State = tuple[Tensor, Tensor, Tensor]
 
@@ -23,13 +23,13 @@ class EventCell(nn.Module):
         device: Any = None, dtype: Any = None,
     ) -> None:  # fmt: skip
         super().__init__()
-        self.input_size = positive("input_size", input_size)
-        self.hidden_size = positive("hidden_size", hidden_size)
+        self.input_size = input_size = positive("input_size", input_size)
+        self.hidden_size = hidden_size = positive("hidden_size", hidden_size)
         self.dropout = rate("dropout", dropout)
         self.zoneout = rate("zoneout", zoneout)
         if not 0 < as_number("thr_mean", thr_mean) < 1:
             raise ValueError(f"thr_mean is {thr_mean}; expected a number above 0 and below 1")
-        self.thr_mean, self.weight_initialization_gain = thr_mean, gain
+        self.thr_mean, self.weight_initialization_gain = float(thr_mean), as_number("weight_initialization_gain", gain)
 
         def empty(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -47,8 +47,10 @@ class EventCell(nn.Module):
 
     @torch.no_grad()
     def _reset_thresholds(self) -> None:
-        shape = torch.tensor([3 * self.thr_mean / (1 - self.thr_mean), 3.0], device="cpu")
-        self.thr.copy_(torch.distributions.Beta(shape[0], shape[1]).sample(self.thr.shape))
+        """Beta(a, 3) is a product of three powers of uniform values, which a sharded tensor can draw for itself."""
+        a = 3 * self.thr_mean / (1 - self.thr_mean)
+        first, second, third = (precise(torch.empty_like(self.thr)).uniform_() ** (1 / (a + i)) for i in range(3))
+        self.thr.copy_(first * second * third)
 
     def _clamped_thresholds(self) -> Tensor:
         exported = torch.compiler.is_exporting() or torch.jit.is_tracing()

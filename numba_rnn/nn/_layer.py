@@ -5,18 +5,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._runtime.libraries import whereabouts
+from .._core.checks import as_flag
 from .._runtime.torch import registered  # noqa: F401 (a flop counter looks for the ops before the first call)
-from .._runtime.torch.tensors import boundaries_beside
+from .._runtime.torch.private import may_have_hooks
+from .._runtime.torch.tensors import ORDINARY, boundaries_beside
+from ._checks import check_tensor
+from ._states import copy_tensors, map_tensors
 
 
 class SequenceLayout(NamedTuple):
-    """How the steps divide into sequences."""
+    """How the steps divide into sequences. The boundaries are checked, and on the input's device."""
 
-    keywords: dict[str, Any]  # `cu_seqlens` and `lengths` as they were given, for the op
-    cu_seqlens: Tensor | None  # and checked, on the input's device
-    lengths: Tensor | None
     seqs: int
+    cu_seqlens: Tensor | None = None
+    lengths: Tensor | None = None
+    reverse: bool = False
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return dict(cu_seqlens=self.cu_seqlens, lengths=self.lengths, reverse=self.reverse)
 
 
 class Layer(nn.Module):
@@ -27,27 +34,51 @@ class Layer(nn.Module):
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         raise NotImplementedError
 
+    def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:
+        y, new_state = self._mix(x, map_tensors(Tensor.clone, state) if torch.is_grad_enabled() else state, layout)
+        copy_tensors(state, new_state)
+        return y
+
     def forward(
-        self, x: Tensor, state: Any = None, *, cu_seqlens: Any = None, lengths: Any = None
+        self,
+        x: Tensor,
+        state: Any = None,
+        *,
+        cu_seqlens: Any = None,
+        lengths: Any = None,
+        reverse: bool = False,
+        inplace: bool = False,
     ) -> tuple[Tensor, Any]:
         """Returns `(y, state)` for `x` of (batch, time, width). A state of None is zeros.
 
         With `cu_seqlens`, `batch` is 1 and holds packed sequences. With `lengths`, padding is ignored and gives 0.
+        `reverse` runs each sequence from its last step. With `inplace`, the tensors of `state` take the new state.
         """
         name, width = self._width()
-        if not isinstance(x, Tensor):
-            raise TypeError(f"x is {whereabouts(x)}; expected a torch tensor")
+        check_tensor("x", x)
         if x.ndim != 3 or x.shape[2] != width:
             raise ValueError(f"x has shape {tuple(x.shape)}; expected (batch, time, {name} = {width})")
         edges, ends = boundaries_beside(x, cu_seqlens, lengths)
         seqs = x.shape[0] if edges is None else edges.shape[0] - 1
-        layout = SequenceLayout(dict(cu_seqlens=cu_seqlens, lengths=lengths), edges, ends, seqs)
-        if ends is None:
-            return self._mix(x, state, layout)
+        layout = SequenceLayout(seqs, edges, ends, as_flag("reverse", reverse))
+
         # A projection would carry NaN from the padding into its weight's gradient, and a bias into the padding.
-        within = (torch.arange(x.shape[1], device=x.device) < ends[:, None])[..., None]
-        y, state = self._mix(x.where(within, 0), state, layout)
-        return y.where(within, 0), state
+        within = None if ends is None else (torch.arange(x.shape[1], device=x.device) < ends[:, None])[..., None]
+        x = x if within is None else x.where(within, 0)
+        if as_flag("inplace", inplace) and state is not None:
+            for part in state if isinstance(state, (tuple, list)) else (state,):
+                check_tensor("with inplace=True, a part of state", part)
+            y = self._mix_in_place(x, state, layout)
+        else:
+            y, state = self._mix(x, state, layout)
+        return y if within is None else y.where(within, 0), state
+
+
+def is_plain(module: nn.Module, kind: type) -> bool:
+    """Whether calling it does just what its class does with its weights, so that a fused path may read those."""
+    if type(module) is not kind or "forward" in module.__dict__ or may_have_hooks(module):
+        return False
+    return torch.compiler.is_compiling() or type(module.weight) in ORDINARY
 
 
 def precise(tensor: Tensor) -> Tensor:

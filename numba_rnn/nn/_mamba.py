@@ -7,11 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._core.checks import Spec, check_choice, check_shape
+from .._core.checks import Spec, as_number, check_choice, check_shape
+from .._core.op import Call
+from .._ops.mamba_step import contract as step
 from .._ops.selective_scan import selective_scan
-from ._checks import positive
-from ._convolution import causal_convolution
-from ._layer import Layer, SequenceLayout, precise
+from .._runtime import execute
+from .._runtime.torch.libraries import library_of
+from .._runtime.torch.tensors import are_ordinary, checked, is_plain_eager, is_writable, wants_gradient
+from ._checks import check_tensor, expanded, positive
+from ._convolution import convolve, is_plain_convolution
+from ._layer import Layer, SequenceLayout, is_plain, precise
+from ._mamba_mixing import Operands, mix
 
 
 class Mamba(Layer):
@@ -22,7 +28,7 @@ class Mamba(Layer):
 
     `x` and `y` are (batch, time, d_model). The state is `(conv, ssm)`, shaped (seqs, channels, d_conv - 1) and
     (seqs, channels, d_state), where channels is `expand * d_model`. None, for either or both, is zeros.
-    `use_fast_path` and `layer_idx` are accepted and not needed.
+    `use_fast_path` and `layer_idx` are accepted and not needed. A child that is wrapped, or has a hook, is called.
 
     >>> layer, x = Mamba(8), torch.randn(2, 5, 8)
     >>> head, state = layer(x[:, :3])
@@ -52,18 +58,18 @@ class Mamba(Layer):
     ) -> None:
         super().__init__()
         check_choice("dt_init", dt_init, ("random", "constant"))
-        if not 0 < dt_min <= dt_max:
+        if not 0 < as_number("dt_min", dt_min) <= as_number("dt_max", dt_max):
             raise ValueError(f"dt_min is {dt_min} and dt_max is {dt_max}; expected 0 < dt_min <= dt_max")
-        self.d_model = positive("d_model", d_model)
-        self.d_state = positive("d_state", d_state)
-        self.d_conv = positive("d_conv", d_conv)
-        self.d_inner = positive("expand * d_model", int(expand * d_model))
+        self.d_model = d_model = positive("d_model", d_model)
+        self.d_state = d_state = positive("d_state", d_state)
+        self.d_conv = d_conv = positive("d_conv", d_conv)
+        self.d_inner = expanded(expand, d_model)
         self.dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else positive("dt_rank", dt_rank)
         self.expand, self.use_fast_path, self.layer_idx = expand, use_fast_path, layer_idx
         self._dt_range = (dt_min, dt_max)
-        self._dt_floor = dt_init_floor
+        self._dt_floor = as_number("dt_init_floor", dt_init_floor)
         self._dt_init = dt_init
-        self._dt_scale = dt_scale
+        self._dt_scale = as_number("dt_scale", dt_scale)
 
         channels = self.d_inner
         self.in_proj = nn.Linear(d_model, 2 * channels, bias, device, dtype)
@@ -74,10 +80,17 @@ class Mamba(Layer):
         wide = torch.promote_types(self.in_proj.weight.dtype, torch.float32)
         self.A_log = nn.Parameter(torch.empty(channels, d_state, device=device, dtype=wide))
         self.D = nn.Parameter(torch.empty(channels, device=device, dtype=wide))
-        # Training scripts written for mamba-ssm look for these marks.
-        vars(self.A_log)["_no_weight_decay"] = vars(self.D)["_no_weight_decay"] = True
-        vars(self.dt_proj.bias)["_no_reinit"] = True
+        self.register_load_state_dict_post_hook(_mark)
         self.reset_parameters()
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> "Mamba":
+        super()._apply(*arguments, **keywords)
+        _mark(self)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _mark(self)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -89,23 +102,89 @@ class Mamba(Layer):
         low, high = map(math.log, self._dt_range)
         dt = torch.empty_like(self.D).uniform_(low, high).exp().clamp(min=self._dt_floor)
         self.dt_proj.bias.copy_(dt + (-(-dt).expm1()).log())
-        self.A_log.copy_(torch.arange(1, self.d_state + 1, device=self.A_log.device, dtype=self.A_log.dtype).log())
+        self.A_log.copy_(
+            precise(torch.ones_like(self.A_log)).cumsum(1).log()
+        )  # from its own kind, which may be sharded
         self.D.fill_(1)
+        _mark(self)
 
-    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
+    def _checked(self, state: Any, seqs: int, conv_width: int) -> tuple[Any, Any]:
         if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 2):
             raise TypeError(f"state is of type {type(state).__name__}; expected the pair (conv, ssm), or None")
         conv, ssm = state or (None, None)
-        for name, part, width in (("state[0]", conv, self.d_conv - 1), ("state[1]", ssm, self.d_state)):
+        for name, part, width in (("state[0]", conv, conv_width), ("state[1]", ssm, self.d_state)):
             if part is not None:
-                check_shape(name, Spec(tuple(part.shape), ""), seqs=layout.seqs, channels=self.d_inner, width=width)
+                check_tensor(name, part)
+                check_shape(name, Spec(tuple(part.shape), ""), seqs=seqs, channels=self.d_inner, width=width)
+        return conv, ssm
 
-        u, z = self.in_proj(x).chunk(2, dim=-1)
-        u, conv = causal_convolution(self.conv1d, u, conv, layout)
-        u = functional.silu(u)
-        dt, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], dim=-1)
-        delta = functional.linear(dt, self.dt_proj.weight)
-        A = -precise(self.A_log).exp()
-        options = dict(z=z, delta_bias=self.dt_proj.bias, delta_softplus=True, initial_state=ssm) | layout.keywords
-        y, ssm = selective_scan(u, delta, A, B, C, self.D, **options)
+    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
+        conv, ssm = self._checked(state, layout.seqs, self.d_conv - 1)
+        y, conv, ssm = self._between_projections(self.in_proj(x), conv, ssm, layout)
         return self.out_proj(y), (conv, ssm)
+
+    def _between_projections(self, xz: Tensor, conv: Any, ssm: Any, layout: SequenceLayout) -> tuple[Tensor, ...]:
+        A = -precise(self.A_log).exp()
+        if has_plain_children(self):
+            return mix(Operands(xz, *weights_of(self), A, self.D, conv, ssm), layout)
+        u, z = xz.chunk(2, dim=2)
+        u, conv = convolve(self.conv1d, u, conv, self.d_conv, layout)
+        dt, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], dim=2)
+        if is_plain(self.dt_proj, nn.Linear):  # the scan then adds the bias, in full precision
+            delta, bias = functional.linear(dt, self.dt_proj.weight), self.dt_proj.bias
+        else:
+            delta, bias = self.dt_proj(dt), None
+        options: Any = dict(z=z, delta_bias=bias, delta_softplus=True, initial_state=ssm)
+        y, ssm = selective_scan(u, delta, A, B, C, self.D, **options, **layout.keywords)
+        return y, conv, ssm
+
+    def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:
+        return self._advance(x, *self._checked(state, layout.seqs, self.d_conv - 1), layout)
+
+    def _advance(self, x: Tensor, conv: Tensor, ssm: Tensor, layout: SequenceLayout) -> Tensor:
+        """Changes both states in place. The convolution's may hold one input more than it needs, as in mamba-ssm."""
+        xz = self.in_proj(x)
+        if (y := self._fused_step(xz, conv, ssm, layout)) is not None:
+            return self.out_proj(y)
+        spare = conv.shape[2] - (self.d_conv - 1)
+        y, new_conv, new_ssm = self._between_projections(xz, conv[..., spare:].clone(), ssm.clone(), layout)
+        if spare:
+            new_conv = torch.cat([conv, xz[:, -self.d_conv :, : self.d_inner].mT], dim=2)[..., -self.d_conv :]
+        conv.copy_(new_conv)
+        ssm.copy_(new_ssm)
+        return self.out_proj(y)
+
+    def _fused_step(self, xz: Tensor, conv: Tensor, ssm: Tensor, layout: SequenceLayout) -> Tensor | None:
+        """One token on a GPU, in two launches. None for any other call."""
+        is_token = is_plain_eager() and xz.shape[1] == 1 and layout.cu_seqlens is None and layout.lengths is None
+        fits = self.d_state <= step.MOST_STATES and self.dt_rank <= step.MOST_RANK
+        if not (is_token and fits and xz.is_cuda and has_plain_children(self)):
+            return None
+        inputs = step.Inputs(xz, *weights_of(self), self.A_log, self.D, conv, ssm)
+        if wants_gradient(inputs) or not (are_ordinary(inputs) and is_writable(conv) and is_writable(ssm)):
+            return None
+        call = checked(Call(step.OP, inputs, None, None, False, step.Options(), None))
+        (y, _, _), _ = execute.forward(
+            call, library_of(xz.device), save=False, into=dict(conv_state=conv, ssm_state=ssm)
+        )
+        torch.autograd.graph.increment_version((conv, ssm))
+        return y
+
+
+def has_plain_children(layer: Any) -> bool:
+    """Of a layer with Mamba's names for them: those whose weights the fused paths read."""
+    linear = is_plain(layer.x_proj, nn.Linear) and is_plain(layer.dt_proj, nn.Linear)
+    return linear and layer.x_proj.bias is None and is_plain_convolution(layer.conv1d)
+
+
+def weights_of(layer: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor | None]:
+    conv, dt_proj = layer.conv1d, layer.dt_proj
+    return conv.weight.squeeze(1), conv.bias, layer.x_proj.weight, dt_proj.weight, dt_proj.bias
+
+
+def _mark(layer: Mamba, _: Any = None) -> None:
+    """Training scripts written for mamba-ssm look for these marks. Whatever replaces a parameter loses them."""
+    bias = getattr(layer.dt_proj, "bias", None)
+    for tensor, mark in ((layer.A_log, "_no_weight_decay"), (layer.D, "_no_weight_decay"), (bias, "_no_reinit")):
+        if isinstance(tensor, Tensor):
+            vars(tensor)[mark] = True

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._ops.scans import linear_scan
-from ._checks import positive
+from ._checks import expanded, positive
 from ._layer import Layer, SequenceLayout, precise
 
 
@@ -26,8 +26,8 @@ class MinGRU(Layer):
         self, d_model: int, expand: float = 1, *, bias: bool = True, device: Any = None, dtype: Any = None
     ) -> None:
         super().__init__()
-        self.d_model = positive("d_model", d_model)
-        self.d_inner = positive("expand * d_model", int(expand * d_model))
+        self.d_model = d_model = positive("d_model", d_model)
+        self.d_inner = expanded(expand, d_model)
         self.in_proj = nn.Linear(d_model, 2 * self.d_inner, bias, device, dtype)
         self.out_proj = None if expand == 1 else nn.Linear(self.d_inner, d_model, bias, device, dtype)
 

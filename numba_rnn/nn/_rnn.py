@@ -15,7 +15,8 @@ from ._layer import Layer, SequenceLayout
 class MultiHeadRNN(Layer):
     """`y = out_proj(rnn(in_proj(x), weight))`, with `num_heads` heads that divide `d_model` among them.
 
-    By default a head has 16 units, or the most below that divide `d_model`. The state is (seqs, num_heads, head size).
+    By default a head has the most of 16, 8, 4, 2 and 1 units that divide `d_model`. The state is (seqs, num_heads,
+    head size).
 
     >>> y, state = MultiHeadRNN(32)(torch.randn(2, 5, 32))
     >>> state.shape
@@ -33,7 +34,7 @@ class MultiHeadRNN(Layer):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.d_model = positive("d_model", d_model)
+        self.d_model = d_model = positive("d_model", d_model)
         default = d_model // math.gcd(d_model, 16)
         self.num_heads = default if num_heads is None else dividing("num_heads", num_heads, "d_model", d_model)
         self.gradient_clipping = (

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from .._core.checks import as_number
 from .._ops.slot_attention import gated_slot_attention
+from .._ops.slot_attention.contract import MOST_CHANNELS, MOST_SLOTS
 from ._checks import dividing, positive
 from ._layer import Layer, SequenceLayout, precise
 
@@ -18,7 +19,7 @@ class GatedSlotAttention(Layer):
         q, k, v = silu(projections of x);  g = logsigmoid(f_proj(x)) / gate_normalizer
         y = o_proj(rms_norm(silu(gated_slot_attention(q, k, v, 1 - exp(g), g, scale=1))))
 
-    `num_heads` divides `d_model`, and defaults to 4 or the most below that do. `num_kv_heads` divides `num_heads`.
+    `num_heads` divides `d_model`, and defaults to the most of 4, 2 and 1 that do. `num_kv_heads` divides `num_heads`.
     The state is `(hk, hv)`, as the op's.
 
     >>> import torch
@@ -40,9 +41,10 @@ class GatedSlotAttention(Layer):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.d_model = positive("d_model", d_model)
-        self.num_slots = positive("num_slots", num_slots)
+        self.d_model = d_model = positive("d_model", d_model)
+        self.num_slots = num_slots = positive("num_slots", num_slots, MOST_SLOTS)
         heads = math.gcd(d_model, 4) if num_heads is None else dividing("num_heads", num_heads, "d_model", d_model)
+        positive("d_model / num_heads", d_model // heads, MOST_CHANNELS)
         shared = heads if num_kv_heads is None else dividing("num_kv_heads", num_kv_heads, "num_heads", heads)
         if as_number("gate_normalizer", gate_normalizer) <= 0:
             raise ValueError(f"gate_normalizer is {gate_normalizer}; expected a positive number")
@@ -55,7 +57,9 @@ class GatedSlotAttention(Layer):
         self.f_proj = projection(shared * num_slots)
         self.k_proj = projection(d_model // heads * shared)
         self.v_proj = projection(d_model // heads * shared)
-        self.g_norm = nn.RMSNorm(d_model, norm_eps, device=device, dtype=dtype)
+        self.g_norm = nn.RMSNorm(
+            d_model, None if norm_eps is None else as_number("norm_eps", norm_eps), device=device, dtype=dtype
+        )
         self.o_proj = projection(d_model)
         self.reset_parameters()
 
@@ -72,4 +76,5 @@ class GatedSlotAttention(Layer):
         gates = precise(self.f_proj(x)).unflatten(2, (self.num_kv_heads, self.num_slots))
         g = functional.logsigmoid(gates) / self.gate_normalizer
         o, state = gated_slot_attention(q, k, v, -g.expm1(), g, scale=1.0, initial_state=state, **layout.keywords)
-        return self.o_proj(self.g_norm(functional.silu(o.flatten(2)).to(self.g_norm.weight.dtype))), state
+        dtype = getattr(self.g_norm, "weight", x).dtype  # under autocast, torch's fused norm wants its weight's
+        return self.o_proj(self.g_norm(functional.silu(o.flatten(2)).to(dtype))), state

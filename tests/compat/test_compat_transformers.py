@@ -11,11 +11,21 @@ from helpers import assert_close
 from transformers.models.falcon_mamba import modeling_falcon_mamba
 from transformers.models.mamba import modeling_mamba
 
-from numba_rnn._runtime.torch import bridge as torch_bridge
-from numba_rnn.compat import _mamba
-from numba_rnn.compat.transformers import patch, unpatch
+from numba_rnn._runtime import caches, execute
+from numba_rnn._runtime.torch import private
+from numba_rnn.compat.transformers import patch, patched, unpatch
 
 both_families = pytest.mark.parametrize("family", ["Mamba", "FalconMamba"])
+every_family = pytest.mark.parametrize("family", ["Mamba", "FalconMamba", "Jamba", "Zamba"])
+HEADS = dict(intermediate_size=16, num_attention_heads=2, num_key_value_heads=2)
+SETTINGS = dict(
+    Jamba=dict(
+        HEADS, num_hidden_layers=3, attn_layer_period=3, attn_layer_offset=1, num_experts=1, num_experts_per_tok=1
+    ),
+    Zamba=dict(HEADS, num_hidden_layers=5, attn_layer_period=2, attn_layer_offset=1),
+    Lfm2=dict(HEADS, layer_types=["conv", "full_attention"]),
+    Mamba2=dict(num_heads=4, head_dim=8, n_groups=1, state_size=4, chunk_size=8),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -27,21 +37,25 @@ def restored():
 
 @pytest.fixture
 def lengths_scanned(monkeypatch):
-    seen = []
-    for owner, name in [(torch_bridge, "call"), (_mamba, "call_in_place")]:
-        run = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda call, run=run: (seen.append(call.inputs.u.shape[1]), run(call))[1])
+    seen, run = [], execute.forward
+
+    def forward(call, *arguments, **keywords):
+        seen.extend([call.inputs.u.shape[1]] if call.op.name == "selective_scan" else [])
+        return run(call, *arguments, **keywords)
+
+    monkeypatch.setattr(execute, "forward", forward)
+    caches.clear()
+    monkeypatch.setattr(private, "TensorGuards", None)  # no fast paths, so that every call is seen
     return seen
 
 
 def small(family, device):
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(
-        vocab_size=50, hidden_size=16, num_hidden_layers=2, initializer_range=0.5
+    settings = dict(vocab_size=50, hidden_size=16, num_hidden_layers=2, initializer_range=0.5) | SETTINGS.get(
+        family, {}
     )
-    return getattr(transformers, f"{family}ForCausalLM")(config).to(device), torch.randint(
-        3, 50, (2, 24), device=device
-    )
+    model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**settings))
+    return model.to(device), torch.randint(3, 50, (2, 24), device=device)
 
 
 def training_results(model, tokens):
@@ -84,9 +98,48 @@ def test_bfloat16_is_no_less_accurate_than_before(device, family):
     assert model.eval().generate(tokens, min_new_tokens=3, max_new_tokens=3).shape == (2, 27)
 
 
+@pytest.mark.parametrize("family", SETTINGS)
+def test_other_families_agree(device, family):
+    model, tokens = small(family, device)
+    options = dict(min_new_tokens=3, max_new_tokens=3, do_sample=False)
+    logits, text = model.eval()(tokens).logits, model.generate(tokens, **options)
+    with patch():
+        assert family.lower() in patched()
+        torch.testing.assert_close(model(tokens).logits, logits, atol=1e-3, rtol=1e-3)
+        assert model.generate(tokens, **options).equal(text)
+    assert patched() == {}
+
+
+@every_family
+@torch.no_grad()
+def test_several_tokens_onto_a_cache_equal_one_long_call(device, family):
+    model, tokens = small(family, device)
+    for name, parameter in model.eval().named_parameters():
+        if name.endswith("A_log"):
+            parameter -= 6  # a long memory, so that a dropped state shows
+    name = "past_key_values" if family in SETTINGS else "cache_params"
+    whole = model(tokens).logits
+    with patch():
+        cache = getattr(model(tokens[:, :16], use_cache=True), name)
+        rest = model(tokens[:, 16:], use_cache=True, **{name: cache}).logits
+    torch.testing.assert_close(rest, whole[:, 16:], atol=2e-3, rtol=2e-3)
+
+
+def test_a_mask_and_a_hook_keep_their_effect_in_training():
+    model, tokens = small("Mamba", "cpu")
+    mixer, mask = model.train().backbone.layers[0].mixer, (torch.arange(24) >= torch.tensor([[0], [5]])).long()
+    torch.nn.init.normal_(mixer.conv1d.bias)
+    for options in (dict(attention_mask=mask), {}):
+        expected = model(tokens, use_cache=False, **options).logits
+        with patch():
+            assert_close(model(tokens, use_cache=False, **options).logits, expected)
+        mixer.x_proj.register_forward_hook(lambda module, given, result: 2 * result)
+
+
 def test_mamba_ssm_s_fused_path_is_turned_off(monkeypatch):
     monkeypatch.setattr(modeling_mamba, "mamba_inner_fn", lambda *_, **__: 1 / 0)
     model, tokens = small("Mamba", "cpu")
+    model.backbone.layers[0].mixer.x_proj.register_forward_hook(lambda *_: None)
     with patch():
         training_results(model, tokens)
     with pytest.raises(ZeroDivisionError):

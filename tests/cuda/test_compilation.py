@@ -3,14 +3,20 @@
 import importlib.util
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
-from helpers import CUMSUM, EGRU, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, assert_passes, run_python
+from helpers import CONV, CUMSUM, EGRU, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, assert_passes, run_python
 
 import numba_rnn as nr
 from numba_rnn._bench.accuracy import compare
+from numba_rnn._core.op import Call
 from numba_rnn._cuda.compiler import ptx as compiler
 from numba_rnn._cuda.emulator import device as emulator
+from numba_rnn._ops.add_norm import contract as add_norm
+from numba_rnn._ops.mamba_step import contract as step
+from numba_rnn._runtime import execute
+from numba_rnn._runtime.libraries import NumPyLibrary
 
 CARDS = {(7, 5): (40, 64 * 1024), (8, 0): (108, 163 * 1024), (9, 0): (132, 227 * 1024)}
 both_generations = pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
@@ -184,6 +190,39 @@ def test_egru_compiles(launches, capability, seqs, hidden, dtype, instruction):
 
 
 @needs_compiler
+@pytest.mark.parametrize(
+    ("capability", "time", "options"),
+    [
+        ((7, 5), 40, dict(initial_state=True, lengths=[3])),
+        ((8, 0), 40, dict(time_last=True)),
+        ((7, 5), 41, dict(time_last=True, width=16)),
+        ((8, 0), 1, dict(initial_state=True)),
+    ],
+)
+def test_the_convolution_compiles(launches, capability, time, options):
+    for launch in launches(CONV.arguments(1, time, 8, dtype="bfloat16", **options), capability, op=nr.causal_conv1d):
+        ptx, binary = compiled(launch, capability)
+        assert binary.cubin.startswith(b"\x7fELF") and ".local" not in ptx and ".f64" not in ptx
+
+
+@needs_compiler
+@both_generations
+def test_the_kernels_of_generation_compile(launches, capability):
+    def generate(backend):
+        shapes = (1, 1, 8), (4, 4), (4,), (80, 4), (4, 48), (4,), (4, 16), (4,), (1, 4, 4), (1, 4, 16)
+        inputs = step.Inputs(*(np.zeros(shape, ml_dtypes.bfloat16) for shape in shapes))
+        normed = add_norm.Inputs(inputs.xz, inputs.xz, inputs.xz[0, 0])
+        for op, arrays, options in [(step.OP, inputs, step.Options()), (add_norm.OP, normed, add_norm.Options(0.1))]:
+            execute.forward(Call(op, arrays, None, None, False, options, backend), NumPyLibrary(), save=False)
+
+    every = launches({}, capability, backward=False, op=generate)
+    assert len(every) == 3
+    for launch in every:
+        ptx, binary = compiled(launch, capability)
+        assert binary.cubin.startswith(b"\x7fELF") and ".local" not in ptx and not computes_in_doubles(ptx)
+
+
+@needs_compiler
 def test_headline_kernels_barely_spill(launches):
     for launch in launches(SCAN.arguments(1, 70, 4, 16, dtype="bfloat16"), algorithm="sequential"):
         spilled = re.findall(r"(\d+) bytes spill stores", compiled(launch, (9, 0))[1].report)
@@ -252,7 +291,7 @@ def test_new_batch_sizes_and_lengths_need_a_handful_of_kernels(launches):
     assert len(distinct_kernels(seen)) <= 9
 
 
-@pytest.mark.parametrize("division", [{}, dict(cu_seqlens=[0, 17, 17, 300], reverse=True)], ids=["dense", "packed"])
+@pytest.mark.parametrize("layout", [{}, dict(cu_seqlens=[0, 17, 17, 300], reverse=True)], ids=["dense", "packed"])
 @pytest.mark.parametrize("initial_state", [False, True])
 def test_chunks_summarised_in_halves(monkeypatch, layout, initial_state):
     used = []

@@ -63,12 +63,12 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 def test_public_names():
     from numba_rnn import distributed, kernel, nn
-    from numba_rnn.compat import evnn, fla, fla_legacy, mamba, transformers, xma
+    from numba_rnn.compat import causal_conv1d, evnn, fla, fla_legacy, mamba, transformers, xma
 
     def public(module):
         return {name for name in vars(module) if not name.startswith("_")} - {"nn", "compat", "distributed", "kernel"}
 
-    for module in (numba_rnn, kernel, nn, distributed, transformers, mamba, evnn, fla, fla_legacy, xma):
+    for module in (numba_rnn, kernel, nn, distributed, transformers, mamba, causal_conv1d, evnn, fla, fla_legacy, xma):
         assert public(module) == set(module.__all__)
 
 

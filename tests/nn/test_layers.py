@@ -82,7 +82,7 @@ def test_built_on_the_meta_device_then_reset(make):
 
 
 @every_layer
-@pytest.mark.parametrize("division", ["dense", "cu_seqlens", "lengths"])
+@pytest.mark.parametrize("layout", ["dense", "cu_seqlens", "lengths"])
 def test_compiles_once_for_all_lengths(make, layout):
     torch.compiler.reset()
     layer = make(WIDTH)
@@ -208,7 +208,7 @@ def test_the_names_in_each_state_dict():
         (dict(x=[1.0]), TypeError, "x is of type list"),
         (dict(cu_seqlens=[0, 9]), ValueError, "cu_seqlens ends at 9; expected time = 5"),
         (dict(lengths=[6]), ValueError, r"lengths\[0\] is 6"),
-        (dict(lengths=[2.0]), TypeError, "lengths has type float32"),
+        (dict(lengths=[2.0]), TypeError, r"lengths\[0\] is 2.0; expected an integer"),
         (dict(lengths=[2], cu_seqlens=[0, 5]), ValueError, "both given"),
     ],
 )
@@ -223,7 +223,7 @@ def test_bad_call(make, arguments, error, message):
         (lambda: nn.MultiHeadRNN(8, 3), "num_heads is 3; expected it to divide d_model = 8"),
         (lambda: nn.GatedSlotAttention(8, 4, num_kv_heads=3), "num_kv_heads is 3; expected it to divide num_heads = 4"),
         (lambda: nn.GatedSlotAttention(8, gate_normalizer=0), "gate_normalizer is 0"),
-        (lambda: nn.MinGRU(8, 0), r"expand \* d_model is 0"),
+        (lambda: nn.MinGRU(8, 0), r"expand is 0"),
         (lambda: nn.EGRU(8, zoneout=2), "zoneout is 2"),
     ],
 )

@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from helpers import (
+    CONV,
     CUMSUM,
     EGRU,
     LINEAR,
@@ -23,7 +24,7 @@ import numba_rnn as nr
 from numba_rnn._bench.accuracy import flat, mapped, random_like, results
 from numba_rnn._cpu.threads import Threads
 
-RECURRENCES = SCAN, RNN, SLOTS, EGRU
+RECURRENCES = SCAN, RNN, SLOTS, EGRU, CONV
 seeds = pytest.mark.parametrize("seed", range(3))
 every_recurrence = pytest.mark.parametrize(
     ("entry", "backend", "algorithm"),
@@ -53,6 +54,7 @@ def random_case(entry, seed, backend="cpu", batch=1, **layout):
     layout = {name: make(rng, time) for name, make in layout.items()}
     sizes, options = {
         SCAN.name: ((channels, 4), dict(gated=True)),
+        CONV.name: ((channels,), {}),
         RNN.name: ((1, channels), {}),
         SLOTS.name: ((1, channels, 3), {}),
         EGRU.name: ((3, channels), dict(masked=True)),

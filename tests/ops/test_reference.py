@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import CUMSUM, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, run_python
+from helpers import CONV, CUMSUM, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, run_python
 
 from numba_rnn._bench.accuracy import by_name, flat, mapped, random_like, replaced
 
@@ -23,6 +23,8 @@ def test_selective_scan_backward_matches_finite_differences(shape, options):
 @pytest.mark.parametrize(
     ("entry", "shape", "options"),
     [
+        (CONV, (1, 6, 2), dict(initial_state=True, cu_seqlens=[0, 2, 2, 6], reverse=True)),
+        (CONV, (2, 4, 2), dict(width=2, activation=None, lengths=[4, 1])),
         (CUMSUM, (2, 5, 3), {}),
         (CUMSUM, (2, 3, 6), dict(axis=-1, cu_seqlens=[0, 2, 2, 6], reverse=True)),
         (LOGCUMSUMEXP, (2, 5, 3), {}),

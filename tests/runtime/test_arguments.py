@@ -8,7 +8,7 @@ import torch
 from helpers import LINEAR, SCAN, assert_close, to_torch
 
 import numba_rnn as nr
-from numba_rnn._runtime import execute
+from numba_rnn._runtime import boundaries
 from numba_rnn._runtime.libraries import NumPyLibrary
 
 GOOD = SCAN.arguments(1, 6, 4, 3, gated=True, initial_state=True)
@@ -46,7 +46,7 @@ BAD = [
     (dict(cu_seqlens=[1, 6]), ValueError, "cu_seqlens starts at 1; expected 0"),
     (dict(cu_seqlens=[0, 5]), ValueError, "cu_seqlens ends at 5; expected time = 6"),
     (dict(cu_seqlens=[0, 4, 2, 6], initial_state=None), ValueError, "cu_seqlens falls from 4 to 2 at index 2"),
-    (dict(cu_seqlens=[0.0, 6.0]), TypeError, "cu_seqlens has type float..; expected int32 or int64"),
+    (dict(cu_seqlens=[0.0, 6.0]), TypeError, r"cu_seqlens\[0\] is 0.0; expected an integer"),
     (dict(cu_seqlens=[]), ValueError, r"cu_seqlens has shape \(0,\); expected \(seqs \+ 1,\)"),
     (dict(cu_seqlens=6), TypeError, "cu_seqlens is of type int"),
     (dict(cu_seqlens=[0, 6], lengths=[6]), ValueError, "cu_seqlens and lengths were both given"),
@@ -82,7 +82,7 @@ BAD_ELSEWHERE = [
     (PREFIX, dict(dtype=np.int32), TypeError, "dtype is .*int32.*; expected float16, bfloat16, float32, float64 or"),
     (PREFIX, dict(axis=2, cu_seqlens=[0, 6]), ValueError, "cu_seqlens ends at 6; expected time = 4"),
     (PREFIX, dict(cu_seqlens=[0, 4, 2, 6]), ValueError, "cu_seqlens falls from 4 to 2"),
-    (PREFIX, dict(cu_seqlens=[0.0, 6.0]), TypeError, "cu_seqlens has type float"),
+    (PREFIX, dict(cu_seqlens=[0.0, 6.0]), TypeError, r"cu_seqlens\[0\] is 0.0; expected an integer"),
     ([*PREFIX, nr.linear_scan], dict(algorithm="fast"), ValueError, "algorithm is 'fast'"),
     ([nr.linear_scan], dict(x=zeros(6)), ValueError, r"x has shape \(6,\); expected \(batch, time, ...\)"),
     ([nr.linear_scan], dict(a=zeros(6)), ValueError, r"a has shape \(6,\); expected one that broadcasts to that of x"),
@@ -133,12 +133,12 @@ def test_libraries_and_devices_do_not_mix():
 
 
 @pytest.mark.parametrize("algorithm", ["sequential", "parallel"])
-@pytest.mark.parametrize("division", [dict(cu_seqlens=[-9, 90, 3, 2**40]), dict(lengths=[2**40]), dict(lengths=[-3])])
+@pytest.mark.parametrize("layout", [dict(cu_seqlens=[-9, 90, 3, 2**40]), dict(lengths=[2**40]), dict(lengths=[-3])])
 @pytest.mark.parametrize(
     ("entry", "shape"), [(SCAN, (1, 40, 2, 4)), (LINEAR, (1, 140, 17))], ids=["selective", "linear"]
 )
 def test_kernels_clamp_values_that_were_not_checked(monkeypatch, entry, shape, layout, algorithm):
-    monkeypatch.setattr(execute, "check_values", lambda *_: None)  # as under graph capture
+    monkeypatch.setattr(boundaries, "check_values", lambda *_: None)  # as under graph capture
     arguments = entry.arguments(*shape, **layout)
     (y, _), pullback = nr.vjp(entry.function, **arguments, backend="emulator", algorithm=algorithm)
     assert pullback(y)[entry.activations[0]].shape == y.shape  # the emulator raises on any index out of bounds

@@ -13,9 +13,10 @@ from numpy import float32
 
 from ..._cuda.language import Array, cuda, device_function, unrolled
 from ..._cuda.language.matrix import QUAD, QUADS
-from ..._cuda.language.primitives import clear, exp, read_vector, shuffle, store_patch
+from ..._cuda.language.primitives import clear, exp, read_vector, store_patch
 from ..._cuda.tiles.accumulators import TILE, GlobalTile, columns_from, index_in
 from ..._cuda.tiles.indices import lane_id, warp_id
+from ..._cuda.tiles.lanes import halve_over_lanes
 from ..._cuda.tiles.steps import runs_of
 
 RUN = 16
@@ -127,10 +128,6 @@ def write_mixing(mixing: GlobalTile, step: int, reader: Array, weights: Array, d
             for i in range(RUN):
                 reader[i] = reader[i] * values[i] if reached else reader[i]
         # Each round halves what a lane holds, until it has the quad's sums for two adjacent steps.
-        for level in unrolled(2):
-            half = 4 >> level
-            upper = (cuda.threadIdx.x & (2 >> level)) != 0
-            for j in unrolled(half):
-                kept, given = (sums[j + half], sums[j]) if upper else (sums[j], sums[j + half])
-                sums[j] = kept + shuffle(given, cuda.threadIdx.x ^ (2 >> level))
+        halve_over_lanes(sums, 4, 2)
+        halve_over_lanes(sums, 2, 1)
         _write_eight(mixing, step, first, sums)

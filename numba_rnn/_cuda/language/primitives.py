@@ -72,7 +72,7 @@ def store_run(
     """The reverse of `load_run`, from the local array `values`."""
     for i in range(min(count, size)):
         for w, place in enumerate(_vector(array, _moved(index, axis, direction * i), width)):
-            store(array, place, values[i * width + w], True)
+            store(array, place, values.flat[i * width + w], True)
 
 
 @primitive

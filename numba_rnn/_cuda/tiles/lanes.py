@@ -1,6 +1,6 @@
-"""Reductions over groups of `2 ** levels` adjacent lanes. Every lane of a group gets the result."""
+"""Reductions over lanes. With `levels`, every lane in a group of `2 ** levels` adjacent ones gets the result."""
 
-from ..language import Scalar, cuda, device_function
+from ..language import Array, Scalar, cuda, device_function, unrolled
 from ..language.primitives import shuffle
 
 QUAD_LEVELS, WARP_LEVELS = 2, 5
@@ -18,3 +18,12 @@ def max_over_lanes(value: Scalar, levels: int) -> Scalar:
     for level in range(levels):
         value = max(value, shuffle(value, cuda.threadIdx.x ^ (1 << level)))
     return value
+
+
+@device_function
+def halve_over_lanes(values: Array, half: int, bit: int) -> None:
+    """Two lanes that differ in `bit` each sum half of their values: the lower the first `half`, the upper the next."""
+    upper = (cuda.threadIdx.x & bit) != 0
+    for j in unrolled(half):
+        kept, given = (values[j + half], values[j]) if upper else (values[j], values[j + half])
+        values[j] = kept + shuffle(given, cuda.threadIdx.x ^ bit)

@@ -114,7 +114,7 @@ _PREFIX: dict[str, Any] = dict(
     layout=_prefix_layout,
 )
 CUMSUM = Op(name="cumsum", saved=(), transposed=_reversed_sum, **_PREFIX)
-LOGCUMSUMEXP = Op(name="logcumsumexp", saved=("rests", "peaks"), **_PREFIX)
+LOGCUMSUMEXP = Op(name="logcumsumexp", saved=("rests", "peaks"), saved_has_gaps=True, **_PREFIX)
 LINEAR_SCAN = Op(
     name="linear_scan",
     package=_PREFIX["package"],
@@ -123,6 +123,7 @@ LINEAR_SCAN = Op(
     options=Options,
     outputs=("output", "state"),
     saved=("checkpoints",),
+    saved_has_gaps=True,
     extent=_linear_extent,
     layout=_linear_layout,
 )

@@ -96,6 +96,7 @@ OP = Op(
     options=Options,
     outputs=("output", "state"),
     saved=("checkpoints",),
+    saved_has_gaps=True,
     extent=extent,
     layout=layout,
     flops=flops,

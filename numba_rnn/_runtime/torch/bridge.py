@@ -16,7 +16,16 @@ from . import private, registered, transforms
 from .context import recall, remember
 from .fast_path import FastPaths, fast_paths_of
 from .libraries import library_of
-from .tensors import ORDINARY, are_ordinary, checked, is_plain_eager, is_traced, refuse_tangents, wants_gradient
+from .tensors import (
+    ORDINARY,
+    are_ordinary,
+    checked,
+    is_plain_eager,
+    is_traced,
+    is_writable,
+    refuse_tangents,
+    wants_gradient,
+)
 
 
 def call(request: Call) -> list[torch.Tensor]:
@@ -63,7 +72,7 @@ def call_in_place(request: Call) -> list[torch.Tensor]:
     request = checked(request)
     state = request.inputs[-1]
     direct = is_plain_eager() and are_ordinary(request.inputs) and not wants_gradient(request.inputs)
-    if direct and state.is_contiguous():
+    if direct and request.inputs[0].shape[1] == 1 and is_writable(state):
         outputs, _ = execute.forward(request, library_of(state.device), save=False, into={"state": state})
         torch.autograd.graph.increment_version(state)
         return outputs[:-1]

@@ -107,7 +107,7 @@ def _register_forward(op: Op) -> None:
 
     def run(*arguments: Any) -> list[torch.Tensor]:
         call, (save,) = _with_memory(op, arguments)
-        outputs, saved = execute.forward(call, library_of(arguments[0].device), save)
+        outputs, saved = execute.forward(call, library_of(arguments[0].device), save, zero_saved=op.saved_has_gaps)
         return [*outputs, *(tensor if save else arguments[0].new_empty(0) for tensor in saved)]
 
     def fake(*arguments: Any) -> list[torch.Tensor]:

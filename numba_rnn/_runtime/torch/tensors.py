@@ -43,6 +43,16 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > 0 and tensor.data_ptr() != 0 if tensor.numel() else True
 
 
+def is_writable(state: torch.Tensor) -> bool:
+    """Whether each entry has its own memory, as in a slice of a larger tensor, but not in an expanded one."""
+    reach = 1
+    for stride, size in sorted(zip(state.stride(), state.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return False
+        reach += stride * (size - 1)
+    return True
+
+
 def checked(call: Call) -> Call:
     """The call, with tensors alone in it."""
     names = call.inputs._fields

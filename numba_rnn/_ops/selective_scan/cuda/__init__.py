@@ -11,7 +11,7 @@ from ...._cuda.language import WARP, Array, Device, KernelFactory
 from ...._cuda.language.views import permuted
 from ...._cuda.tiles.indices import ceil_div
 from ..contract import CHECKPOINT_STEPS, Inputs, Options, with_groups
-from . import backward_pass, forward_pass, parallel, token, totals
+from . import backward_pass, forward_pass, parallel, split_backward, split_forward, split_parts, token, totals
 from .parts import Grid, Variant
 
 LARGEST_AXIS = 2**30  # kernels count steps and channels in 32 bits; addresses have 64
@@ -20,6 +20,8 @@ WARPS_TO_FILL = 16  # a multiprocessor, when time is split
 FORWARD_SPLIT_COST, BACKWARD_SPLIT_COST = 1.8, 1.2  # the parallel algorithm's work over the sequential one's
 CHUNK_OVERHEAD = 16  # starting and ending a chunk costs about this many steps
 SPLIT_THRESHOLD = 16384  # steps times states below which the extra launches cost more than they save
+USE = [True, True]
+FORCE: list[Any] = [None, None]
 
 
 def forward(
@@ -35,13 +37,17 @@ def forward(
         device.launch(token.token_kernel, variant, blocks, token.WARPS, inputs, y, final_state)
         return
 
-    grid = _grid(inputs, variant, sequences, options.algorithm, device, FORWARD_SPLIT_COST)
+    split = split_parts.serves(variant) and USE[0]
+    grid = _grid(inputs, variant, sequences, options.algorithm, device, FORWARD_SPLIT_COST, split)
     entering, leaving = inputs.initial_state, final_state
     if grid.chunk_steps <= time:
         entering = _carry(device, variant, grid, inputs, inputs.u, entering, leaving, adjoint=False)
         leaving = None
     arguments = (inputs, entering, leaving, y, checkpoints)
-    _launch(device, forward_pass.forward_kernel, variant, forward_pass.TABLE_KINDS, grid, 1, *arguments)
+    if split:
+        _launch_split(device, split_forward.split_forward_kernel, variant, grid, *arguments)
+    else:
+        _launch(device, forward_pass.forward_kernel, variant, forward_pass.TABLE_KINDS, grid, 1, *arguments)
 
 
 def backward(
@@ -60,7 +66,8 @@ def backward(
     gradients = with_groups(gradients)
     batch, time, channels = inputs.u.shape
 
-    grid = _grid(inputs, variant, sequences, options.algorithm, device, BACKWARD_SPLIT_COST)
+    split = split_parts.serves(variant) and device.shared_bytes >= split_backward.SHARED_BYTES and USE[1]
+    grid = _grid(inputs, variant, sequences, options.algorithm, device, BACKWARD_SPLIT_COST, split)
     entering, leaving = d_final_state, gradients.initial_state
     if grid.chunk_steps <= time:
         entering = _carry(device, variant, grid, inputs, d_y, entering, leaving, adjoint=True)
@@ -68,7 +75,7 @@ def backward(
 
     chunks = sequences.chunks(grid.chunk_steps)
     kernel = backward_pass.backward_kernel
-    warps = _backward_warps(device, grid, chunks, _placed(kernel, variant, device.shared_bytes)[1])
+    warps = 1 if split else _backward_warps(device, grid, chunks, _placed(kernel, variant, device.shared_bytes)[1])
     grid = _with_warps(grid, warps)
     padded = sequences.lengths is not None
     sums = backward_pass.summed_kinds(variant)
@@ -76,7 +83,10 @@ def backward(
     channel_partials = device.scratch((sums, chunks, channels, variant.states + 2), acc_dtype)
     whole = (gradients.u, gradients.delta, gradients.z)
     arguments = (inputs, entering, leaving, d_y, checkpoints, whole, step_partials, channel_partials)
-    _launch(device, kernel, variant, backward_pass.table_kinds(variant), grid, warps, *arguments)
+    if split:
+        _launch_split(device, split_backward.split_backward_kernel, variant, grid, *arguments)
+    else:
+        _launch(device, kernel, variant, backward_pass.table_kinds(variant), grid, warps, *arguments)
 
     blocks = ceil_div(channels * (variant.states + 2) + batch * time * variant.states, totals.WARPS * WARP)
     arguments_of_totals = (gradients, step_partials, channel_partials)
@@ -91,7 +101,13 @@ def _variant(inputs: Inputs, options: Options, acc_dtype: str, d_y: Array = None
 
 
 def _grid(
-    inputs: Inputs, variant: Variant, sequences: Sequences, algorithm: str, device: Device, split_cost: float
+    inputs: Inputs,
+    variant: Variant,
+    sequences: Sequences,
+    algorithm: str,
+    device: Device,
+    split_cost: float,
+    split: bool,
 ) -> Grid:
     """The grid for blocks of one warp. It depends on shapes alone, so results do not change under graph capture."""
     batch, time, channels = inputs.u.shape
@@ -105,6 +121,16 @@ def _grid(
     whole = _whole_checkpoints(time + 1)
     if algorithm == "sequential" or not sequences.seqs * time:
         return Grid(sequences, whole, channels // spans, blocks_per_span, channel_blocks)
+
+    if FORCE[split_cost < 1.5] is not None:
+        n = FORCE[split_cost < 1.5]
+        return Grid(
+            sequences,
+            whole if n == 1 else _whole_checkpoints(ceil_div(time, n)),
+            channels // spans,
+            blocks_per_span,
+            channel_blocks,
+        )
 
     def turns(steps: int) -> int:
         return _turns(device, sequences.chunks(steps) * channel_blocks)
@@ -170,6 +196,11 @@ def _launch(
     device.launch(factory, variant, blocks, warps, grid, spilled, *arguments)
 
 
+def _launch_split(device: Device, factory: KernelFactory, variant: Variant, grid: Grid, *arguments: Any) -> None:
+    blocks = grid.sequences.chunks(grid.chunk_steps) * grid.channel_blocks
+    device.launch(factory, variant, blocks, split_parts.WARPS, grid, *arguments)
+
+
 def _carry(
     device: Device,
     variant: Variant,
@@ -191,7 +222,7 @@ def _carry(
         busy = sequences.chunks(steps) - sequences.seqs * skipped_steps // steps
         return _turns(device, max(busy, 1) * grid.channel_blocks) * (steps + CHUNK_OVERHEAD)
 
-    parts = min((1, 2), key=duration)  # halves may share out more evenly
+    parts = min((1, 2, 4, 8), key=duration)  # parts may share out more evenly
     finer = grid._replace(chunk_steps=grid.chunk_steps // parts)
     entering, summaries = (  # with channels adjacent in memory, as a warp's lanes are
         permuted(device, device.scratch((sequences.chunks(steps), states, channels), variant.acc_dtype), 0, 2, 1)

@@ -1,0 +1,113 @@
+"""causal-conv1d's two functions, over `numba_rnn.causal_conv1d`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._core.op import Call
+from .._ops.causal_conv1d import causal_conv1d
+from .._ops.causal_conv1d.contract import OP, Inputs, options_of
+from .._runtime.torch.bridge import call_in_place
+from ._tensors import check_rank, update_rows
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Returns `out`, or `(out, final_states)`. `x` and `out` are (batch, channels, time), in either memory order.
+
+    `seq_idx`, (batch, time), numbers the sequences within each row; a negative one is padding. The host reads it.
+    """
+    check_rank("x", x, "batch, channels, time")
+    if seq_idx is not None:
+        if initial_states is not None or return_final_states:
+            raise ValueError("seq_idx was given with initial_states or return_final_states; expected neither")
+        return _packed(x, weight, bias, seq_idx, activation)
+    y, state = causal_conv1d(x.mT, weight, bias, activation=activation, initial_state=initial_states)
+    if not return_final_states:
+        return y.mT
+    if final_states_out is not None and final_states_out.shape != state.shape:
+        raise ValueError(f"final_states_out has shape {tuple(final_states_out.shape)}; expected {tuple(state.shape)}")
+    return y.mT, state if final_states_out is None else final_states_out.copy_(state)
+
+
+def _packed(x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor, activation: str | None) -> Tensor:
+    batch, channels, time = x.shape
+    check_rank("seq_idx", seq_idx, "batch, time")
+    if seq_idx.shape != (batch, time):
+        raise ValueError(f"seq_idx has shape {tuple(seq_idx.shape)}; expected (batch, time) = {(batch, time)}")
+    opens = torch.ones_like(seq_idx, dtype=torch.bool)
+    opens[:, 1:] = seq_idx[:, 1:] != seq_idx[:, :-1]
+    edges = functional.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=batch * time)
+    y, _ = causal_conv1d(x.mT.reshape(1, batch * time, channels), weight, bias, activation=activation, cu_seqlens=edges)
+    return y.view(batch, time, channels).where(seq_idx[..., None] >= 0, 0).mT
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
+) -> Tensor:
+    """Continues from `conv_state`, which it updates in place. `x` and the result are (batch, channels[, time]).
+
+    Args:
+        conv_state: (batch, channels, at least width - 1), the last inputs.
+        cache_seqlens: (batch,). `conv_state` is then a ring, and these many inputs have been written to it.
+        conv_state_indices: (batch,), the rows of a larger `conv_state` to use. A negative one is padding, and gives 0.
+    """
+    check_rank("x", x, "batch, channels", "batch, channels, time")
+    check_rank("weight", weight, "channels, width")
+    check_rank("conv_state", conv_state, "batch, channels, inputs")
+    if conv_state_indices is not None:
+
+        def update(rows: Tensor) -> Tensor:
+            return causal_conv1d_update(x, rows, weight, bias, activation, cache_seqlens)
+
+        return update_rows("conv_state_indices", conv_state_indices, conv_state, len(x), update)
+    if x.ndim == 2:
+        return causal_conv1d_update(x[..., None], conv_state, weight, bias, activation, cache_seqlens)[..., 0]
+
+    size = conv_state.shape[2]
+    spare = size - (weight.shape[1] - 1)
+    if spare < 0 or conv_state.shape[:2] != x.shape[:2]:
+        expected = f"({x.shape[0]}, {x.shape[1]}, at least {weight.shape[1] - 1})"
+        raise ValueError(f"conv_state has shape {tuple(conv_state.shape)}; expected {expected}")
+    if cache_seqlens is not None:
+        if cache_seqlens.shape != x.shape[:1]:
+            raise ValueError(f"cache_seqlens has shape {tuple(cache_seqlens.shape)}; expected (batch,) = ({len(x)},)")
+        history = conv_state.gather(2, _ring(cache_seqlens, conv_state))
+        y = causal_conv1d_update(x, history, weight, bias, activation)
+        conv_state.scatter_(2, _ring(cache_seqlens + x.shape[2], conv_state), history)
+        return y
+    if spare:
+        y, _ = causal_conv1d(x.mT, weight, bias, activation=activation, initial_state=_kept(conv_state[..., spare:]))
+        conv_state.copy_(torch.cat([conv_state, x[..., -size:]], dim=2)[..., -size:])
+        return y.mT
+    [y] = call_in_place(
+        Call(OP, Inputs(x.mT, weight, bias, conv_state), None, None, False, options_of(activation), None)
+    )
+    return y.mT
+
+
+def _kept(state: Tensor) -> Tensor:
+    """A backward pass would need it as it was."""
+    return state.clone() if torch.is_grad_enabled() else state
+
+
+def _ring(written: Tensor, state: Tensor) -> Any:
+    """Where the ring's inputs lie, oldest first."""
+    size = state.shape[2]
+    return ((written[:, None, None].long() + torch.arange(size, device=state.device)) % size).expand(state.shape)

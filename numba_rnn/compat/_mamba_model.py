@@ -1,0 +1,189 @@
+"""mamba-ssm's language model, and its checkpoints."""
+
+import dataclasses
+import functools
+import json
+import math
+import tempfile
+from collections import namedtuple
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.optional import require
+from ._mamba_generation import GenerationMixin
+from ._mamba_modules import Block, GatedMLP, Mamba, add_and_norm
+from ._mamba_norms import RMSNorm
+
+CONFIG, WEIGHTS = "config.json", "pytorch_model.bin"
+CausalLMOutput = namedtuple("CausalLMOutput", ["logits"])
+
+
+@dataclasses.dataclass
+class MambaConfig:
+    d_model: int = 2560
+    d_intermediate: int = 0
+    n_layer: int = 64
+    vocab_size: int = 50277
+    ssm_cfg: dict[str, Any] = dataclasses.field(default_factory=dict)
+    attn_layer_idx: list[int] = dataclasses.field(default_factory=list)
+    attn_cfg: dict[str, Any] = dataclasses.field(default_factory=dict)
+    rms_norm: bool = True
+    residual_in_fp32: bool = True
+    fused_add_norm: bool = True
+    pad_vocab_size_multiple: int = 8
+    tie_embeddings: bool = True
+
+
+def create_block(
+    d_model: int,
+    d_intermediate: int = 0,
+    ssm_cfg: dict[str, Any] | None = None,
+    attn_layer_idx: list[int] | None = None,
+    attn_cfg: dict[str, Any] | None = None,
+    norm_epsilon: float = 1e-5,
+    rms_norm: bool = False,
+    residual_in_fp32: bool = False,
+    fused_add_norm: bool = False,
+    layer_idx: int | None = None,
+    device: Any = None,
+    dtype: Any = None,
+) -> Block:
+    """A `Block` around `Mamba(d_model, **ssm_cfg)`, with a gated MLP if `d_intermediate` is not 0."""
+    if layer_idx in (attn_layer_idx or ()):
+        raise NotImplementedError(f"attn_layer_idx holds {layer_idx}, but numba_rnn has no attention layers")
+    settings = dict(ssm_cfg or {})
+    if (kind := settings.pop("layer", "Mamba1")) != "Mamba1":
+        raise NotImplementedError(f"ssm_cfg asks for the layer {kind!r}, but numba_rnn has only 'Mamba1'")
+    placed = dict(device=device, dtype=dtype)
+    mixer = functools.partial(Mamba, layer_idx=layer_idx, **settings, **placed)
+    mlp: Any = functools.partial(GatedMLP, hidden_features=d_intermediate, **placed) if d_intermediate else nn.Identity
+    norm = functools.partial(RMSNorm if rms_norm else nn.LayerNorm, eps=norm_epsilon, **placed)
+    block: Any = Block(d_model, mixer, mlp, norm, fused_add_norm, residual_in_fp32)
+    block.layer_idx = layer_idx
+    return block
+
+
+@torch.no_grad()
+def _init_weights(
+    module: nn.Module,
+    n_layer: int,
+    initializer_range: float = 0.02,
+    rescale_prenorm_residual: bool = True,
+    n_residuals_per_layer: int = 1,
+) -> None:
+    """GPT-2's scheme: what adds to the residual shrinks with the root of the depth. Programs import it by this name."""
+    if isinstance(module, nn.Embedding):
+        module.weight.normal_(std=initializer_range)
+    if isinstance(module, nn.Linear) and module.bias is not None and not getattr(module.bias, "_no_reinit", False):
+        module.bias.zero_()
+    for name, child in module.named_children():
+        if rescale_prenorm_residual and name in ("out_proj", "fc2") and isinstance(child, nn.Linear):
+            bound = 1 / math.sqrt(child.in_features * n_residuals_per_layer * n_layer)
+            child.weight.uniform_(-bound, bound)
+
+
+class MixerModel(nn.Module):
+    """The embedding, the blocks and the last norm."""
+
+    def __init__(
+        self,
+        d_model: int,
+        n_layer: int,
+        d_intermediate: int = 0,
+        vocab_size: int = 50277,
+        ssm_cfg: dict[str, Any] | None = None,
+        attn_layer_idx: list[int] | None = None,
+        attn_cfg: dict[str, Any] | None = None,
+        norm_epsilon: float = 1e-5,
+        rms_norm: bool = False,
+        initializer_cfg: dict[str, Any] | None = None,
+        fused_add_norm: bool = False,
+        residual_in_fp32: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.residual_in_fp32, self.fused_add_norm = residual_in_fp32, fused_add_norm
+        self.embedding = nn.Embedding(vocab_size, d_model, device=device, dtype=dtype)
+        mixers = d_model, d_intermediate, ssm_cfg, attn_layer_idx, attn_cfg
+        norms = norm_epsilon, rms_norm, residual_in_fp32, fused_add_norm
+        self.layers: Any = nn.ModuleList(create_block(*mixers, *norms, i, device, dtype) for i in range(n_layer))
+        self.norm_f = (RMSNorm if rms_norm else nn.LayerNorm)(d_model, eps=norm_epsilon, device=device, dtype=dtype)
+        settings: Any = dict(n_layer=n_layer, n_residuals_per_layer=2 if d_intermediate else 1)
+        self.apply(functools.partial(_init_weights, **settings | (initializer_cfg or {})))
+
+    def allocate_inference_cache(self, batch_size: int, max_seqlen: int, dtype: Any = None, **kwargs: Any) -> Any:
+        caches = (layer.allocate_inference_cache(batch_size, max_seqlen, dtype, **kwargs) for layer in self.layers)
+        return dict(enumerate(caches))
+
+    def forward(self, input_ids: Tensor, inference_params: Any = None, **mixer_kwargs: Any) -> Tensor:
+        x, residual = self.embedding(input_ids), None
+        for layer in self.layers:
+            x, residual = layer(x, residual, inference_params=inference_params, **mixer_kwargs)
+        return add_and_norm(self.norm_f, x, residual, in_fp32=False)[0]
+
+
+class MambaLMHeadModel(nn.Module, GenerationMixin):
+    """The language model, with mamba-ssm's parameter names and checkpoints."""
+
+    def __init__(self, config: Any, initializer_cfg: Any = None, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
+        self.config = config
+        settings = {each.name: getattr(config, each.name) for each in dataclasses.fields(MambaConfig)}
+        multiple = settings.pop("pad_vocab_size_multiple")
+        del settings["tie_embeddings"]
+        words = settings["vocab_size"] = -(-config.vocab_size // multiple) * multiple
+        self.backbone = MixerModel(**settings, initializer_cfg=initializer_cfg, device=device, dtype=dtype)
+        self.lm_head = nn.Linear(config.d_model, words, False, device, dtype)
+        self.tie_weights()
+
+    def tie_weights(self) -> None:
+        if self.config.tie_embeddings:
+            self.lm_head.weight = self.backbone.embedding.weight
+
+    def allocate_inference_cache(self, batch_size: int, max_seqlen: int, dtype: Any = None, **kwargs: Any) -> Any:
+        return self.backbone.allocate_inference_cache(batch_size, max_seqlen, dtype, **kwargs)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        inference_params: Any = None,
+        num_last_tokens: int = 0,
+        **mixer_kwargs: Any,
+    ) -> CausalLMOutput:
+        """The logits of the last `num_last_tokens` tokens, or with 0 of all. `position_ids` is not needed."""
+        x = self.backbone(input_ids, inference_params=inference_params, **mixer_kwargs)
+        return CausalLMOutput(self.lm_head(x[:, -num_last_tokens:] if num_last_tokens > 0 else x))
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name: Any, device: Any = None, dtype: Any = None, **kwargs: Any) -> Any:
+        """From a folder, or from a repository of the Hugging Face Hub."""
+        settings = json.loads(_found(pretrained_model_name, CONFIG).read_text("utf-8"))
+        if unknown := settings.keys() - {each.name for each in dataclasses.fields(MambaConfig)}:
+            raise ValueError(
+                f"{pretrained_model_name}'s {CONFIG} has the key {min(unknown)!r}; expected a checkpoint in "
+                "mamba-ssm's format, not in that of transformers"
+            )
+        model = cls(MambaConfig(**settings), device=device, dtype=dtype, **kwargs)
+        model.load_state_dict(torch.load(_found(pretrained_model_name, WEIGHTS), "cpu", weights_only=True))
+        return model
+
+    def save_pretrained(self, save_directory: Any) -> None:
+        """An earlier checkpoint there is replaced only once the new one is whole."""
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as drafts:
+            Path(drafts, CONFIG).write_text(json.dumps(vars(self.config), indent=4), "utf-8")
+            torch.save(self.state_dict(), Path(drafts, WEIGHTS))
+            for name in (WEIGHTS, CONFIG):
+                Path(drafts, name).replace(folder / name)
+
+
+def _found(source: Any, name: str) -> Path:
+    if Path(source).exists() or isinstance(source, Path) or source.startswith((".", "/")):
+        return Path(source, name)
+    return Path(require("huggingface_hub", f"{source} is not a folder, and loading it").hf_hub_download(source, name))

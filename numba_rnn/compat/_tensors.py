@@ -1,0 +1,33 @@
+"""What the adapters for tensors share."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._runtime.libraries import whereabouts
+
+
+def check_rank(name: str, tensor: Tensor, *forms: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is {whereabouts(tensor)}; expected a torch tensor")
+    if tensor.ndim not in [form.count(",") + 1 for form in forms]:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected " + " or ".join(f"({f})" for f in forms))
+
+
+def update_rows(name: str, indices: Tensor, state: Tensor, batch: int, update: Callable[[Tensor], Tensor]) -> Tensor:
+    """Has `update` change the rows of a pool of states that `indices` picks. A negative one is padding, and gives 0."""
+    check_rank(name, indices, "batch")
+    if len(indices) != batch or indices.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{name} is {tuple(indices.shape)} of {indices.dtype}; expected {batch} integers")
+    if not (indices.is_cuda and torch.cuda.is_current_stream_capturing()) and (indices >= len(state)).any():
+        raise ValueError(f"{name} holds {indices.max()}; expected less than the {len(state)} rows of the state")
+    used = indices >= 0
+    rows = state[indices.clamp(min=0)]
+    kept = rows.clone()
+    y = update(rows)
+    if batch:
+        # So that shapes stay fixed, padding repeats the write of a row in use, or else rewrites one unchanged.
+        stand_in = torch.arange(batch, device=indices.device).where(used, used.int().argmax())
+        state[indices[stand_in].clamp(min=0)] = rows[stand_in].where(used.any(), kept)
+    return y.where(used.view(-1, *[1] * (y.ndim - 1)), 0)

@@ -1,0 +1,158 @@
+"""What takes the place of transformers' functions. Each maker is given the original, for the calls it must keep."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops.causal_conv1d.contract import MOST_WIDTH
+from ..nn._layer import SequenceLayout, precise
+from ..nn._mamba import has_plain_children, weights_of
+from ..nn._mamba_mixing import Operands, mix
+from . import _causal_conv1d
+from ._mamba import scan_time_last, selective_state_update
+
+Function = Callable[..., Any]
+_PACKING = "cu_seqlens", "seq_idx"
+_ACTIVATIONS = None, "silu", "swish"
+
+
+class _Offered(threading.local):
+    """transformers gives its scan no cached state. Its caller is wrapped, and leaves one here for each call to come."""
+
+    def __init__(self) -> None:
+        self.states: list[Tensor] = []
+
+
+_offered = _Offered()
+
+
+def _is_packed(keywords: dict[str, Any]) -> bool:
+    return any(keywords.get(name) is not None for name in _PACKING)
+
+
+def _refuse_packing(keywords: dict[str, Any]) -> None:
+    for name in _PACKING:
+        if keywords.get(name) is not None:
+            raise ValueError(
+                f"{name} was given, but the patched scan cannot keep packed sequences apart; expected None"
+            )
+
+
+def mamba_selective_scan(_: Function) -> Function:
+    def scan(
+        hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None,
+        z: Tensor | None = None, delta_bias: Tensor | None = None, delta_softplus: bool = False,
+        return_last_state: bool = False, use_mambapy: bool = False, use_associative_scan: bool = False, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        _refuse_packing(kwargs)
+        start = _offered.states.pop(0) if _offered.states else None
+        y, state = scan_time_last(hidden_states, dt, A, B, C, D, z, delta_bias, delta_softplus, start)
+        return (y, state) if return_last_state else y
+
+    return scan
+
+
+def mamba_selective_state_update(_: Function) -> Function:
+    def update(
+        state: Tensor, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None,
+        dt_bias: Tensor | None = None, dt_softplus: bool = False, z: Tensor | None = None, **kwargs: Any,
+    ) -> Tensor:  # fmt: skip
+        _refuse_packing(kwargs)
+        return selective_state_update(state, hidden_states, dt, A, B, C, D, z, dt_bias, dt_softplus)
+
+    return update
+
+
+def _is_ours(x: Tensor, weight: Tensor, activation: Any) -> bool:
+    return activation in _ACTIVATIONS and weight.shape[-1] <= MOST_WIDTH and x.device.type in ("cpu", "cuda")
+
+
+def causal_conv1d_fn(original: Function) -> Function:
+    def convolve(
+        hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None,
+        dilation: int = 1, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        # Packing is left to transformers, since the recurrence that follows may not keep the sequences apart.
+        if dilation == 1 and not _is_packed(kwargs) and _is_ours(hidden_states, weight, activation):
+            return _causal_conv1d.causal_conv1d_fn(hidden_states, weight, bias, activation=activation)
+        kwargs |= {} if dilation == 1 else dict(dilation=dilation)
+        return original(hidden_states, weight, bias, activation=activation, **kwargs)
+
+    return convolve
+
+
+def causal_conv1d_update(original: Function) -> Function:
+    def update(
+        hidden_states: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None,
+        activation: str | None = None,
+    ) -> Tensor:  # fmt: skip
+        chosen = _causal_conv1d.causal_conv1d_update if _is_ours(hidden_states, weight, activation) else original
+        return chosen(hidden_states, conv_state, weight, bias, activation=activation)
+
+    return update
+
+
+def mamba_inner_fn(_: Function) -> Function:
+    """None sends the model on, even where mamba-ssm is installed. Its path would skip adapters and the mask."""
+    return lambda *arguments, **keywords: None
+
+
+def _from_cached_state(mixer: Any, cache: Any, x: Tensor, run: Callable[[], Any]) -> Any:
+    filled = cache is not None and x.shape[1] > 1 and cache.has_previous_state(mixer.layer_idx)
+    if not filled or (state := cache.layers[mixer.layer_idx].recurrent_states[0]) is None:
+        return run()
+    state = state.clone()  # the cache overwrites it
+    _offered.states = list(state.unbind(1)) if state.ndim == 4 else [state]  # Zamba scans head by head
+    try:
+        return run()
+    finally:
+        _offered.states = []
+
+
+def mamba_scan_forward(original: Function) -> Function:
+    def scan_forward(
+        module: Any, hidden_states: Tensor, time_step: Tensor, B: Tensor, C: Tensor, gate: Tensor, cache: Any,
+        **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        run = functools.partial(original, module, hidden_states, time_step, B, C, gate, cache, **kwargs)
+        return _from_cached_state(module, cache, B, run)
+
+    return scan_forward
+
+
+def mixer_forward(original: Function, offers_state: bool) -> Function:
+    """For the class that calls the scan. With no cache and no mask, an ordinary Mamba layer runs as `nn.Mamba` does."""
+    _, _, cache_name, mask_name, *_ = inspect.signature(original).parameters
+
+    @functools.wraps(original)
+    def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip((cache_name, mask_name), arguments, strict=False)) | keywords
+        cache = given.get(cache_name, given.get("cache_params"))
+        if cache is None and given.get(mask_name) is None and not _is_packed(given) and _is_ordinary_mixer(self):
+            operands = Operands(self.in_proj(hidden_states), *weights_of(self), -precise(self.A_log).exp(), self.D)
+            return self.out_proj(mix(operands, SequenceLayout(len(hidden_states)))[0].to(hidden_states.dtype))
+        run = functools.partial(original, self, hidden_states, *arguments, **keywords)
+        return _from_cached_state(self, cache, hidden_states, run) if offers_state else run()
+
+    return forward
+
+
+def _is_ordinary_mixer(mixer: torch.nn.Module) -> bool:
+    children = {name for name, _ in mixer.named_children()} - {"act"}
+    known = children == {"in_proj", "conv1d", "x_proj", "dt_proj", "out_proj"} and type(mixer).__name__ == "MambaMixer"
+    return known and mixer.activation in _ACTIVATIONS[1:] and has_plain_children(mixer)
+
+
+MAKERS = (
+    mamba_selective_scan,
+    mamba_selective_state_update,
+    mamba_scan_forward,
+    mamba_inner_fn,
+    causal_conv1d_fn,
+    causal_conv1d_update,
+)
