@@ -224,7 +224,9 @@ def test_the_kernels_of_generation_compile(launches, capability):
 
 @needs_compiler
 def test_headline_kernels_barely_spill(launches):
-    for launch in launches(SCAN.arguments(1, 70, 4, 16, dtype="bfloat16"), algorithm="sequential"):
+    small, large = (launches(shaped(batch, 70, 1024, 16, dtype="bfloat16")) for batch in (1, 32))
+    assert len({launch[0] for launch in small + large}) == 5
+    for launch in small[:2] + large:
         spilled = re.findall(r"(\d+) bytes spill stores", compiled(launch, (9, 0))[1].report)
         assert spilled and int(spilled[0]) <= 64, launch[0].__name__
 
@@ -256,7 +258,9 @@ def names(seen):
     ("shape", "expected"),
     [
         ((32, 2048, 1024, 16), ["forward"]),
-        ((2, 256, 256, 16), ["forward"]),
+        ((2, 256, 256, 16), ["split_forward"]),
+        ((8, 2048, 1536, 16), ["split_forward"]),
+        ((2, 256, 256, 64), ["forward"]),
         ((1, 65536, 256, 16), ["state_summary", "carry", "forward"]),
         ((8, 1, 64, 16), ["token"]),
     ],
@@ -318,5 +322,5 @@ def test_backward_block_widths(monkeypatch, channels, warps):
             super().launch(factory, variant, blocks, warps, *arguments)
 
     monkeypatch.setattr(emulator, "Emulator", lambda tf32: Card(multiprocessors=4, shared_bytes=227 * 1024))
-    assert_passes(compare(SCAN, SCAN.arguments(3, 3, channels, 9), "emulator"))
+    assert_passes(compare(SCAN, SCAN.arguments(3, 3, channels, 17), "emulator"))
     assert used["backward_kernel"] == warps

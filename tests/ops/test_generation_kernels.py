@@ -23,12 +23,12 @@ def run(backend, op, inputs, options, *in_place):
     return dict(enumerate(map(to_host, outputs)))
 
 
-def step_inputs(channels, width, kept, rank, states, dtype):
+def step_inputs(batch, channels, width, kept, rank, states, dtype):
     rng = np.random.default_rng(0)
-    shapes = (2, 1, 2 * channels), (channels, width), (channels,), (rank + 2 * states, channels), (channels, rank)
-    shapes += (channels,), (channels, states), (channels,), (2, channels, kept)
+    shapes = (batch, 1, 2 * channels), (channels, width), (channels,), (rank + 2 * states, channels), (channels, rank)
+    shapes += (channels,), (channels, states), (channels,), (batch, channels, kept)
     arrays = [(normal(rng, shape, "float64") / 4).astype(normal(rng, (), dtype).dtype) for shape in shapes]
-    return step.Inputs(*arrays, normal(rng, (2, channels, states), "float64" if dtype == "float64" else "float32"))
+    return step.Inputs(*arrays, normal(rng, (batch, channels, states), "float64" if dtype == "float64" else "float32"))
 
 
 @kernel_backends
@@ -41,9 +41,11 @@ def step_inputs(channels, width, kept, rank, states, dtype):
         (4, 1, 0, 4, 4, "float32"),
     ],
 )
-def test_mamba_step(backend, sizes):
+@pytest.mark.parametrize("rows", ["one", "several"])
+def test_mamba_step(backend, sizes, rows):
+    batch = 1 if rows == "one" else 7 if backend == "emulator" else 999
     _, width, kept, rank, states, _ = sizes
-    inputs = step_inputs(*sizes)
+    inputs = step_inputs(batch, *sizes)
     given = step.Inputs(*(array.astype(float) for array in inputs))
     x, z = np.split(given.xz, 2, axis=2)
     recent = given.conv_state[..., kept - width + 1 :]

@@ -11,6 +11,8 @@ from helpers import KERNEL_BACKENDS, SCAN, assert_close, assert_passes, every_pa
 import numba_rnn as nr
 from numba_rnn._bench.accuracy import compare, results
 from numba_rnn._core.dtypes import numpy_dtype
+from numba_rnn._ops.selective_scan import cuda as scan_kernels
+from numba_rnn._runtime import caches
 
 FULL = dict(gated=True, initial_state=True)
 CASES = {
@@ -143,3 +145,21 @@ def test_results_follow_the_memory_order_of_their_arguments(backend):
     found, _ = results(SCAN, arguments, backend)
     assert found["output"].strides == found["d_u"].strides == arguments["u"].strides
     assert found["d_delta"].flags.c_contiguous
+
+
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((1, 32, 33, 16), dict(gated=True, dtype="bfloat16")),
+        ((2, 33, 3, 9), dict(initial_state=True, lengths=[33, 7], reverse=True)),
+        ((1, 75, 6, 11), dict(gated=True, groups=(2, None), initial_state=True, cu_seqlens=[0, 65, 65, 66, 75])),
+    ],
+)
+def test_states_split_over_warps(backend, shape, options, card, monkeypatch):
+    card(multiprocessors=132, shared_bytes=227 * 1024)
+    caches.clear()
+    used, launch = [], scan_kernels._launch_split
+    monkeypatch.setattr(scan_kernels, "_launch_split", lambda *given: used.append(launch(*given)))
+    assert_passes(compare(SCAN, SCAN.arguments(*shape, **options), backend))
+    assert len(used) == 2 or (backend == "cuda" and used)  # backward needs a card with much shared memory

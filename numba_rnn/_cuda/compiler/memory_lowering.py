@@ -273,6 +273,14 @@ def wait_for(typing: Any, counters: Type, index: Type, count: Type) -> Lowered:
     return lowered(types.none(counters, index, count), emit)
 
 
+def wait_for_previous_kernel(typing: Any) -> Lowered:
+    def emit(code: Emitter) -> None:
+        if code.capability >= (9, 0):
+            code.ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;", VOID, ordered=True)
+
+    return lowered(types.none(), emit)
+
+
 def prefetch(typing: Any, array: Type, index: Type, valid: Type) -> Lowered:
     def emit(code: Emitter) -> None:
         code.guarded("prefetch.global.L2 [$0];", code.arguments[2], VOID, code.address())

@@ -91,11 +91,12 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     cooperative: bool
+    overlaps: bool
     words: "array.array[int]"  # the header of cuLaunchKernel's `extra` list, then the arguments
 
     def send(self, words: "array.array[int]", stream: int) -> None:
         address, count = words.buffer_info()
-        function, blocks, threads, shared_bytes, cooperative, _ = self
+        function, blocks, threads, shared_bytes, cooperative, overlaps, _ = self
         if cooperative:  # the driver then starts all blocks together, but wants a pointer to each argument
             pointers = array.array("q", range(address + 8 * len(_HEADER), address + 8 * count, 8))
             shape = blocks, 1, 1, threads, 1, 1
@@ -106,7 +107,25 @@ class Launch(NamedTuple):
         words[1] = address + 8 * len(_HEADER)
         words[3] = address + 8 * 5
         words[5] = 8 * (count - len(_HEADER))
-        _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, address))
+        if overlaps:
+            _checked(driver.cuLaunchKernelEx(_overlapping(blocks, threads, shared_bytes, stream), function, 0, address))
+        else:
+            _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, address))
+
+
+@functools.lru_cache(maxsize=256)
+def _overlapping(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = stream
+    config.attrs = [attribute]
+    config.numAttrs = 1
+    return config
 
 
 class Replay(NamedTuple):
@@ -179,7 +198,8 @@ class Gpu:
                 kernels[key] = self._context.load(factory, variant, arguments)
             function, kernel = kernels[key]
             shape = blocks, warps * WARP, kernel.shared_bytes(warps)
-            launch = Launch(function, *shape, kernel.cooperative, array.array("q", words))
+            overlaps = kernel.overlaps and self.capability >= (9, 0)
+            launch = Launch(function, *shape, kernel.cooperative, overlaps, array.array("q", words))
             launch.send(launch.words, self.stream)
         self._launches.append((launch, arrays))
 

@@ -92,6 +92,7 @@ class Kernel(NamedTuple):
     max_warps: int = 8
     min_blocks: int = 1  # the compiler limits registers so that this many of the largest blocks share a multiprocessor
     cooperative: bool = False  # its blocks wait for each other, so all must be resident: at most one a multiprocessor
+    overlaps: bool = False  # it may start before the kernel ahead of it ends, and calls `wait_for_previous_kernel`
 
     def shared_bytes(self, warps: int) -> int:
         return self.shared.bytes * (warps if self.shared.per_warp else 1)

@@ -166,6 +166,14 @@ def wait_for(counters: Array, index: Index, count: int) -> None:
 
 
 @primitive
+def wait_for_previous_kernel() -> None:
+    """Programmatic dependent launch, from compute capability 9.0 on. It also lets the next kernel start.
+
+    Before this call, a kernel that `overlaps` may only prefetch.
+    """
+
+
+@primitive
 def prefetch(array: Array, index: Index, valid: bool) -> None:
     """If `valid`, asks for the memory around `array[index]` to be brought into the L2 cache."""
     load(array, index, valid)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._core.sequences import Sequences
 from ..._cuda.language import WARP, Array, Device, Kernel, SharedMemory, cuda, unrolled
-from ..._cuda.language.primitives import load_run, reciprocal, store_run, unpack
+from ..._cuda.language.primitives import load_run, prefetch, reciprocal, store_run, unpack, wait_for_previous_kernel
 from ..._cuda.tiles.indices import ceil_div, warp_id
 from ..._cuda.tiles.lanes import WARP_LEVELS, sum_over_lanes
 from .contract import Inputs, Options
@@ -27,6 +27,8 @@ def norm_kernel(variant: tuple[str, int]) -> Kernel:
         width = y.shape[2]
         index = cuda.blockIdx.x, 0, cuda.threadIdx.x
         count = ceil_div(width - cuda.threadIdx.x, THREADS)
+        prefetch(inputs.weight, index[2:], count > 0)
+        wait_for_previous_kernel()
         fetched_x = load_run(inputs.x, index, axis=2, count=count, size=own, direction=THREADS)
         fetched_residual = load_run(inputs.residual, index, axis=2, count=count, size=own, direction=THREADS)
         fetched_weight = load_run(inputs.weight, index[2:], axis=0, count=count, size=own, direction=THREADS)
@@ -55,7 +57,7 @@ def norm_kernel(variant: tuple[str, int]) -> Kernel:
             x[i] = residual[i] * scale * weight[i]
         store_run(y, index, x, axis=2, count=count, size=own, direction=THREADS)
 
-    return Kernel(add_norm, shared, WARPS)
+    return Kernel(add_norm, shared, WARPS, overlaps=True)
 
 
 def forward(

@@ -1,6 +1,6 @@
 """The causal convolution on a GPU or in the emulator: chooses the patches and the chunks."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...._core.checks import is_time_last
 from ...._core.sequences import Sequences
@@ -12,11 +12,20 @@ from . import backward_pass, forward_pass, token
 from .patches import WARPS, Variant
 
 LARGEST_AXIS = 2**30  # kernels count steps in 32 bits; addresses have 64
-# Where channels are contiguous, the channels and steps of a patch. Backward holds twice as many values of each.
-FORWARD_PATCH, BACKWARD_PATCH = (4, 8), (2, 16)
-STEPS_ALONG_TIME = 8
-FORWARD_PATCHES, BACKWARD_PATCHES = 4, 8  # the most of a thread, over which it spreads the cost of the weights
 BLOCKS_TO_FILL = 8  # a multiprocessor
+
+
+class Tuning(NamedTuple):
+    channels: int  # of a patch, where they are contiguous
+    steps: int
+    patches: int  # the most of a thread, over which it spreads the cost of the weights
+    min_blocks: int
+
+
+# Across channels, and along time. Backward holds twice as many values of each patch.
+FORWARD = Tuning(4, 8, 4, 4), Tuning(1, 8, 8, 8)
+BACKWARD = Tuning(2, 16, 8, 4), Tuning(1, 16, 4, 4)
+WIDE = Tuning(1, 8, 8, 2)  # for widths above 4
 
 
 def forward(
@@ -28,8 +37,8 @@ def forward(
         blocks = ceil_div(y.size, token.WARPS * WARP)
         device.launch(token.token_kernel, settings, blocks, token.WARPS, inputs, y, final_state)
         return
-    variant = _variant(device, inputs, sequences, options, acc_dtype, FORWARD_PATCH, y)
-    chunk_steps, blocks = _chunks(device, variant, sequences, y.shape[2], FORWARD_PATCHES)
+    variant, patches = _variant(device, inputs, sequences, options, acc_dtype, FORWARD, y)
+    chunk_steps, blocks = _chunks(device, variant, sequences, y.shape[2], patches)
     device.launch(forward_pass.forward_kernel, variant, blocks, WARPS, inputs, y, final_state, sequences, chunk_steps)
 
 
@@ -45,8 +54,8 @@ def backward(
 ) -> None:
     d_y, d_final_state = cotangents
     channels, width = inputs.weight.shape
-    variant = _variant(device, inputs, sequences, options, acc_dtype, BACKWARD_PATCH, d_y, gradients.x)
-    chunk_steps, blocks = _chunks(device, variant, sequences, channels, BACKWARD_PATCHES)
+    variant, patches = _variant(device, inputs, sequences, options, acc_dtype, BACKWARD, d_y, gradients.x)
+    chunk_steps, blocks = _chunks(device, variant, sequences, channels, patches)
     partials = device.scratch((sequences.chunks(chunk_steps), width + 1, channels), acc_dtype)
     arrays = inputs, d_y, d_final_state, gradients.x, gradients.initial_state, partials
     device.launch(backward_pass.backward_kernel, variant, blocks, WARPS, *arrays, sequences, chunk_steps)
@@ -62,24 +71,26 @@ def _variant(
     sequences: Sequences,
     options: Options,
     acc_dtype: str,
-    patch: tuple[int, int],
+    tunings: tuple[Tuning, Tuning],
     *others: Array,
-) -> Variant:
+) -> tuple[Variant, int]:
     x = inputs.x
     if sequences.time > LARGEST_AXIS:
         raise ValueError(f"x has shape {x.shape}; expected at most {LARGEST_AXIS} steps on a GPU")
     width = inputs.weight.shape[1]
     arrays = [array for array in (x, *others) if array is not None]
     widest = VECTOR_BYTES // max(array.itemsize for array in arrays) if acc_dtype == "float32" else 1
-    if is_time_last(x.shape, x.strides) and sequences.time >= WARP:
+    along_time = is_time_last(x.shape, x.strides) and sequences.time >= WARP
+    tuning = tunings[along_time] if width <= 4 and acc_dtype == "float32" else WIDE
+    if along_time:
+        vector = widest
         plain = sequences.cu_seqlens is None and sequences.lengths is None and not sequences.reverse
-        aligned = plain and in_vectors(device, widest, *(permuted(device, array, 0, 2, 1) for array in arrays))
-        return Variant(acc_dtype, width, options.silu, True, widest if aligned else 1, STEPS_ALONG_TIME)
-
-    channels, steps = patch
-    vector = min(channels, widest) if width <= 4 else 1
-    vector = vector if in_vectors(device, vector, *arrays) else 1
-    return Variant(acc_dtype, width, options.silu, False, vector, steps if width <= 4 else 8)
+        aligned = plain and in_vectors(device, vector, *(permuted(device, array, 0, 2, 1) for array in arrays))
+    else:
+        vector = min(tuning.channels, widest)
+        aligned = in_vectors(device, vector, *arrays)
+    patch = along_time, vector if aligned else 1, tuning.steps
+    return Variant(acc_dtype, width, options.silu, *patch, tuning.min_blocks), tuning.patches
 
 
 def _chunks(device: Device, variant: Variant, sequences: Sequences, channels: int, patches: int) -> tuple[int, int]:

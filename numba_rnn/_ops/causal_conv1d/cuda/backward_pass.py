@@ -12,7 +12,7 @@ from ..contract import Inputs
 from .patches import WARPS, Variant, Work, patches_of
 
 TOTAL_WARPS = 8
-_BATCH = 8  # partial sums that a thread reads at once
+_BATCH = 16  # partial sums that a thread reads at once
 
 
 def backward_kernel(variant: Variant) -> Kernel:
@@ -58,6 +58,8 @@ def backward_kernel(variant: Variant) -> Kernel:
         x = cuda.local.array((both_halos, channels), real)
         d_total = cuda.local.array((span, channels), real)
         d_x = cuda.local.array((steps, channels), real)
+        patches.prefetch(inputs.x, work)
+        patches.prefetch(d_out, work)
         patches.load_taps(weight, bias, inputs, work)
         clear(d_taps, all_taps)
 
@@ -104,7 +106,7 @@ def backward_kernel(variant: Variant) -> Kernel:
                 value = sum_over_lanes(d_taps[j, c], WARP_LEVELS) if along_time else d_taps[j, c]
                 store(partials, (work.chunk_id, j, work.channel + c), value, work.offset == 0)
 
-    return Kernel(conv_backward, patches.shared, WARPS, min_blocks=4 if width <= 4 else 2)
+    return Kernel(conv_backward, patches.shared, WARPS, variant.min_blocks)
 
 
 def totals_kernel(acc_dtype: str) -> Kernel:

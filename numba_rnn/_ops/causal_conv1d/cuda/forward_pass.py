@@ -3,9 +3,10 @@
 import numpy as np
 
 from ...._core.sequences import Sequences
-from ...._cuda.language import Array, Kernel, cuda, unrolled
+from ...._cuda.language import WARP, Array, Kernel, cuda, unrolled
 from ...._cuda.language.activations import sigmoid
-from ...._cuda.language.primitives import store, unpack
+from ...._cuda.language.primitives import store_run, unpack
+from ...._cuda.tiles.indices import lane_id
 from ..contract import Inputs
 from .patches import WARPS, Variant, input_at, patches_of
 
@@ -14,6 +15,7 @@ def forward_kernel(variant: Variant) -> Kernel:
     real = np.dtype(variant.acc_dtype).type
     patches = patches_of(variant)
     width = variant.width
+    along_time = variant.along_time
     silu = variant.silu
     steps = variant.steps
     channels = variant.channels
@@ -23,7 +25,7 @@ def forward_kernel(variant: Variant) -> Kernel:
     oldest = halo - (width - 1)  # the row of `x` that the patch's first step reaches back to
 
     def conv_forward(inputs: Inputs, out: Array, final_state: Array, sequences: Sequences, chunk_steps: int) -> None:
-        """A thread owns patches of one chunk. The owner of a sequence's first patch writes its final state."""
+        """A thread owns patches of one chunk. The owners of a sequence's first chunk write its final state."""
         work = patches.find_work(sequences, chunk_steps, out.shape[2])
         if work.channel >= out.shape[2]:
             return
@@ -31,6 +33,8 @@ def forward_kernel(variant: Variant) -> Kernel:
         bias = cuda.local.array(channels, real)
         x = cuda.local.array((span, channels), real)
         y = cuda.local.array((steps, channels), real)
+        last = cuda.local.array(channels, real)
+        patches.prefetch(inputs.x, work)
         patches.load_taps(weight, bias, inputs, work)
 
         for start in range(work.start, work.end, stride):
@@ -46,10 +50,12 @@ def forward_kernel(variant: Variant) -> Kernel:
                     y[t, c] = total * sigmoid(total) if silu else total
             patches.store(out, work, first, y)
 
-        if work.start + work.offset == 0:
-            for channel in range(work.channel, work.channel + channels):
-                for j in range(width - 1):
-                    value = input_at(inputs, work.whole, work.whole.steps - (width - 1) + j, channel)
-                    store(final_state, (work.whole.sequence, channel, j), value, True)
+        if work.start == 0:
+            for j in range(lane_id() if along_time else 0, width - 1, WARP if along_time else 1):
+                for c in unrolled(channels):
+                    last[c] = input_at(inputs, work.whole, work.whole.steps - (width - 1) + j, work.channel + c)
+                store_run(
+                    final_state, (work.whole.sequence, work.channel, j), last, axis=1, count=channels, size=channels
+                )
 
-    return Kernel(conv_forward, patches.shared, WARPS, min_blocks=4 if width <= 4 else 2)
+    return Kernel(conv_forward, patches.shared, WARPS, variant.min_blocks)

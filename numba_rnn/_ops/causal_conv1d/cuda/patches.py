@@ -14,7 +14,7 @@ from numpy import int32
 
 from ...._core.sequences import Sequences
 from ...._cuda.language import WARP, Array, Constant, Scalar, SharedMemory, cuda, device_function, unrolled
-from ...._cuda.language.primitives import Run, load, load_run, store_run, unpack
+from ...._cuda.language.primitives import Run, load, load_run, prefetch, store_run, unpack
 from ...._cuda.tiles.chunks import Chunk, chunk_by_id, whole_sequence
 from ...._cuda.tiles.indices import ceil_div, divmod32, lane_id, warp_id
 from ..contract import Inputs
@@ -32,6 +32,7 @@ class Variant(NamedTuple):
     along_time: bool
     vector: int  # values in one access
     steps: int  # of a patch
+    min_blocks: int
 
     @property
     def channels(self) -> int:
@@ -79,6 +80,7 @@ class Patches(NamedTuple):
     shared: SharedMemory
     find_work: Callable[..., Work]
     load_taps: Callable[..., None]
+    prefetch: Callable[..., None]
     fetch: Callable[..., Run]
     fetch_halo: Callable[..., Run]
     unpack_before: Callable[..., None]
@@ -109,6 +111,7 @@ def patches_of(variant: Variant) -> Patches:
     steps = variant.steps
     channels = variant.channels
     block_channels = variant.block_channels
+    stride = variant.stride
     halo = variant.halo
     apart = vector if along_time else 1
     accesses = steps // apart
@@ -134,6 +137,14 @@ def patches_of(variant: Variant) -> Patches:
             bias[c] = load(inputs.bias, (work.channel + c,), True)
             for j in unrolled(width):
                 weight[j, c] = load(inputs.weight, (work.channel + c, j), True)
+
+    @device_function
+    def prefetch_chunk(array: Array, work: Work) -> None:
+        """Along time, a patch is too little to keep memory busy. So the later ones go to the L2 cache at once."""
+        if along_time:
+            whole = work.whole
+            for first in range(work.start + work.offset + stride, work.end, stride):
+                prefetch(array, (whole.row, whole.origin + whole.direction * first, work.channel), True)
 
     @device_function
     def unpack_before(values: Array, fetched: Run, inputs: Inputs, work: Work, first: int) -> None:
@@ -163,4 +174,4 @@ def patches_of(variant: Variant) -> Patches:
         count = ceil_div(whole.steps - first, distance)
         store_run(array, index, values, 1, count, accesses, direction=whole.direction * distance, width=vector)
 
-    return Patches(shared, find_work, load_taps, fetch, fetch_halo, unpack_before, store_patch)
+    return Patches(shared, find_work, load_taps, prefetch_chunk, fetch, fetch_halo, unpack_before, store_patch)

@@ -1,7 +1,6 @@
-"""The selective scan on a GPU or in the emulator: chooses the algorithm and the grid, and launches the kernels."""
+"""The selective scan on a GPU or in the emulator: launches the kernels of the grid that `grids` chooses."""
 
 import functools
-import math
 from typing import Any
 
 from ...._core.checks import is_time_last
@@ -10,18 +9,18 @@ from ...._core.sequences import Sequences
 from ...._cuda.language import WARP, Array, Device, KernelFactory
 from ...._cuda.language.views import permuted
 from ...._cuda.tiles.indices import ceil_div
-from ..contract import CHECKPOINT_STEPS, Inputs, Options, with_groups
+from ..contract import Inputs, Options, with_groups
 from . import backward_pass, forward_pass, parallel, split_backward, split_forward, split_parts, token, totals
+from .grids import (
+    BACKWARD_PARALLEL_COST,
+    CHUNK_OVERHEAD,
+    FORWARD_PARALLEL_COST,
+    backward_warps,
+    choose_grid,
+    turns,
+    with_warps,
+)
 from .parts import Grid, Variant
-
-LARGEST_AXIS = 2**30  # kernels count steps and channels in 32 bits; addresses have 64
-SCHEDULERS = 4  # in a multiprocessor; each runs its own warps
-WARPS_TO_FILL = 16  # a multiprocessor, when time is split
-FORWARD_SPLIT_COST, BACKWARD_SPLIT_COST = 1.8, 1.2  # the parallel algorithm's work over the sequential one's
-CHUNK_OVERHEAD = 16  # starting and ending a chunk costs about this many steps
-SPLIT_THRESHOLD = 16384  # steps times states below which the extra launches cost more than they save
-USE = [True, True]
-FORCE: list[Any] = [None, None]
 
 
 def forward(
@@ -37,8 +36,8 @@ def forward(
         device.launch(token.token_kernel, variant, blocks, token.WARPS, inputs, y, final_state)
         return
 
-    split = split_parts.serves(variant) and USE[0]
-    grid = _grid(inputs, variant, sequences, options.algorithm, device, FORWARD_SPLIT_COST, split)
+    may_split = split_parts.serves(variant)
+    grid, split = choose_grid(inputs, variant, sequences, options.algorithm, device, FORWARD_PARALLEL_COST, may_split)
     entering, leaving = inputs.initial_state, final_state
     if grid.chunk_steps <= time:
         entering = _carry(device, variant, grid, inputs, inputs.u, entering, leaving, adjoint=False)
@@ -66,8 +65,8 @@ def backward(
     gradients = with_groups(gradients)
     batch, time, channels = inputs.u.shape
 
-    split = split_parts.serves(variant) and device.shared_bytes >= split_backward.SHARED_BYTES and USE[1]
-    grid = _grid(inputs, variant, sequences, options.algorithm, device, BACKWARD_SPLIT_COST, split)
+    may_split = split_parts.serves(variant) and device.shared_bytes >= split_backward.SHARED_BYTES
+    grid, split = choose_grid(inputs, variant, sequences, options.algorithm, device, BACKWARD_PARALLEL_COST, may_split)
     entering, leaving = d_final_state, gradients.initial_state
     if grid.chunk_steps <= time:
         entering = _carry(device, variant, grid, inputs, d_y, entering, leaving, adjoint=True)
@@ -75,8 +74,8 @@ def backward(
 
     chunks = sequences.chunks(grid.chunk_steps)
     kernel = backward_pass.backward_kernel
-    warps = 1 if split else _backward_warps(device, grid, chunks, _placed(kernel, variant, device.shared_bytes)[1])
-    grid = _with_warps(grid, warps)
+    warps = 1 if split else backward_warps(device, grid, chunks, _placed(kernel, variant, device.shared_bytes)[1])
+    grid = with_warps(grid, warps)
     padded = sequences.lengths is not None
     sums = backward_pass.summed_kinds(variant)
     step_partials = device.scratch((2, grid.channel_blocks, batch, time, variant.states), acc_dtype, padded)
@@ -98,83 +97,6 @@ def _variant(inputs: Inputs, options: Options, acc_dtype: str, d_y: Array = None
     constant = inputs.B.ndim == 2, inputs.C.ndim == 2
     time_last = orders[0], orders[1], orders[2], orders[3]
     return Variant(inputs.A.shape[1], acc_dtype, options.delta_softplus, inputs.z is not None, constant, time_last)
-
-
-def _grid(
-    inputs: Inputs,
-    variant: Variant,
-    sequences: Sequences,
-    algorithm: str,
-    device: Device,
-    split_cost: float,
-    split: bool,
-) -> Grid:
-    """The grid for blocks of one warp. It depends on shapes alone, so results do not change under graph capture."""
-    batch, time, channels = inputs.u.shape
-    if max(time, channels) > LARGEST_AXIS:
-        raise ValueError(f"u has shape {inputs.u.shape}; expected at most {LARGEST_AXIS} steps and channels on a GPU")
-    groups_B = 1 if variant.constant[0] else inputs.B.shape[2]
-    groups_C = 1 if variant.constant[1] else inputs.C.shape[2]
-    spans = math.lcm(groups_B, groups_C)
-    blocks_per_span = ceil_div(channels // spans, WARP) or 1
-    channel_blocks = spans * blocks_per_span
-    whole = _whole_checkpoints(time + 1)
-    if algorithm == "sequential" or not sequences.seqs * time:
-        return Grid(sequences, whole, channels // spans, blocks_per_span, channel_blocks)
-
-    if FORCE[split_cost < 1.5] is not None:
-        n = FORCE[split_cost < 1.5]
-        return Grid(
-            sequences,
-            whole if n == 1 else _whole_checkpoints(ceil_div(time, n)),
-            channels // spans,
-            blocks_per_span,
-            channel_blocks,
-        )
-
-    def turns(steps: int) -> int:
-        return _turns(device, sequences.chunks(steps) * channel_blocks)
-
-    def duration(steps: int) -> int:
-        return turns(steps) * (steps + CHUNK_OVERHEAD)
-
-    # The scan over chunks is serial, so they must stay few. Of the counts near the best, some leave less idle.
-    most = max(min(WARPS_TO_FILL * device.multiprocessors // (batch * channel_blocks), math.isqrt(time)), 2)
-    steps = min(
-        [_whole_checkpoints(ceil_div(time, max(most * share // 8, 2))) for share in range(8, 3, -1)], key=duration
-    )
-    if algorithm == "auto":
-        # Packed sequences may be even or be mostly one; take the geometric mean of the two for the longest.
-        longest = time if sequences.cu_seqlens is None else time / math.sqrt(sequences.seqs)
-        undivided = max(longest, turns(whole) * batch * time / sequences.seqs)
-        if longest * variant.states <= SPLIT_THRESHOLD or undivided <= split_cost * duration(steps):
-            steps = whole
-    return Grid(sequences, steps, channels // spans, blocks_per_span, channel_blocks)
-
-
-def _turns(device: Device, warps: int) -> int:
-    """How many of them the busiest scheduler runs."""
-    return ceil_div(warps, SCHEDULERS * device.multiprocessors)
-
-
-def _whole_checkpoints(steps: int) -> int:
-    return ceil_div(steps, CHECKPOINT_STEPS) * CHECKPOINT_STEPS
-
-
-def _with_warps(grid: Grid, warps: int) -> Grid:
-    blocks_per_span = ceil_div(grid.blocks_per_span, warps)
-    spans = grid.channel_blocks // grid.blocks_per_span
-    return Grid(grid.sequences, grid.chunk_steps, grid.span, blocks_per_span, spans * blocks_per_span)
-
-
-def _backward_warps(device: Device, grid: Grid, chunks: int, shared_bytes_per_warp: int) -> int:
-    """The widest block that costs the busiest scheduler little more: wide blocks leave fewer partial sums."""
-    turns = {}
-    for warps in (4, 2, 1):
-        if warps * shared_bytes_per_warp <= device.shared_bytes and warps < 2 * grid.blocks_per_span:
-            blocks_each = ceil_div(chunks * _with_warps(grid, warps).channel_blocks, device.multiprocessors)
-            turns[warps] = ceil_div(blocks_each * warps, SCHEDULERS)
-    return max(warps for warps, count in turns.items() if count <= 1.15 * min(turns.values()))
 
 
 @functools.cache
@@ -220,9 +142,9 @@ def _carry(
     def duration(parts: int) -> int:
         steps = grid.chunk_steps // parts
         busy = sequences.chunks(steps) - sequences.seqs * skipped_steps // steps
-        return _turns(device, max(busy, 1) * grid.channel_blocks) * (steps + CHUNK_OVERHEAD)
+        return turns(device, max(busy, 1) * grid.channel_blocks) * (steps + CHUNK_OVERHEAD)
 
-    parts = min((1, 2, 4, 8), key=duration)  # parts may share out more evenly
+    parts = min((1, 2), key=duration)  # halves may share out more evenly
     finer = grid._replace(chunk_steps=grid.chunk_steps // parts)
     entering, summaries = (  # with channels adjacent in memory, as a warp's lanes are
         permuted(device, device.scratch((sequences.chunks(steps), states, channels), variant.acc_dtype), 0, 2, 1)

@@ -1,8 +1,9 @@
 """The backward kernel that splits the states over a block's warps; see `split_parts`.
 
 For each tile, last to first, it runs the states from the checkpoint to the start of each quarter. Then, for each
-quarter, it runs them again and their adjoints back. The gradients of B and C are sums over lanes. The lanes of a quad
-take their four states in different orders, and hand the running sums round; the eight quads then add theirs up.
+quarter, it runs them again and their adjoints back. The gradients of B and C are sums over lanes. Each eight adjacent
+lanes start at another of the four states, and hand their running sums on; the eight then add theirs up. Adjacent lanes
+share a state because shared memory, which limits this kernel, then serves B and C twice as fast.
 """
 
 from numpy import float32, int32
@@ -53,7 +54,7 @@ _BOTH = 2 * QUARTER
 
 @device_function
 def state_in_turn(turn: int) -> int:
-    return warp_id() * OWN_STATES + ((turn + cuda.threadIdx.x) & (OWN_STATES - 1))
+    return warp_id() * OWN_STATES + ((turn + (cuda.threadIdx.x >> 3)) & (OWN_STATES - 1))
 
 
 @device_function
@@ -74,14 +75,14 @@ def prefetch_tile(inputs: Inputs, d_y: Array, work: Work, step: int) -> None:
 
 @device_function
 def store_matrix_sums(partials: Array, work: Work, step: int, d_bc: Array) -> None:
-    """Sums a quarter's gradients of B, and then of C, over the quads, into `partials[B or C, block, row, time]`."""
-    halve_over_lanes(d_bc, 8, 16)
-    halve_over_lanes(d_bc, 4, 8)
-    halve_over_lanes(d_bc, 2, 4)
+    """Sums a quarter's gradients of B, and then of C, over eight lanes, into `partials[B or C, block, row, time]`."""
+    halve_over_lanes(d_bc, 8, 4)
+    halve_over_lanes(d_bc, 4, 2)
+    halve_over_lanes(d_bc, 2, 1)
     chunk = work.strip.chunk
     state = state_in_turn(OWN_STATES - 1)
-    step += lane_id() >> 1 & 6
-    index = lane_id() >> 4, work.block, chunk.row, chunk.origin + chunk.direction * step, state
+    step += lane_id() % 4 * 2
+    index = lane_id() // 4 % 2, work.block, chunk.row, chunk.origin + chunk.direction * step, state
     count = chunk.steps - step if state < partials.shape[4] else 0
     store_run(partials, index, d_bc, axis=3, count=count, size=2, direction=chunk.direction)
 
@@ -127,7 +128,7 @@ def split_backward_kernel(variant: Variant) -> Kernel:
         d_dt = cuda.local.array(QUARTER, float32)
         d_drive = cuda.local.array(QUARTER, float32)
         d_b, d_c = d_bc, d_bc[QUARTER:]
-        giver = (cuda.threadIdx.x & -OWN_STATES) | ((cuda.threadIdx.x + 1) & (OWN_STATES - 1))
+        giver = cuda.threadIdx.x + 8
 
         read_vector(start, starts(), (first // QUARTER, cuda.threadIdx.x, 0), OWN_STATES)
         get_quarter(dt, shared_dt(), first)
@@ -254,12 +255,14 @@ def split_backward_kernel(variant: Variant) -> Kernel:
             for first in range(last, -1, -QUARTER):
                 run_quarter(d_h, d_rate, d_bc, rate, first)
                 store_matrix_sums(step_partials, work, step + first, d_bc)
+            fetched_u = fetch_quarter(inputs.u, work, step)  # again, since registers ran short
             cuda.syncthreads()
 
             clear(d_dt, QUARTER)
             clear(d_drive, QUARTER)
             add_shares(d_dt, shares_of_d_dt())
             add_shares(d_drive, shares_of_d_drive())
+            unpack(u, fetched_u)
             get_quarter(dt, shared_dt(), own_quarter())
             get_quarter(d_out, shared_d_out(), own_quarter())
             for i in unrolled(QUARTER):
