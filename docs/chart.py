@@ -21,7 +21,8 @@ def speed_ups(report: dict[str, Any]) -> dict[str, list[float]]:
                 rival = min(recorded or rivals, key=lambda peer: peer["ms"]["forward"])
                 mark = "" if rival["measured_in_this_run"] else "*"
                 label = f"{op} {tuple(result['shape'])}\nagainst {rival['name']}{mark}"
-                rows[label] = [(rival["ms"][way] or 0) / ours for way, ours in result["ms"].items()]
+                times = result["ms"] if rival["measured_in_this_run"] else result.get("device_ms", result["ms"])
+                rows[label] = [(rival["ms"][way] or 0) / ours for way, ours in times.items()]
                 break
     return rows
 

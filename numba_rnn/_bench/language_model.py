@@ -16,11 +16,13 @@ class LanguageModel(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(len(self.layers) + 1))
 
-    def forward(self, tokens: Tensor, states: list[Any] | None = None) -> tuple[Tensor, list[Any]]:
+    def forward(
+        self, tokens: Tensor, states: list[Any] | None = None, inplace: bool = False
+    ) -> tuple[Tensor, list[Any]]:
         x = self.embedding(tokens)
         carried = []
         for norm, layer, state in zip(self.norms, self.layers, states or [None] * len(self.layers), strict=False):
-            y, state = layer(norm(x), state)
+            y, state = layer(norm(x), state, inplace=inplace)
             x = x + y
             carried.append(state)
         return self.head(self.norms[-1](x)), carried

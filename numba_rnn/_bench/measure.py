@@ -90,12 +90,11 @@ class Case:
         with torch.autograd.set_multithreading_enabled(False):
             return milliseconds(self.with_backward, self.on_gpu, compiles=True)
 
-    def time_in_graph(self) -> float:
-        """Of the forward pass, replayed from a CUDA graph."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.no_grad(), torch.cuda.graph(graph):
-            self.forward()
-        return milliseconds(graph.replay, on_gpu=True)
+    def device_times(self) -> Times:
+        """Replayed from a CUDA graph, which leaves out the host."""
+        with torch.no_grad():
+            forward = milliseconds_in_graph(self.forward)
+        return Times(forward, milliseconds_in_graph(self.with_backward))
 
     def peak_mebibytes(self) -> float:
         """Of forward and backward, beyond the inputs and the cotangent."""
@@ -143,18 +142,19 @@ class Case:
         arguments = replaced(self.arguments, doubles) | dict(backend="cpu" if self.on_gpu else "reference")
         return Case(self.function, arguments, self.cotangent.double().cpu()).results()
 
-    def accuracy(self, expected: Arguments, operand: str) -> Deviation:
+    def accuracy(self, expected: Arguments, operand: str, allowance: float = 1) -> Deviation:
         """The worst of the outputs and the final state, with and without gradients, and of the gradients."""
         for _ in range(2):  # the second call takes the same way as the timed ones
             ways = {"": self.results(), " under no_grad": self.outputs()}
         acc_dtype = acc_dtype_of(self.arguments)
-        return worst(
+        found = worst(
             [
                 deviation(name + way, ours, expected[name].to(ours.device), acc_dtype, operand)
-                for way, found in ways.items()
-                for name, ours in found.items()
+                for way, results in ways.items()
+                for name, ours in results.items()
             ]
         )
+        return found._replace(limit=allowance * found.limit)
 
     def changed(self, change: Callable[[str, torch.Tensor], torch.Tensor], cotangent: Any = None) -> "Case":
         """A case on `change(name, tensor)` of each input."""
@@ -220,6 +220,14 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = Fal
     while len(seconds) < RUNS and time.perf_counter() < deadline:
         seconds.append(run(calls))
     return statistics.median(seconds) * 1000
+
+
+def milliseconds_in_graph(function: Callable[[], Any]) -> float:
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return milliseconds(graph.replay, on_gpu=True)
 
 
 def ceilings(device: str) -> tuple[float, float]:

@@ -1,9 +1,9 @@
 """`numba-rnn bench models`: whole models, rather than single ops."""
 
 import contextlib
-import gc
+import functools
 import importlib.util
-import random
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import nn
-from .._core.optional import require
+from ..compat.mamba import InferenceParams, MambaConfig, MambaLMHeadModel
 from ..compat.transformers import patch
 from .language_model import LanguageModel
-from .measure import milliseconds
+from .measure import milliseconds, milliseconds_in_graph
+from .overheads import host_time, memory_growth
+from .recorded import recorded_language_model
 
 Record = dict[str, Any]
 LOGITS_LIMIT, NEW_TOKENS = 1e-4, 20
-STEPS = 1000
-LENGTHS = range(16, 144)  # of the run that looks for growing memory
 
 
 class Size(NamedTuple):
@@ -31,11 +31,13 @@ class Size(NamedTuple):
     dtype: torch.dtype
 
 
-SIZES = {"cuda": Size(768, 24, 50280, 8, 2048, torch.bfloat16), "cpu": Size(128, 4, 1024, 4, 256, torch.float32)}
+FULL_SIZE = Size(768, 24, 50280, 8, 2048, torch.bfloat16)
+SIZES = {"cuda": FULL_SIZE, "cpu": Size(128, 4, 1024, 4, 256, torch.float32)}
 
 
 def run(device: str) -> Record:
-    record = dict(generation=generation(device), memory_growth=memory_growth(device))
+    record = dict(mamba=mamba_language_model(device), generation=generation(device))
+    record |= dict(memory_growth=memory_growth(device), host_time=host_time(device))
     if importlib.util.find_spec("transformers"):
         return record | dict(transformers=hugging_face(device))
     print('\ntransformers is not installed, so its model is left out. Run: pip install ".[transformers]"')
@@ -61,16 +63,8 @@ def hugging_face(device: str) -> Record:
         return record
 
     model = model.to(size.dtype).train()
-    length = 2 * size.length
-    unpatched = None
-    while unpatched is None and length > 1:
-        length //= 2
-        with contextlib.suppress(torch.OutOfMemoryError):
-            unpatched = _training_step(model, tokens[:, :length], patched=False)
-    steps = [unpatched] if unpatched else []
-    steps += [_training_step(model, tokens[:, :each], patched=True) for each in sorted({length, size.length})]
-    if unpatched:
-        print(f"  patched is {unpatched['ms'] / steps[1]['ms']:.3g} times as fast at length {length}")
+    # On a GPU, transformers' own torch code is no rival: its users install mamba-ssm.
+    steps = [_patched_step(model, tokens, patched) for patched in ([True] if device == "cuda" else [False, True])]
     return record | dict(dtype=str(size.dtype).removeprefix("torch."), batch=size.batch, training_steps=steps)
 
 
@@ -96,82 +90,92 @@ def _agreement(model: Any, prompt: Tensor) -> Record:
     return dict(accurate=accurate, logits_error=error, logits_noise=noise, same_greedy_tokens=same)
 
 
-def _training_step(model: Any, tokens: Tensor, patched: bool) -> Record:
+def _training_step(model: torch.nn.Module, loss: Callable[[], Tensor], on_gpu: bool) -> tuple[float, float | None]:
+    """Its time, and on a GPU its peak memory beyond the weights and the optimiser."""
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
     def step() -> None:
-        optimizer.zero_grad()
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        loss().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
-    gc.collect()  # an attempt that ran out of memory may still hold its tensors
-    if tokens.is_cuda:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    with patch() if patched else contextlib.nullcontext():
-        ms = milliseconds(step, tokens.is_cuda, compiles=patched or not tokens.is_cuda)
-    peak = torch.cuda.max_memory_allocated() / 2**20 if tokens.is_cuda else None
+    step()
+    if not on_gpu:
+        return milliseconds(step, on_gpu), None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return milliseconds(step, on_gpu), (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def _report_step(name: str, ms: float, peak: float | None, tokens: Tensor, note: str = "") -> None:
     memory = f", {peak:,.0f} MiB" if peak else ""
-    print(
-        f"  {'patched' if patched else 'unpatched':11} {ms:,.1f} ms a step at {tuple(tokens.shape)}{memory}", flush=True
-    )
-    return dict(patched=patched, length=tokens.shape[1], ms=ms, peak_mib=peak)
+    print(f"  {name:11} {ms:,.1f} ms a step at {tuple(tokens.shape)}{memory}{note}", flush=True)
+
+
+def _patched_step(model: Any, tokens: Tensor, patched: bool) -> Record:
+    with patch() if patched else contextlib.nullcontext():
+        ms, peak = _training_step(model, lambda: model(tokens, labels=tokens, use_cache=False).loss, tokens.is_cuda)
+    _report_step("patched" if patched else "unpatched", ms, peak, tokens)
+    resident = 3 * sum(each.nbytes for each in model.parameters()) / 2**20  # the weights, and AdamW's two moments
+    return dict(patched=patched, length=tokens.shape[1], ms=ms, peak_mib=peak and peak + resident)
+
+
+def mamba_language_model(device: str) -> Record:
+    """`MambaLMHeadModel` with random weights: a training step, and a greedy token."""
+    size = SIZES[device]
+    on_gpu = device == "cuda"
+    print(f"\nMambaLMHeadModel, {size.layers} layers of {size.width}", flush=True)
+    config = MambaConfig(d_model=size.width, n_layer=size.layers, vocab_size=size.vocabulary)
+    model = MambaLMHeadModel(config, device=device, dtype=size.dtype)
+    tokens, targets = torch.randint(size.vocabulary, (2, size.batch, size.length), device=device)
+
+    def loss() -> Tensor:
+        return functional.cross_entropy(model(tokens).logits.float().flatten(0, 1), targets.flatten())
+
+    ms, peak = _training_step(model, loss, on_gpu)
+    _report_step("training", ms, peak, tokens)
+    record: Record = dict(step_ms=ms, peak_mib=peak, token_ms={str(batch): _token(model, batch) for batch in (1, 64)})
+    print(f"  a token     {_by_batch(record)}{', in a CUDA graph' * on_gpu}", flush=True)
+    if on_gpu and size == FULL_SIZE:
+        peer = record["peer"] = recorded_language_model()
+        note = f"   (not measured in this run: recorded on an {peer['hardware']})"
+        _report_step(peer["peer"], peer["step_ms"], peer["peak_mib"], tokens, note)
+        print(f"  its token   {_by_batch(peer)}")
+    return record
+
+
+def _by_batch(record: Record) -> str:
+    return ", ".join(f"{ms:#.3g} ms at batch {batch}" for batch, ms in record["token_ms"].items())
+
+
+@torch.no_grad()
+def _token(model: MambaLMHeadModel, batch: int) -> float:
+    token = torch.zeros(batch, 1, dtype=torch.long, device=model.lm_head.weight.device)
+    cache = InferenceParams(2, batch, seqlen_offset=1)
+
+    def step() -> None:
+        torch.argmax(model(token, inference_params=cache).logits, -1, out=token)
+
+    return milliseconds_in_graph(step) if token.is_cuda else milliseconds(step, on_gpu=False, compiles=True)
 
 
 @torch.no_grad()
 def generation(device: str) -> Record:
-    """Greedy decoding of one sequence with a stack of `nn.Mamba`."""
+    """Greedy decoding of one sequence with a stack of `nn.Mamba`, host work included."""
     size = SIZES[device]
     with torch.device(device):
         layers = (nn.Mamba(size.width) for _ in range(size.layers))
         model = LanguageModel(size.width, layers, size.vocabulary).to(size.dtype)
         token = torch.zeros(1, 1, dtype=torch.long)
     _, states = model(token)
+    in_place = functools.partial(model, inplace=True)
 
-    def step() -> None:
-        logits, new_states = model(token, states)
-        token.copy_(logits.argmax(-1))
-        for kept, new in zip(states, new_states, strict=True):
-            for part, value in zip(kept, new, strict=True):
-                part.copy_(value)
+    def speed(step: Callable[[Tensor], Tensor]) -> float:
+        return 1000 / milliseconds(lambda: torch.argmax(step(token), -1, out=token), device == "cuda", compiles=True)
 
-    speeds = dict(eager=1000 / milliseconds(step, device == "cuda", compiles=True))
+    speeds = dict(eager=speed(lambda token: in_place(token, states)[0]))
     if device == "cuda":
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            step()
-        speeds["graph"] = 1000 / milliseconds(graph.replay, on_gpu=True)
+        speeds["graph"] = speed(nn.GraphedStep(in_place, states))
     listed = ", ".join(f"{name} {speed:,.0f}" for name, speed in speeds.items())
     print(f"\nGeneration with {size.layers} nn.Mamba layers of {size.width}, tokens a second: {listed}", flush=True)
     return dict(tokens_per_second=speeds)
-
-
-def memory_growth(device: str) -> Record:
-    """Trains one layer of each kind on random lengths, once the caches have seen them and the allocators settled."""
-    with torch.device(device):
-        model = LanguageModel(32, (getattr(nn, name)(32) for name in nn.__all__ if name != "GraphedStep"))
-        tokens = torch.randint(256, (2, LENGTHS[-1] + 1))
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-    def mebibytes_after(lengths: Any) -> list[float]:
-        for length in lengths:
-            functional.cross_entropy(model(tokens[:, :length])[0].mT, tokens[:, 1 : length + 1]).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        gc.collect()
-        on_gpu = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) if device == "cuda" else (0, 0)
-        return [amount / 2**20 for amount in (_resident_bytes(), *on_gpu)]
-
-    lengths = random.Random(0)
-    before = mebibytes_after([*reversed(LENGTHS), *lengths.choices(LENGTHS, k=STEPS // 2)])
-    after = mebibytes_after(lengths.choices(LENGTHS, k=STEPS))
-    host, on_device, pool = (later - earlier for earlier, later in zip(before, after, strict=True))
-    memories = f"host {host:+.1f} MiB" + (
-        f", device {on_device:+.1f} MiB, its pool {pool:+.1f}" if device == "cuda" else ""
-    )
-    print(f"\nMemory over {STEPS:,} training steps of varying lengths: {memories}", flush=True)
-    return dict(steps=STEPS, host_mib=host, device_mib=on_device, device_pool_mib=pool)
-
-
-def _resident_bytes() -> int:
-    return require("psutil", "numba-rnn bench").Process().memory_info().rss

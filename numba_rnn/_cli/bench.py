@@ -1,17 +1,19 @@
 """`numba-rnn bench`: checks and times each workload for the device present, beside its peers."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._bench import models, system
-from .._bench.accuracy import operand_of
+from .._bench import layers, models, system
+from .._bench.accuracy import Deviation, operand_of
 from .._bench.measure import Case, ceilings, precision_of, resized, tensors_for, with_time_last
 from .._bench.recorded import recorded_peers
 from .._bench.startup import startup_seconds
@@ -31,6 +33,8 @@ def run(options: argparse.Namespace) -> int:
     hardware = torch.cuda.get_device_name() if device == "cuda" else processor
     limits = ceilings(device)
     print(f"{hardware}; a copy moves {limits[0] / 1e9:,.0f} GB/s. Times are ms, forward / forward + backward.")
+    if device == "cuda":
+        print("Ours are device times, from a CUDA graph, unless marked eager.")
 
     torch.manual_seed(0)
     results: list[Record] = []
@@ -38,15 +42,15 @@ def run(options: argparse.Namespace) -> int:
     for entry in (entry for name, entry in TABLE.items() if options.op in (None, name)):
         workloads = [workload for workload in entry.workloads if workload.device == device]
         for workload in workloads:
-            try:
-                with precision_of(workload):
-                    _run_workload(results, entry, workload, limits, options.scaling)
-            except torch.OutOfMemoryError:
-                results[-1]["out_of_memory"] = True
-                print("  out of memory")
+            with _noting_lack_of_memory(results), precision_of(workload):
+                _run_workload(results, entry, workload, limits, options.scaling)
         if options.startup:
             seconds = startups[entry.name] = startup_seconds(entry, workloads[0])
             print("\nStart-up:", ", ".join(f"{name.replace('_', ' ')} {t:.2f} s" for name, t in seconds.items()))
+    for workload in layers.WORKLOADS if options.op in (None, "layers") else ():
+        if workload.device == device:
+            with _noting_lack_of_memory(results), precision_of(workload):
+                _run_layer(results, workload)
     whole = models.run(device) if options.op in (None, "models") else {}
 
     if options.json:
@@ -64,22 +68,39 @@ def _check_destination(path: Path) -> None:
         raise UsageError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
 
 
+@contextlib.contextmanager
+def _noting_lack_of_memory(results: list[Record]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        results[-1]["out_of_memory"] = True
+        print("  out of memory")
+
+
+def _new_record(results: list[Record], name: str, workload: Workload, time_last: bool = False) -> Record:
+    print(f"\n{name} {workload}{', time last' * time_last}", flush=True)
+    description = dict(shape=workload.shape, dtype=workload.dtype, options=dict(workload.options))
+    results.append(dict(op=name, **description, tf32=workload.tf32, time_last=time_last))
+    return results[-1]
+
+
+def _run_layer(results: list[Record], workload: Workload) -> None:
+    record = _new_record(results, "Mamba", workload)
+    case, expected = layers.mamba_case(workload)
+    if _measure(record, case.accuracy(expected, workload.dtype, layers.ROUNDINGS), case, floor=None):
+        _recall_peers(record)
+
+
 def _run_workload(
     results: list[Record], entry: Entry, workload: Workload, limits: tuple[float, float], scaling: bool
 ) -> None:
-    def new_record(time_last: bool) -> Record:
-        print(f"\n{entry.name} {workload}{', time last' * time_last}", flush=True)
-        description = dict(shape=workload.shape, dtype=workload.dtype, options=dict(workload.options))
-        results.append(dict(op=entry.name, **description, tf32=workload.tf32, time_last=time_last))
-        return results[-1]
-
-    record = new_record(time_last=False)
+    record = _new_record(results, entry.name, workload)
     case = Case(entry.function, tensors_for(entry, workload))
     bandwidth, exponentials = limits
     floor = max(case.forward_bytes() / bandwidth, entry.exponentials(workload) / exponentials) * 1000
     operand = operand_of(entry, case.arguments, workload.tf32)
     expected = case.oracle(entry, operand)
-    if _measure(record, operand, case, expected, floor):
+    if _measure(record, case.accuracy(expected, operand), case, floor):
         if entry.events:
             record["activity"] = case.outputs()[entry.events].mean().item()
             print(f"  activity    {record['activity']:.1%} of the units fire")
@@ -88,21 +109,20 @@ def _run_workload(
             record["ns_per_step"] = step._asdict()
             print(f"  each step   {_pair(step)} ns")
         if case.on_gpu and workload.shape[entry.time_axis] == 1:
-            replayed = record["forward_in_graph_ms"] = case.time_in_graph()
-            print(f"  in a graph  {replayed:#.3g} forward")
+            record["forward_in_graph_ms"] = record["device_ms"]["forward"]
         _time_peers(record, entry, workload, case)
         _recall_peers(record)
         if scaling:
             _time_other_sizes(record, entry, workload, case)
     if workload.also_time_last:
-        record = new_record(time_last=True)
-        if _measure(record, operand, with_time_last(entry, case), expected, floor):
+        record = _new_record(results, entry.name, workload, time_last=True)
+        case = with_time_last(entry, case)
+        if _measure(record, case.accuracy(expected, operand), case, floor):
             _recall_peers(record)
 
 
-def _measure(record: Record, operand: str, case: Case, expected: Record, floor: float) -> bool:
+def _measure(record: Record, found: Deviation, case: Case, floor: float | None) -> bool:
     """Times the case if it is accurate, and says whether it was."""
-    found = case.accuracy(expected, operand)
     error = found.error if math.isfinite(found.error) else None
     record.update(accurate=found.passes, worst_error=dict(tensor=found.tensor, error=error, limit=found.limit))
     print(f"  accuracy    {'ok' if found.passes else 'MISMATCH, so not timed'}; worst is {found}")
@@ -110,17 +130,23 @@ def _measure(record: Record, operand: str, case: Case, expected: Record, floor: 
         times = case.times()
         peak = case.peak_mebibytes()
         record.update(ms=times._asdict(), peak_mib=peak, forward_floor_ms=floor, peers=[])
-        share = f"forward floor {floor:.3g}, {floor / times.forward:.0%} reached"
-        print(f"  numba_rnn   {_pair(times)}   {peak:,.0f} MiB   {share}", flush=True)
+        judged = times
         if case.on_gpu:
             alone = record["with_backward_in_one_thread_ms"] = case.time_in_one_thread()
-            print(f"  one thread  {alone:#.3g} with backward, where torch hands nothing to its autograd thread")
+            judged = case.device_times()
+            record["device_ms"] = judged._asdict()
+        share = "" if floor is None else f"   forward floor {floor:.3g}, {floor / judged.forward:.0%} reached"
+        print(f"  numba_rnn   {_pair(judged)}   {peak:,.0f} MiB{share}", flush=True)
+        if case.on_gpu:
+            print(f"  eager       {_pair(times)}; {alone:#.3g} where torch hands nothing to its autograd thread")
     return found.passes
 
 
 def _report_peer(record: Record, name: str, theirs: Times, note: str = "", **details: Any) -> None:
     record["peers"].append(dict(name=name, ms=theirs._asdict(), **details))
-    print(f"  {name:11} {_pair(theirs)}   {_pair(_ratio(theirs, record))} times ours{note}", flush=True)
+    # A peer that ran now was timed eagerly. A recorded time is that of its kernels.
+    ours = record["ms"] if details["measured_in_this_run"] else record["device_ms" if "device_ms" in record else "ms"]
+    print(f"  {name:11} {_pair(theirs)}   {_pair(_ratio(theirs, ours))} times ours{note}", flush=True)
 
 
 def _time_peers(record: Record, entry: Entry, workload: Workload, case: Case) -> None:
@@ -153,7 +179,11 @@ def _time_other_sizes(record: Record, entry: Entry, workload: Workload, case: Ca
         shape = tuple(change.get(axis, size) for axis, size in enumerate(workload.shape))
         try:
             other = resized(entry, workload, case, shape)
-            times = _ratio(other.times(), record)
+            times = (
+                _ratio(other.device_times(), record["device_ms"])
+                if case.on_gpu
+                else _ratio(other.times(), record["ms"])
+            )
             memory = other.peak_mebibytes() / record["peak_mib"]
         except torch.OutOfMemoryError:
             print(f"  {name:11} does not fit in memory")
@@ -162,8 +192,8 @@ def _time_other_sizes(record: Record, entry: Entry, workload: Workload, case: Ca
         print(f"  {name:11} {_pair(times)} times the time and {memory:.3g} times the memory, at {shape}", flush=True)
 
 
-def _ratio(times: Times, record: Record) -> Times:
-    base = Times(**record["ms"])
+def _ratio(times: Times, ours: Record) -> Times:
+    base = Times(**ours)
     return Times(times.forward / base.forward, times.with_backward and times.with_backward / base.with_backward)
 
 

@@ -1,6 +1,7 @@
 """`numba-rnn demo`: trains a byte-level language model, scores it on held-out text, and samples from it."""
 
 import argparse
+import functools
 import math
 import os
 import time
@@ -66,13 +67,13 @@ def bits_per_byte(model: LanguageModel, tokens: Tensor) -> float:
 @torch.no_grad()
 def generate(model: LanguageModel, prompt: Tensor, count: int) -> bytes:
     """Samples token by token. After the prompt the model sees only the last token and its carried state."""
-    tokens = prompt[None].long()
-    states = None
+    logits, states = model(prompt[None].long())
+    step = layers.GraphedStep(functools.partial(model, inplace=True), states)
     sampled = bytearray()
     for _ in range(count):
-        logits, states = model(tokens, states)
-        tokens = torch.multinomial((logits[:, -1] / TEMPERATURE).softmax(-1), 1)
-        sampled.append(int(tokens))
+        token = torch.multinomial((logits[:, -1] / TEMPERATURE).softmax(-1), 1)
+        sampled.append(int(token))
+        logits = step(token)
     return bytes(sampled)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("check", help="list what is installed, and compare each back end with the reference")
 
     bench = commands.add_parser("bench", help="check and time the benchmark workloads")
-    parts = [*TABLE, "models"]
+    parts = [*TABLE, "layers", "models"]
     bench.add_argument("op", nargs="?", choices=parts, metavar="OP", help=f"one of {', '.join(parts)}; default: all")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also save the results to a new file")
     bench.add_argument("--scaling", action="store_true", help="also time sizes just off, and ten times the length")
@@ -62,7 +63,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command != "check":
             require("torch", f"numba-rnn {options.command}")
-        return importlib.import_module(f"{__package__}.{options.command}").run(options)
+        status = importlib.import_module(f"{__package__}.{options.command}").run(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `demo | head`. Python flushes once more when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UsageError, MissingDependencyError) as error:
         print(f"numba-rnn: {error}", file=sys.stderr)
         return 2

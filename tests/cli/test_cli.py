@@ -2,13 +2,15 @@ import codecs
 import dataclasses
 import json
 import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import CUMSUM, EGRU, SCAN, assert_close, run_python, to_torch
 
-from numba_rnn._bench import measure, models, recorded
+from numba_rnn._bench import layers, measure, models, overheads, recorded
 from numba_rnn._bench.table import TABLE
 from numba_rnn._cli import text
 from numba_rnn._cli.main import MODELS, main
@@ -38,10 +40,11 @@ def record_rival(monkeypatch, entry, workload, **figures):
 
 
 def test_each_recorded_peer_belongs_to_a_workload():
+    layer_rows = dict(Mamba=layers.WORKLOADS)
     records = [
         dict(op=name, shape=each.shape, dtype=each.dtype, options=each.options, time_last=time_last)
-        for name, entry in TABLE.items()
-        for each in entry.workloads
+        for name, workloads in ({name: entry.workloads for name, entry in TABLE.items()} | layer_rows).items()
+        for each in workloads
         for time_last in {False, each.also_time_last}
     ]
     assert sum(len(recorded.recorded_peers(record)) for record in records) == len(recorded._recordings()["rows"])
@@ -115,14 +118,41 @@ def test_bench_of_whole_models(monkeypatch, device, tmp_path):
     monkeypatch.setitem(
         models.SIZES, device, models.SIZES[device]._replace(width=32, layers=2, vocabulary=99, length=64)
     )
-    monkeypatch.setattr(models, "STEPS", 20)
-    monkeypatch.setattr(models, "LENGTHS", range(16, 144, 16))
+    monkeypatch.setattr(overheads, "STEPS", 20)
+    monkeypatch.setattr(overheads, "LENGTHS", range(16, 144, 16))
     monkeypatch.setattr(measure, "RUNS", 2)
     assert main(["bench", "models", "--device", device, "--json", str(tmp_path / "bench.json")]) == 0
     report = json.loads((tmp_path / "bench.json").read_text())["models"]
-    assert [step["patched"] for step in report["transformers"]["training_steps"]] == [False, True]
+    assert [step["patched"] for step in report["transformers"]["training_steps"]] == [False, True][device == "cuda" :]
+    assert report["mamba"]["step_ms"] > 0 and list(report["mamba"]["token_ms"]) == ["1", "64"]
+    assert list(report["host_time"]) == ["repeated", "packed", "new_length"]
     assert list(report["generation"]["tokens_per_second"]) == ["eager", "graph"][: 1 + (device == "cuda")]
     assert report["memory_growth"]["device_mib"] == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_bench_of_layers(monkeypatch, device, dtype, tmp_path):
+    monkeypatch.setattr(layers, "WORKLOADS", [Workload(device, (1, 200, 32), dtype, dict(documents=3))])
+    monkeypatch.setattr(measure, "RUNS", 2)
+    assert main(["bench", "layers", "--device", device, "--json", str(tmp_path / "bench.json")]) == 0
+    [result] = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert result["op"] == "Mamba" and result["accurate"] and ("device_ms" in result) == (device == "cuda")
+
+
+def test_the_chart_opens_a_report_from_before_device_times(tmp_path):
+    rival = dict(name="rival", ms=dict(forward=6, with_backward=None), measured_in_this_run=False)
+    result = dict(op="cumsum", shape=[1], ms=dict(forward=2, with_backward=4), peers=[rival])
+    chart = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "chart.py"))
+    assert list(chart["speed_ups"](dict(format_version=1, results=[result])).values()) == [[3, 0]]
+    result["device_ms"] = dict(forward=1, with_backward=2)
+    assert list(chart["speed_ups"](dict(format_version=1, results=[result])).values()) == [[6, 0]]
+
+
+def test_a_closed_pipe_prints_no_traceback():
+    command = [sys.executable, "-m", "numba_rnn", "demo", "--steps", "1", "--device", "cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert process.stderr.read() == "" and process.wait() == 141
 
 
 def test_bench_follows_the_egru_at_its_thresholds(monkeypatch, tmp_path):

@@ -140,6 +140,7 @@ ENTRIES = (
         workloads=(
             _on_gpu((32, 2048, 1024, 16), "bfloat16", False),
             _on_gpu((8, 2048, 4096, 16), "bfloat16", True),
+            Workload("cuda", (8, 2048, 1536, 16), "bfloat16", dict(gated=True)),
             _on_gpu((1, 65536, 1536, 16), "bfloat16", True),
             _on_gpu((64, 196, 768, 16), "bfloat16", True),
             _on_gpu((8, 2048, 1536, 64), "float32", True),
