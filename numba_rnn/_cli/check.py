@@ -6,6 +6,7 @@ from .._bench import system
 from .._bench.accuracy import compare, worst
 from .._bench.table import TABLE
 from .._core.optional import MissingDependencyError, require
+from . import diagnosis
 
 
 def _why_no_emulator() -> str | None:
@@ -17,6 +18,7 @@ def _why_no_emulator() -> str | None:
 
 
 def run(options: argparse.Namespace) -> int:
+    installation = diagnosis.survey()
     obstacles = {"reference": None, "cpu": None, "emulator": _why_no_emulator(), "cuda": system.why_no_gpu()}
     print("Versions: ", ", ".join(f"{name} {version}" for name, version in system.versions().items()))
     print("Devices:  ", ", ".join([system.processor(), *([] if obstacles["cuda"] else system.gpus())]))
@@ -24,6 +26,8 @@ def run(options: argparse.Namespace) -> int:
     for backend, obstacle in obstacles.items():
         if obstacle:
             print(f"  {backend} is not available. {obstacle}")
+    for mismatch in diagnosis.mismatches(installation):
+        print("Mismatch: ", mismatch)
 
     failures = 0
     print("\nOutputs and gradients against the float64 reference (the first run compiles the kernels):", flush=True)

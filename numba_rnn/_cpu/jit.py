@@ -2,14 +2,17 @@
 
 import contextlib
 import hashlib
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numba
 import numpy as np
 from numba import types
+from numba.core.caching import FunctionCache
 
 from .._core.digests import reach_digest, source_digest
+from .._core.notices import compiling
 
 # Sums may be reordered, so that they vectorise, but infinities and NaN keep their meaning.
 OPTIONS: dict[str, Any] = dict(error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
@@ -25,6 +28,28 @@ def array(dtype: Any, ndim: int, writable: bool = False) -> Any:
     return types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "A", readonly=not writable)
 
 
+class _ForgivingCache(FunctionCache):
+    """numba's own lets a damaged file or a full disk fail the call, in every later process too."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling damaged bytes can raise anything
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except Exception as error:  # saving reads the index, which may be damaged and also read-only
+            warnings.warn(
+                f"numba_rnn cannot write to {self.cache_path} ({error}), so every process will compile its kernels "
+                "again. Set NUMBA_CACHE_DIR to a folder that it can write to.",
+                stacklevel=1,
+            )
+
+
 def compile_kernel(
     function: Callable[..., None], variant: Hashable, *parameters: Any, allocates: bool = False
 ) -> Callable[..., None]:
@@ -35,8 +60,9 @@ def compile_kernel(
     sources = reach_digest(function), source_digest(f"{__package__}.primitives")
     function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr((variant, sources)).encode()).hexdigest()[:16]}"
     kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, _nrt=allocates, **OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # nowhere to write
-        kernel.enable_caching()
-    kernel.compile(types.void(types.int64, types.int64, *parameters))
+    with contextlib.suppress(RuntimeError, OSError):  # nowhere to write
+        kernel._cache = _ForgivingCache(function)
+    with compiling(f"{function.__name__} for the CPU"):
+        kernel.compile(types.void(types.int64, types.int64, *parameters))
     kernel.disable_compile()
     return kernel

@@ -4,10 +4,11 @@ numba's own `parallel=True` compiles several times slower, and of its thread poo
 at once and another after a fork. Kernels that release the GIL, on a pool of Python threads, have neither fault.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import Any
 
 from numba import config
@@ -17,8 +18,9 @@ _WORK_PER_THREAD = 100_000  # in elements; waking a thread for less does not pay
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="numba_rnn")
+def _pool() -> "futures.ThreadPoolExecutor":
+    """The class is looked up this late because importing it, too, fails after the main thread has ended."""
+    return futures.ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="numba_rnn")
 
 
 if hasattr(os, "register_at_fork"):
@@ -42,7 +44,10 @@ class Threads:
             for batch in waiting:
                 kernel(tasks * batch // batches, tasks * (batch + 1) // batches, *arguments)
 
-        helpers = [_pool().submit(drain) for _ in range(threads - 1)]
+        helpers = []
+        with contextlib.suppress(RuntimeError):  # once the main thread has ended, pools take no more work
+            for _ in range(threads - 1):
+                helpers.append(_pool().submit(drain))
         drain()
         for helper in helpers:
             if not helper.cancel():

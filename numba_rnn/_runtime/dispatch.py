@@ -54,7 +54,7 @@ def _library_of(request: Call) -> ArrayLibrary:
 
 
 def _boundaries(name: str, value: Any, request: Call) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):  # torch 2.9 cannot trace `list | tuple`
         return np.array(as_integers(name, value), np.int64)
     if whereabouts(value) == "a NumPy array":
         return value.copy()  # a pullback may use it long after

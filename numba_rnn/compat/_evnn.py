@@ -54,7 +54,7 @@ class EGRU(EventCell):
         """Draws the weights again, and leaves the thresholds alone."""
         self._reset_weights()
 
-    def grad_clip_norm(self, enable: bool = True, norm: float = 1.0) -> None:
+    def grad_clip_norm(self, enable: bool = True, norm: float = 2.0) -> None:
         """Turns the clipping of the gradients' joint norm on or off."""
         self.get_parameter("_max_norm").data.fill_(as_number("norm", norm) if enable else -1.0)
         self._read_settings()

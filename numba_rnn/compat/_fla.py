@@ -41,8 +41,10 @@ def chunk_gsa(
     checkpoint_level: int | None = 2,
     cu_seqlens: Any = None,
     cu_seqlens_cpu: Any = None,
+    *,
+    chunk_size: int | None = None,
 ) -> tuple[Any, list[Any]]:
-    """As `fused_recurrent_gsa`. Backward always recomputes the states, and `cu_seqlens_cpu` is not needed."""
+    """As `fused_recurrent_gsa`. Backward always recomputes the states. The last two arguments are not needed."""
     if checkpoint_level not in (None, 0, 1, 2):
         raise ValueError(f"checkpoint_level is {checkpoint_level!r}; expected 0, 1 or 2")
     return fused_recurrent_gsa(q, k, v, s, g, scale, initial_state, output_final_state, False, cu_seqlens)

@@ -12,6 +12,7 @@ import numba_rnn as nr
 from numba_rnn._bench.accuracy import compare
 from numba_rnn._core.op import Call
 from numba_rnn._cuda.compiler import ptx as compiler
+from numba_rnn._cuda.compiler.assembler import assemble
 from numba_rnn._cuda.emulator import device as emulator
 from numba_rnn._ops.add_norm import contract as add_norm
 from numba_rnn._ops.mamba_step import contract as step
@@ -65,8 +66,8 @@ def compiled(launch, capability, halves=True):
     factory, variant, _, arguments = launch
     ptx = compiler.compile_ptx(factory(variant), arguments, capability)
     for later in (card for card in CARDS if card > capability and (capability >= (8, 0) or not halves)):
-        assert compiler.assemble(ptx, later).cubin.startswith(b"\x7fELF")
-    return ptx, compiler.assemble(ptx, capability)
+        assert assemble(ptx, later).cubin.startswith(b"\x7fELF")
+    return ptx, assemble(ptx, capability)
 
 
 @needs_compiler

@@ -73,7 +73,7 @@ GROUP_CASES = {
 
 @pytest.mark.parametrize(("dtype", "sizes", "shape", "traits"), GROUP_CASES.values(), ids=GROUP_CASES)
 def test_each_shape_of_block_group_in_the_emulator(monkeypatch, card, dtype, sizes, shape, traits):
-    monkeypatch.setattr(cuda, "shapes", lambda operand: [shape])  # the sizes that lead to it would take minutes
+    monkeypatch.setattr(cuda, "shapes", lambda *_: [shape])  # the sizes that lead to it would take minutes
     monkeypatch.setattr(cuda, "LONGEST_SUM", 16)
     card(**traits)
     lengths = 2 - np.arange(sizes[0]) % 3

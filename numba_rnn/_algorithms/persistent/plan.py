@@ -15,6 +15,7 @@ PIECE_BYTES = QUAD * VECTOR_BYTES
 LOADS = 16  # of the state, that a lane has in flight
 CRAMPED = 256  # eights of sequences times columns, above which a warp has registers for half as many
 LONGEST_STRETCH = 400  # in `mma` instructions, or eight times as many multiply-adds
+TURING_STRETCH = 2  # in pieces. Where a member takes several shards, more would spill registers on such a card.
 COUNTER_PITCH = 16  # a cache line for each block group's counter
 SPARE_BYTES = 4096  # of shared memory, for the kernel's own use
 # Rough costs, that only have to rank the shapes: bytes that a block gets from the L2 cache in the time of ...
@@ -81,9 +82,12 @@ def prepare(
         needed = _parts(all_pieces, splits)
         wide = shape.rows // shape.warp_groups // QUADS
         work = wide * (2 * _parts(columns, 16) if operand in KINDS else columns * vector // 8)
-        stretches = _parts(needed, max(LONGEST_STRETCH // work, 1))
-        stretch = _parts(needed, stretches)
         turns = _parts(shards, device.multiprocessors)
+        longest = max(LONGEST_STRETCH // work, 1)
+        if turns > 1 and device.capability < (8, 0):
+            longest = min(longest, TURING_STRETCH)
+        stretches = _parts(needed, longest)
+        stretch = _parts(needed, stretches)
         pieces = stretch * stretches
         ahead = min(stretch, LOADS // wide // (2 if wide * columns > CRAMPED else 1))
         members = _parts(shards, turns)

@@ -20,7 +20,7 @@ def load() -> ModuleType:
     if lent:
         vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
     try:
-        target = importlib.import_module("numba.cuda.descriptor").cuda_target
+        target = require("numba.cuda.descriptor", "Compiling a GPU kernel").cuda_target
         target.typing_context.refresh()
         target.target_context.refresh()
     finally:

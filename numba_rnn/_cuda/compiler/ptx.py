@@ -1,8 +1,9 @@
 """From a kernel's Python source to machine code. None of this needs a GPU."""
 
+import contextlib
 import functools
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,13 +12,26 @@ from ..language import WARP, Kernel, SharedArray, is_numba_code
 from ..language.binding import is_kernel_code, is_namespace, rebound, rebound_namespace
 from ..language.emulated import EmulatedCuda
 from . import numba_cuda
+from .assembler import Capability, UnknownCardError, assemble
 
-Capability = tuple[int, int]
+
+def compile_image(kernel: Kernel, arguments: tuple[Any, ...], card: Capability) -> bytes:
+    """What the driver loads: machine code, or PTX if the toolkit knows no card of that family."""
+    target = target_for(card)
+    ptx = compile_ptx(kernel, arguments, target)
+    if target[0] == card[0]:
+        with contextlib.suppress(UnknownCardError):
+            return assemble(ptx, target).cubin
+    return ptx.encode() + b"\0"
 
 
-class Binary(NamedTuple):
-    cubin: bytes
-    report: str  # the assembler's: registers, spills
+def target_for(card: Capability) -> Capability:
+    """The card itself if the compiler knows it, and otherwise the first card of the newest family that it does know."""
+    numba_cuda.load()
+    from numba.cuda.cudadrv.nvrtc import get_supported_ccs
+
+    known = get_supported_ccs()
+    return card if card in known else max(each for each in known if each < card and each[1] == 0)
 
 
 def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capability) -> str:
@@ -39,31 +53,6 @@ def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capabili
 
 def entry_name(kernel: Kernel) -> str:
     return re.sub(r"[^A-Za-z0-9]", "_", kernel.function.__name__).strip("_") or "kernel"
-
-
-def assemble(ptx: str, capability: Capability) -> Binary:
-    """Assembles with nvJitLink rather than the driver, which refuses PTX from a toolkit newer than itself."""
-    from cuda.bindings import nvjitlink
-
-    options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v"]
-    linker = nvjitlink.create(len(options), options)
-    source = ptx.encode() + b"\0"
-
-    def fetched(size: Any, get: Any) -> bytes:
-        buffer = bytearray(size(linker))
-        get(linker, buffer)
-        return bytes(buffer)
-
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
-        nvjitlink.complete(linker)
-        cubin = fetched(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
-        return Binary(cubin, fetched(nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode())
-    except nvjitlink.nvJitLinkError as error:
-        log = fetched(nvjitlink.get_error_log_size, nvjitlink.get_error_log).decode()
-        raise RuntimeError(f"Assembling a kernel with {options[0]} failed: {log}") from error
-    finally:
-        nvjitlink.destroy(linker)
 
 
 def _scalar_type(dtype: np.dtype) -> Any:

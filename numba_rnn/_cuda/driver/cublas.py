@@ -8,7 +8,7 @@ import functools
 import threading
 from typing import Any, NamedTuple
 
-from ..._core.optional import MissingDependencyError
+from ..._core.optional import MissingDependencyError, cuda_install_command
 from ..language import Array
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
@@ -41,7 +41,7 @@ def _library() -> ctypes.CDLL:
         library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
     except pathfinder.DynamicLibNotFoundError as error:
         raise MissingDependencyError(
-            'This op needs cuBLAS on a GPU. In the numba_rnn checkout, run: pip install ".[cu13]" (or ".[cu12]")'
+            f"This op needs cuBLAS on a GPU. In the numba_rnn checkout, run: {cuda_install_command()}"
         ) from error
     for name, signature in _SIGNATURES.items():
         getattr(library, name).argtypes = signature

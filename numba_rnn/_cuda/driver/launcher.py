@@ -20,6 +20,7 @@ import numpy as np
 from ..._core import cache
 from ..._core.checks import Spec
 from ..._core.digests import reach_digest, source_digest
+from ..._core.notices import compiling
 from ..._core.optional import require
 from ..compiler import ptx as compiler
 from ..language import WARP, Array, Index, Kernel, KernelFactory
@@ -30,6 +31,7 @@ driver = require("cuda.bindings.driver", 'backend="cuda"')
 OLDEST_CAPABILITY = (7, 5)
 _HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of that, "end"; and the size
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_MISMATCHES = {"CUDA_ERROR_UNSUPPORTED_PTX_VERSION", "CUDA_ERROR_NO_BINARY_FOR_GPU", "CUDA_ERROR_INVALID_IMAGE"}
 _ALREADY_CURRENT = contextlib.nullcontext()
 # cuBLAS divides a deep product among blocks only if it has room for their partial sums.
 _DEEP = 2**14
@@ -278,7 +280,8 @@ def cubin(factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...],
     kernel = factory(variant)
 
     def build() -> bytes:
-        return compiler.assemble(compiler.compile_ptx(kernel, arguments, capability), capability).cubin
+        with compiling(f"{compiler.entry_name(kernel)} for the GPU"):
+            return compiler.compile_image(kernel, arguments, capability)
 
     kinds: list[Any] = []
     flatten(arguments, [], kinds, {})
@@ -297,5 +300,7 @@ def _compiler_versions() -> tuple[Any, ...]:
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        raise RuntimeError(f"The CUDA driver reported {result[0].name}")
+        is_mismatch = result[0].name in _MISMATCHES
+        advice = ". `numba-rnn check` says which of the CUDA packages to change." if is_mismatch else ""
+        raise RuntimeError(f"The CUDA driver reported {result[0].name}{advice}")
     return result[-1]

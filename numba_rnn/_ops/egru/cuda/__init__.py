@@ -66,7 +66,8 @@ class Operands:
         weight = self.by_gate(self.inputs.recurrent_kernel)
         weight = device.view(weight, (1, 1, *weight.shape), (0, 0, *weight.strides))
         matrix = permuted(device, weight, 0, 3, 4, 1, 2) if transposed else weight
-        return plan.prepare(device, matrix, shapes(self.operand), self.operand, self.acc_dtype, 1, self.sequences.seqs)
+        choices = shapes(self.operand, device.capability)
+        return plan.prepare(device, matrix, choices, self.operand, self.acc_dtype, 1, self.sequences.seqs)
 
     def sum_over_steps(self, out: Array, left: Array, right: Array) -> None:
         for first in range(0, self.steps, LONGEST_SUM):

@@ -21,8 +21,10 @@ ROWS_AT_ONCE = WARPS * WARP // LANES
 _ROW, _SEQUENCE, _BATCH, _ORIGIN, _STEPS, _UNIT, _COLUMNS = range(7)
 
 
-def shapes(operand: str) -> tuple[Shape, ...]:
+def shapes(operand: str, capability: tuple[int, int]) -> tuple[Shape, ...]:
     """Small shards make a step short. Large ones leave room for more block groups, each of which reads less."""
+    if operand in KINDS and capability < (8, 0):  # more cells a thread would spill registers
+        return Shape(8, 8), Shape(16, 16)
     if operand in KINDS:
         return Shape(8, 8), Shape(16, 16), Shape(32, 24), Shape(128, 24, warp_groups=8)
     return (
