@@ -22,8 +22,10 @@ class Spec(NamedTuple):
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """The axes by falling stride. One that has a single entry, or is broadcast, keeps its place."""
     telling = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis] != 0]
-    ranked = iter(sorted(telling, key=lambda axis: -abs(strides[axis])))
-    return tuple(next(ranked) if axis in telling else axis for axis in range(len(shape)))
+    order = list(range(len(shape)))
+    for place, axis in zip(telling, sorted(telling, key=lambda axis: -abs(strides[axis])), strict=True):
+        order[place] = axis
+    return tuple(order)
 
 
 def is_time_last(shape: Sequence[int], strides: Sequence[int]) -> bool:

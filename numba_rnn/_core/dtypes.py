@@ -25,8 +25,8 @@ def name_of(dtype: object) -> str:
 def working_type(dtypes: Iterable[str]) -> str:
     """The type of sums and states: float32, made double if any input is, and complex if any input is."""
     given = set(dtypes)
-    double = bool(given & {"float64", "complex128"})
-    return COMPLEX[double] if given & set(COMPLEX) else ("float32", "float64")[double]
+    double = "float64" in given or "complex128" in given
+    return ("float32", "float64")[double] if given.isdisjoint(COMPLEX) else COMPLEX[double]
 
 
 def real_type(dtype: str) -> str:

@@ -33,7 +33,7 @@ def forward(
     edges = boundaries.on_device(call.cu_seqlens, call.lengths, library, plan.time, check=True)
     outputs = _results(call, library, call.op.outputs, plan.outputs, into)
     saved = [library.empty(spec, zero_saved or call.lengths is not None) if save else None for spec in plan.saved]
-    detail = save, into and signatures(library, *outputs)
+    detail = save, signatures(library, *outputs) if into else None
     _run("forward", call, library, plan, edges, (outputs, saved), detail, on_replay)
     return outputs, saved
 
@@ -50,7 +50,7 @@ def backward(
     plan = plan_of(call, library)
     edges = boundaries.on_device(call.cu_seqlens, call.lengths, library, plan.time, check=False)
     gradients = call.op.inputs._make(_results(call, library, call.op.inputs._fields, plan.gradients, into))
-    detail = signatures(library, *saved, *cotangents), into and signatures(library, *gradients)
+    detail = signatures(library, *saved, *cotangents), signatures(library, *gradients) if into else None
     _run("backward", call, library, plan, edges, (saved, cotangents, gradients), detail, on_replay)
     return gradients
 
@@ -85,7 +85,8 @@ def _run(
     address = library.address
     addresses = [0 if array is None else address(array) for group in groups for array in group]
     misaligned = functools.reduce(operator.or_, addresses) % VECTOR_BYTES and tuple(a % VECTOR_BYTES for a in addresses)
-    key = direction, library.device, library.tf32(), call.reverse, detail, misaligned
+    tf32 = library.tf32()
+    key = direction, library.device, tf32, call.reverse, detail, misaligned
     replay = plan.replays.get(key)
     if replay is not None:
         scratch = [library.empty(spec, zeroed) for spec, zeroed in replay.scratch]
@@ -97,7 +98,7 @@ def _run(
     def allocate(spec: Spec, zeroed: bool) -> Any:
         return library.plain(library.empty(spec, zeroed))
 
-    gpu = _module("numba_rnn._cuda.driver", "launcher").Gpu(library.device, library.stream(), allocate, library.tf32())
+    gpu = _module("numba_rnn._cuda.driver", "launcher").Gpu(library.device, library.stream(), allocate, tf32)
     views = _plain(library, groups)
     _call_back_end("cuda", direction, call, plan, views, gpu)
     if isinstance(call.op.package, str):
@@ -106,7 +107,8 @@ def _run(
 
 def _plain(library: ArrayLibrary, groups: Sequence[Any]) -> list[Any]:
     """NumPy or CuPy views of each group of arrays. A named tuple stays one."""
-    return [getattr(group, "_make", list)([None if a is None else library.plain(a) for a in group]) for group in groups]
+    plain = library.plain
+    return [getattr(group, "_make", list)([None if a is None else plain(a) for a in group]) for group in groups]
 
 
 def _call_back_end(name: str, direction: str, call: Call, plan: Plan, views: Sequence[Any], device: Any) -> None:

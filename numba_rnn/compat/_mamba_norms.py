@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._core.dtypes import name_of
 from .._core.op import Call
 from .._ops.add_norm import contract as add_norm
 from .._runtime import execute
@@ -38,7 +39,9 @@ def layer_norm_fn(
     x = x if rowscale is None else x * rowscale[..., None].to(x.dtype)
     x = functional.dropout(x, dropout_p) if dropout_p else x
     if is_rms_norm and bias is None and _is_token_on_gpu(x, residual, weight):
-        call = Call(add_norm.OP, add_norm.Inputs(x, residual, weight), None, None, False, add_norm.Options(eps), None)
+        alone = torch.promote_types(x.dtype, torch.float32) if residual_in_fp32 else x.dtype
+        options = add_norm.Options(eps, name_of(alone if residual is None else residual.dtype))
+        call = Call(add_norm.OP, add_norm.Inputs(x, residual, weight), None, None, False, options, None)
         (y, total), _ = execute.forward(checked(call), library_of(x.device), save=False)
         return (y, total) if prenorm else y
 
@@ -59,7 +62,7 @@ def layer_norm_fn(
 def _is_token_on_gpu(x: Tensor, residual: Tensor | None, weight: Tensor) -> bool:
     tensors = x, residual, weight
     fits = is_plain_eager() and x.is_cuda and x.ndim == 3 and x.shape[1] == 1 and 0 < x.shape[2] <= add_norm.MOST_WIDTH
-    return fits and residual is not None and not wants_gradient(tensors) and are_ordinary(tensors)
+    return fits and not wants_gradient(tensors) and are_ordinary(tensors)
 
 
 def rms_norm_fn(

@@ -213,7 +213,10 @@ def test_the_kernels_of_generation_compile(launches, capability):
         shapes = (1, 1, 8), (4, 4), (4,), (80, 4), (4, 48), (4,), (4, 16), (4,), (1, 4, 4), (1, 4, 16)
         inputs = step.Inputs(*(np.zeros(shape, ml_dtypes.bfloat16) for shape in shapes))
         normed = add_norm.Inputs(inputs.xz, inputs.xz, inputs.xz[0, 0])
-        for op, arrays, options in [(step.OP, inputs, step.Options()), (add_norm.OP, normed, add_norm.Options(0.1))]:
+        for op, arrays, options in [
+            (step.OP, inputs, step.Options()),
+            (add_norm.OP, normed, add_norm.Options(0.1, "float32")),
+        ]:
             execute.forward(Call(op, arrays, None, None, False, options, backend), NumPyLibrary(), save=False)
 
     every = launches({}, capability, backward=False, op=generate)

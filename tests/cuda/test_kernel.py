@@ -3,13 +3,14 @@
 import importlib.util
 import math
 from math import sqrt
+from pathlib import Path
 
 import ml_dtypes
 import numba
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close
+from helpers import assert_close, run_python
 
 import numba_rnn as nr
 from numba_rnn import kernel
@@ -212,8 +213,17 @@ def test_tiles(operand, aligned):
 
 @cuda.jit
 def pick(x, index, shift, y, scale):
-    if (i := cuda.grid(1)) < len(y):
+    i = cuda.grid(1)
+    if i < len(y):
         y[i] = scale * x[index[i]] + kernel.load(shift, (i,), True)
+
+
+@pytest.mark.skipif(not HAS_COMPILER, reason="no numba-cuda")
+def test_a_primitive_reached_through_the_module_compiles_in_a_new_process():
+    code = f"sys.path += ['.', '..']; from {__name__} import np, pick\n"
+    code += "x = np.ones(3); pick.type_check(x, np.arange(3), x, x, 2.0)"
+    result = run_python(code, cwd=Path(__file__).parent)
+    assert result.returncode == 0, result.stderr
 
 
 def declared():

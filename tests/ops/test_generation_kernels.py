@@ -61,13 +61,17 @@ def test_mamba_step(backend, sizes, rows):
 
 @kernel_backends
 @pytest.mark.parametrize(("width", "dtype"), [(1, "float64"), (256, "float32"), (770, "bfloat16")])
-def test_add_norm(backend, width, dtype):
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_norm(backend, width, dtype, adds):
     rng = np.random.default_rng(0)
     x, residual, weight = (
         normal(rng, (2, 1, width), dtype),
         normal(rng, (2, 1, width), "float32"),
         normal(rng, (width,), dtype),
     )
-    total = x.astype(float) + residual
+    total = x.astype(float) + adds * residual
+    residual = residual if adds else None
     expected = total / np.sqrt((total**2).mean(2, keepdims=True) + 0.25) * weight.astype(float)
-    assert_close(run(backend, add_norm.OP, (x, residual, weight), add_norm.Options(0.25)), {0: expected, 1: total})
+    assert_close(
+        run(backend, add_norm.OP, (x, residual, weight), add_norm.Options(0.25, "float32")), {0: expected, 1: total}
+    )

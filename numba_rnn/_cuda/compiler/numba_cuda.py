@@ -20,13 +20,17 @@ def load() -> ModuleType:
     if lent:
         vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
     try:
-        target = require("numba.cuda.descriptor", "Compiling a GPU kernel").cuda_target
-        target.typing_context.refresh()
-        target.target_context.refresh()
+        refresh()
     finally:
         if lent:
             del vars(np)["row_stack"]
     return importlib.import_module("numba.cuda")
+
+
+def refresh() -> None:
+    target = require("numba.cuda.descriptor", "Compiling a GPU kernel").cuda_target
+    target.typing_context.refresh()
+    target.target_context.refresh()
 
 
 @contextlib.contextmanager

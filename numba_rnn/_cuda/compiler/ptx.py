@@ -98,8 +98,15 @@ def _meaning(capability: Capability, value: Any) -> Any:
     if isinstance(value, SharedArray) or is_kernel_code(value):
         return _callable(value, capability)
     if is_namespace(value):
-        return rebound_namespace(value, functools.partial(_meaning, capability))
+        return rebound_namespace(value, functools.partial(_member_meaning, capability))
     return value
+
+
+def _member_meaning(capability: Capability, value: Any) -> Any:
+    """A member is first looked up in the middle of typing, when numba has already read its registries."""
+    meaning = _meaning(capability, value)
+    numba_cuda.refresh()
+    return meaning
 
 
 @functools.cache

@@ -194,11 +194,10 @@ class Gpu:
         arrays: dict[int, Array] = {}
         flatten(arguments, words, kinds, arrays)
         key = tuple(kinds)
-        kernels = self._context.kernels
-        with self._context.current():
-            if key not in kernels:
-                kernels[key] = self._context.load(factory, variant, arguments)
-            function, kernel = kernels[key]
+        context = self._context
+        kernels = context.kernels
+        with context.current():
+            function, kernel = kernels.get(key) or kernels.setdefault(key, context.load(factory, variant, arguments))
             shape = blocks, warps * WARP, kernel.shared_bytes(warps)
             overlaps = kernel.overlaps and self.capability >= (9, 0)
             launch = Launch(function, *shape, kernel.cooperative, overlaps, array.array("q", words))
@@ -236,15 +235,21 @@ class Gpu:
 
     def replay(self, arrays: list[Array]) -> Replay | None:
         """What was launched on views of `arrays` and of scratch; None if their memory does not tell them apart."""
-        arrays = [*arrays, *(scratch for _, scratch in self._scratch)]
-        used = [(i, source) for i, source in enumerate(arrays) if source is not None and source.size]
-        owners = {id(source.data.mem): (i, source.data.ptr) for i, source in used}
-        if len(owners) < len(used):
-            return None
+        owners = {}
+        for i, source in enumerate(arrays + [scratch for _, scratch in self._scratch]):
+            if source is not None and source.size:
+                data = source.data
+                if id(data.mem) in owners:
+                    return None
+                owners[id(data.mem)] = i, data.ptr
         launches = []
         for launch, views in self._launches:
-            places = [(word, *owners[id(view.data.mem)]) for word, view in views.items() if view.size]
-            launches.append((launch, [(word, source, launch.words[word] - start) for word, source, start in places]))
+            pointers = []
+            for word, view in views.items():
+                if view.size:
+                    i, start = owners[id(view.data.mem)]
+                    pointers.append((word, i, launch.words[word] - start))
+            launches.append((launch, pointers))
         return Replay(self._context, [request for request, _ in self._scratch], launches)
 
 
@@ -257,22 +262,23 @@ def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arra
         if value is None:
             words.append(0)
             kinds.append(None)
+        elif isinstance(value, int):
+            words.append(value)
+            kinds.append(int)
+        elif isinstance(value, tuple):
+            flatten(value, words, kinds, arrays)
+        elif not isinstance(value, (np.generic, float)):
+            shape = value.shape
+            arrays[len(words) + 4] = value
+            words += (0, 0, value.size, value.itemsize, value.data.ptr, *shape, *value.strides)
+            kinds += (value.dtype, len(shape))
         elif isinstance(value, np.generic):
             parts = (value.real, value.imag) if value.dtype.kind == "c" else (value,)
             words += [struct.unpack("q", part.tobytes().ljust(8, b"\0"))[0] for part in parts]
             kinds.append(value.dtype)
-        elif isinstance(value, int):
-            words.append(value)
-            kinds.append(int)
-        elif isinstance(value, float):
+        else:
             words += struct.unpack("q", struct.pack("d", value))
             kinds.append(float)
-        elif isinstance(value, tuple):
-            flatten(value, words, kinds, arrays)
-        else:
-            shape, arrays[len(words) + 4] = value.shape, value
-            words += (0, 0, value.size, value.itemsize, value.data.ptr, *shape, *value.strides)
-            kinds += (value.dtype, len(shape))
 
 
 def cubin(factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...], capability: tuple[int, int]) -> bytes:

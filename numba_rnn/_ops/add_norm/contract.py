@@ -17,6 +17,7 @@ class Inputs(NamedTuple):
 
 class Options(NamedTuple):
     eps: float
+    sum_dtype: str
 
 
 def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
@@ -24,14 +25,14 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     check_shape("residual", inputs.residual, batch=batch, time=1, width=width)
     check_shape("weight", inputs.weight, width=width)
     checked_working_type(inputs)
-    return (Spec(inputs.x.shape, inputs.x.dtype), Spec(inputs.x.shape, inputs.residual.dtype)), ()
+    return (Spec(inputs.x.shape, inputs.x.dtype), Spec(inputs.x.shape, options.sum_dtype)), ()
 
 
 OP = Op(
     name="add_norm",
     package=__name__.rpartition(".")[0],
     inputs=Inputs,
-    optional=(),
+    optional=("residual",),
     options=Options,
     outputs=("output", "sum"),
     saved=(),

@@ -13,6 +13,7 @@ from ..._core.sequences import Sequences
 from ..._cuda.language import WARP, Array, Device, Kernel, KernelFactory, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.activations import sigmoid, softplus
 from ..._cuda.language.primitives import (
+    clear,
     exp,
     exp2,
     load_patch,
@@ -40,6 +41,7 @@ OUTPUTS = 16  # of `x_proj`, that a warp takes at once
 LANES = 2**QUAD_LEVELS  # that share a channel in the second
 BANDS_AT_ONCE = 16
 PROJECT_ROWS, SCAN_ROWS = THREADS // BAND, 4
+PREFETCHED_STATES = 16  # by one request
 RESIDENT = 3  # blocks of a multiprocessor
 
 
@@ -48,6 +50,7 @@ class Variant(NamedTuple):
     width: int
     rank: int
     states: int
+    bands: int  # whose partial sums a thread reads at once
     aligned: bool
     rows: int  # of the batch, that a block takes
 
@@ -55,14 +58,21 @@ class Variant(NamedTuple):
 def project_kernel(variant: Variant) -> Kernel:
     real = np.dtype(variant.acc_dtype).type
     convolve_token = token_convolver(variant.acc_dtype, variant.width, silu=True)
-    outputs = variant.rank + 2 * variant.states
+    states = variant.states
+    outputs = variant.rank + 2 * states
+    own = min(ceil_div(outputs, WARPS), OUTPUTS)
     vector = VECTOR if variant.aligned else 1
     shared = SharedMemory(per_warp=False)
     rows = variant.rows
     shared_u = shared.array((rows, BAND), real)
 
-    def mamba_step_project(conv: ConvInputs, conv_state: Array, x_proj: Array, u: Array, partials: Array) -> None:
-        """A block convolves a band of its sequences' channels, and multiplies by `x_proj`, (1, outputs, channels)."""
+    def mamba_step_project(
+        conv: ConvInputs, conv_state: Array, x_proj: Array, u: Array, partials: Array, ssm_state: Array
+    ) -> None:
+        """A block convolves a band of its sequences' channels, and multiplies by `x_proj`, (1, outputs, channels).
+
+        It also prefetches the scan's state, since the scan's own blocks may find no room until these have ended.
+        """
         batch, channels = u.shape
         block, band = divmod32(cuda.blockIdx.x, partials.shape[1])
         column = band * BAND + lane_id() * VECTOR
@@ -70,24 +80,27 @@ def project_kernel(variant: Variant) -> Kernel:
         row = block * rows + own_row
         channel = band * BAND + cuda.threadIdx.x % BAND
         active = (own_row < rows) & (row < batch) & (channel < channels)
-        weights = cuda.local.array((OUTPUTS, VECTOR), real)
+        weights = cuda.local.array((own, VECTOR), real)
         own_u = cuda.local.array(VECTOR, real)
         sums = cuda.local.array(OUTPUTS, real)
 
-        for output in range(warp_id(), outputs, WARPS):
-            prefetch(x_proj, (0, output, column), column < channels)
-        prefetch(conv.weight, (channel, 0), active)
-        prefetch(conv.bias, (channel,), active)
+        if block == 0:  # the others need the same weights
+            for output in range(warp_id(), outputs, WARPS):
+                prefetch(x_proj, (0, output, column), column < channels)
+            prefetch(conv.weight, (channel, 0), active)
+            prefetch(conv.bias, (channel,), active)
         prefetch(conv_state, (row, channel, 0), active & (conv_state.shape[2] > 0))
         wait_for_previous_kernel()
 
         for first in range(0, outputs, WARPS * OUTPUTS):
             output = first + warp_id()
             count = ceil_div(outputs - output, WARPS)
-            fetched = load_patch(x_proj, (0, output, column), WARPS, count, channels - column, OUTPUTS, VECTOR, vector)
+            fetched = load_patch(x_proj, (0, output, column), WARPS, count, channels - column, own, VECTOR, vector)
             if first == 0:
                 value = convolve_token(conv, conv_state, row, channel) if active else real(0)
                 store(u, (row, channel), value, active)
+                for state in range(0, states, PREFETCHED_STATES):
+                    prefetch(ssm_state, (row, channel, state), active)
                 if own_row < rows:
                     shared_u()[own_row, cuda.threadIdx.x % BAND] = value
                 cuda.syncthreads()
@@ -96,8 +109,8 @@ def project_kernel(variant: Variant) -> Kernel:
             for r in range(rows):
                 read_vector(own_u, shared_u(), (r, lane_id() * VECTOR), VECTOR)
                 unpack(weights, fetched)
-                for i in unrolled(OUTPUTS):
-                    sums[i] = 0
+                clear(sums, OUTPUTS)
+                for i in unrolled(own):
                     for j in unrolled(VECTOR):
                         sums[i] += weights[i, j] * own_u[j]
                 halve_over_lanes(sums, 8, 16)
@@ -122,12 +135,13 @@ def scan_kernel(variant: Variant) -> Kernel:
     first_B = LANES * own_rank
     first_C = first_B + LANES * own_states
     padded = first_C + LANES * own_states
+    bands = variant.bands
     shared = SharedMemory(per_warp=False)
     projected = shared.array((rows, padded), real)  # dt, B and C, each padded with zeros
 
     @device_function
     def add_up_bands(partials: Array, first_row: int) -> None:
-        parts = cuda.local.array(BANDS_AT_ONCE, real)
+        parts = cuda.local.array(bands, real)
         for item in range(cuda.threadIdx.x, rows * padded, THREADS):
             r, column = divmod32(item, padded)
             if column < first_B:
@@ -136,12 +150,11 @@ def scan_kernel(variant: Variant) -> Kernel:
                 output, end = column - first_B + rank, rank + states
             else:
                 output, end = column - first_C + rank + states, outputs
-            bands = partials.shape[1] if (output < end) & (first_row + r < partials.shape[0]) else 0
+            count = partials.shape[1] if (output < end) & (first_row + r < partials.shape[0]) else 0
             total = real(0)
-            for band in range(0, bands, BANDS_AT_ONCE):
-                index = first_row + r, band, output
-                unpack(parts, load_run(partials, index, axis=1, count=bands - band, size=BANDS_AT_ONCE))
-                for i in range(BANDS_AT_ONCE):
+            for band in range(0, partials.shape[1], bands):
+                unpack(parts, load_run(partials, (first_row + r, band, output), axis=1, count=count - band, size=bands))
+                for i in unrolled(bands):
                     total += parts[i]
             projected()[r, column] = total
 
@@ -161,12 +174,11 @@ def scan_kernel(variant: Variant) -> Kernel:
         rank_left = rank - first_rank if active else 0
         states_left = states - first_state if active else 0
 
-        prefetch(inputs.dt_proj, (0, channel, first_rank), rank_left > 0)
-        prefetch(inputs.A_log, (0, channel, first_state), states_left > 0)
-        prefetch(inputs.dt_bias, (channel,), active)
-        prefetch(inputs.D, (channel,), active)
-        for r in range(rows):
-            prefetch(ssm_state, (channel, first_row + r, first_state), (r < own_rows) & (states_left > 0))
+        if block == 0:
+            prefetch(inputs.dt_proj, (0, channel, first_rank), rank_left > 0)
+            prefetch(inputs.A_log, (0, channel, first_state), states_left > 0)
+            prefetch(inputs.dt_bias, (channel,), active)
+            prefetch(inputs.D, (channel,), active)
         wait_for_previous_kernel()
 
         state_index = channel, first_row, first_state
@@ -227,20 +239,20 @@ def forward(
     y, conv_state, ssm_state = outputs
     batch, _, channels = y.shape
     matrices = inputs.x_proj, inputs.dt_proj, inputs.A_log
+    bands = ceil_div(channels, BAND)
     aligned = in_vectors(device, VECTOR, *matrices, inputs.ssm_state, ssm_state)
     sizes = inputs.conv_weight.shape[1], inputs.dt_proj.shape[1], inputs.A_log.shape[1]
     x_proj, dt_proj, A_log = (device.view(each, (1, *each.shape), (0, *each.strides)) for each in matrices)
 
     def launch(kernel: KernelFactory, blocks_of_row: int, most_rows: int, *arguments: Any) -> None:
         rows = most_rows if batch * blocks_of_row > RESIDENT * device.multiprocessors else 1
-        variant = Variant(acc_dtype, *sizes, aligned, rows)
+        variant = Variant(acc_dtype, *sizes, min(max(bands, 1), BANDS_AT_ONCE), aligned, rows)
         device.launch(kernel, variant, ceil_div(batch, rows) * blocks_of_row, WARPS, *arguments)
 
-    bands = ceil_div(channels, BAND)
     u = device.scratch((batch, channels), acc_dtype)
     partials = device.scratch((batch, bands, x_proj.shape[1]), acc_dtype)
     conv = ConvInputs(inputs.xz, inputs.conv_weight, inputs.conv_bias, inputs.conv_state)
-    launch(project_kernel, bands, PROJECT_ROWS, conv, conv_state, x_proj, u, partials)
+    launch(project_kernel, bands, PROJECT_ROWS, conv, conv_state, x_proj, u, partials, inputs.ssm_state)
 
     before, after = (permuted(device, state, 1, 0, 2) for state in (inputs.ssm_state, ssm_state))
     needed = Inputs(inputs.xz, None, None, None, dt_proj, inputs.dt_bias, A_log, inputs.D, None, before)

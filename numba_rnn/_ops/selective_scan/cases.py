@@ -15,6 +15,7 @@ from ..._core.dtypes import numpy_dtype, working_type
 from . import selective_scan
 
 ACTIVATIONS = ("u", "delta", "B", "C", "z")
+LONGEST_LOOP = 8192  # a torch loop over more steps would hold the benchmark up for minutes
 
 
 def arguments(
@@ -149,7 +150,9 @@ ENTRIES = (
         ),
         peers=(
             Peer("torch loop", "torch", ("cpu",), _torch_textbook),
-            Peer("torch, lean", "torch", ("cpu", "cuda"), _torch_lean),
+            Peer(
+                "torch, lean", "torch", ("cpu", "cuda"), _torch_lean, serves=lambda work: work.shape[1] <= LONGEST_LOOP
+            ),
             Peer("mamba-ssm", "mamba_ssm", ("cuda",), _mamba_ssm),
         ),
         # Softplus and silu each count as two: an exponential, and a logarithm or a division.

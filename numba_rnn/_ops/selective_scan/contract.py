@@ -41,23 +41,25 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     check_rank("A", inputs.A, "channels", "states")
     states = inputs.A.shape[1]
     check_shape("A", inputs.A, channels=channels, states=states)
-    for name in ("delta", "z"):
-        check_shape(name, getattr(inputs, name), batch=batch, time=time, channels=channels)
-    for name in ("D", "delta_bias"):
-        check_shape(name, getattr(inputs, name), channels=channels)
-    for name in ("B", "C"):
-        _check_matrix(name, getattr(inputs, name), batch, time, channels, states)
+    check_shape("delta", inputs.delta, batch=batch, time=time, channels=channels)
+    check_shape("z", inputs.z, batch=batch, time=time, channels=channels)
+    check_shape("D", inputs.D, channels=channels)
+    check_shape("delta_bias", inputs.delta_bias, channels=channels)
+    _check_matrix("B", inputs.B, batch, time, channels, states)
+    _check_matrix("C", inputs.C, batch, time, channels, states)
     check_shape("initial_state", inputs.initial_state, seqs=sequences.seqs, channels=channels, states=states)
 
     given = {name: spec for name, spec in zip(Inputs._fields, inputs, strict=True) if spec is not None}
     for name, spec in given.items():
+        if spec.dtype in REAL:
+            continue
         follows_A = name in ("B", "C", "initial_state")
         if name == "A" or (follows_A and inputs.A.dtype in COMPLEX):
             check_dtype(name, spec, REAL + COMPLEX)
         else:
             check_dtype(name, spec, REAL, ", since A is real" if follows_A else "")
 
-    acc_dtype = working_type(spec.dtype for spec in given.values())
+    acc_dtype = working_type([spec.dtype for spec in given.values()])
     final_state = Spec((sequences.seqs, channels, states), acc_dtype)
     checkpoints = Spec((sequences.chunks(CHECKPOINT_STEPS) + SPARE, states, channels), acc_dtype)
     return (inputs.u, final_state), (checkpoints,)

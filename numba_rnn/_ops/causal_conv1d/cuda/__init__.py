@@ -22,9 +22,9 @@ class Tuning(NamedTuple):
     min_blocks: int
 
 
-# Across channels, and along time. Backward holds twice as many values of each patch.
-FORWARD = Tuning(4, 8, 4, 4), Tuning(1, 8, 8, 8)
-BACKWARD = Tuning(2, 16, 8, 4), Tuning(1, 16, 4, 4)
+# Across channels, and along time.
+FORWARD = Tuning(2, 16, 2, 8), Tuning(1, 16, 2, 8)
+BACKWARD = Tuning(2, 16, 8, 4), Tuning(1, 32, 2, 3)
 WIDE = Tuning(1, 8, 8, 2)  # for widths above 4
 
 
