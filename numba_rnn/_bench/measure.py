@@ -177,13 +177,13 @@ def with_time_last(entry: Entry, case: Case) -> Case:
 
 def resized(entry: Entry, workload: Workload, case: Case, shape: tuple[int, ...]) -> Case:
     """The same values, repeated to fill another shape. Drawing billions of new ones would take minutes."""
-    # A small call on primes shows which size each axis of an argument is a multiple of.
+    # A small call on primes shows which size each axis of an argument is a multiple of, if of any.
     sizes = dict(zip((5, 7, 11, 13, 17), shape, strict=False))
     probe = flat(entry.arguments(*sizes, **workload.options))
 
     def repeated(name: str, tensor: torch.Tensor) -> torch.Tensor:
         for axis, key in enumerate(probe[name].shape):
-            size = next(key // prime * sizes[prime] for prime in sizes if key % prime == 0)
+            size = next((key // prime * sizes[prime] for prime in sizes if key % prime == 0), key)
             if size != tensor.shape[axis]:
                 tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
         return tensor

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import CUMSUM, EGRU, SCAN, assert_close, run_python, to_torch
+from helpers import CUMSUM, EGRU, SCAN, assert_close, every_op, run_python, to_torch
 
 from numba_rnn._bench import layers, measure, models, overheads, recorded
 from numba_rnn._bench.table import TABLE
@@ -112,6 +112,17 @@ def test_baselines_compute_the_same_function(peer, gated):
     arguments = SCAN.arguments(2, 9, 5, 4, gated=gated)
     loop, tensors = peer.prepare(to_torch(arguments))
     assert_close(loop(**tensors).detach().numpy(), SCAN.reference.forward(**arguments)[0])
+
+
+@every_op
+def test_every_workload_can_be_resized(entry):
+    for workload in entry.workloads:
+        small = dataclasses.replace(workload, device="cpu", shape=tuple(min(size, 8) for size in workload.shape))
+        shape = tuple(size + 3 * (axis == entry.channel_axis) for axis, size in enumerate(small.shape))
+        case = measure.Case(entry.function, measure.tensors_for(entry, small))
+        expected = measure.Case(entry.function, measure.tensors_for(entry, dataclasses.replace(small, shape=shape)))
+        found = measure.resized(entry, small, case, shape)
+        assert [each.shape for each in found.inputs.values()] == [each.shape for each in expected.inputs.values()]
 
 
 def test_bench_of_whole_models(monkeypatch, device, tmp_path):
