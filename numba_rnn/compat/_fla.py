@@ -18,15 +18,23 @@ def fused_recurrent_gsa(
     output_final_state: bool | None = False,
     reverse: bool | None = False,
     cu_seqlens: Any = None,
+    *,
+    state_v_first: bool = False,
 ) -> tuple[Any, list[Any]]:
     """Returns `(o, [hk, hv])`, with `[None, None]` unless `output_final_state`. Arrays are (batch, time, heads, ·).
 
     Despite its name it runs the fastest form. With `g=None`, the first step does not decay `initial_state`.
+    With `state_v_first`, the last two axes of each state are swapped.
     """
     wants_state = as_flag("output_final_state", output_final_state or False)
-    inputs = Inputs(q, k, v, s, g, *as_parts("initial_state", initial_state, "hk", "hv"))
+    swaps = as_flag("state_v_first", state_v_first)
+
+    def laid_out(parts: Any) -> list[Any]:
+        return [part.swapaxes(2, 3) if swaps and getattr(part, "ndim", 0) == 4 else part for part in parts]
+
+    inputs = Inputs(q, k, v, s, g, *laid_out(as_parts("initial_state", initial_state, "hk", "hv")))
     o, state = attend(inputs, scale, cu_seqlens, None, reverse or False, "auto", None)
-    return o, list(state) if wants_state else [None, None]
+    return o, laid_out(state) if wants_state else [None, None]
 
 
 def chunk_gsa(
@@ -42,9 +50,11 @@ def chunk_gsa(
     cu_seqlens: Any = None,
     cu_seqlens_cpu: Any = None,
     *,
+    state_v_first: bool = False,
     chunk_size: int | None = None,
 ) -> tuple[Any, list[Any]]:
-    """As `fused_recurrent_gsa`. Backward always recomputes the states. The last two arguments are not needed."""
+    """As `fused_recurrent_gsa`. Backward always recomputes. `cu_seqlens_cpu` and `chunk_size` are not needed."""
     if checkpoint_level not in (None, 0, 1, 2):
         raise ValueError(f"checkpoint_level is {checkpoint_level!r}; expected 0, 1 or 2")
-    return fused_recurrent_gsa(q, k, v, s, g, scale, initial_state, output_final_state, False, cu_seqlens)
+    options = dict(cu_seqlens=cu_seqlens, state_v_first=state_v_first)
+    return fused_recurrent_gsa(q, k, v, s, g, scale, initial_state, output_final_state, **options)

@@ -47,6 +47,8 @@ def test_an_evnn_state_dict_loads_and_its_settings_count():
     assert agrees(copy.deepcopy(layer), dampening_factor=0.25) and layer.state_dict()["_max_norm"] == -1
     layer.dampening_factor.fill_(1)
     assert agrees(layer, dampening_factor=1.0)
+    layer.grad_clip_norm()
+    assert layer.state_dict()["_max_norm"] == 2  # EvNN's default
 
 
 def test_initial_values_and_bounded_thresholds():

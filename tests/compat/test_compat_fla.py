@@ -25,6 +25,15 @@ def test_current_signatures(case, function):
     assert function(*arrays, None, start, cu_seqlens=edges)[1] == [None, None]
 
 
+@pytest.mark.parametrize("function", [fla.chunk_gsa, fla.fused_recurrent_gsa])
+def test_states_with_their_values_first_and_a_chunk_size(function):
+    *arrays, start = to_torch(SLOTS.arguments(1, 20, 2, 8, 5, initial_state=True)).values()
+    tuning = dict(chunk_size=32) if function is fla.chunk_gsa else {}
+    o, state = function(*arrays, None, [part.mT for part in start], True, state_v_first=True, **tuning)
+    expected, expected_state = function(*arrays, None, start, True)
+    assert_close(dict(enumerate([o, *(part.mT for part in state)])), dict(enumerate([expected, *expected_state])))
+
+
 @pytest.mark.parametrize("head_first", [True, False])
 def test_the_signature_of_2024(case, head_first):
     arrays, start, edges = case

@@ -127,3 +127,29 @@ def test_a_digest_follows_calls_into_any_module_and_needs_no_file():
 
     assert digest() == digest(unused=1)
     assert len({digest(), digest(factor=3), digest(factor=2.0), digest(limit=2)}) == 4
+
+
+SOFTMAX = "import numpy as np, numba_rnn as nr; print(nr.softmax(np.zeros(2)).tolist())"
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_truncated_cpu_cache_is_mended(tmp_path, suffix):
+    run_python(SOFTMAX)
+    damaged = list(tmp_path.glob(f"numba/**/*.{suffix}"))
+    for file in damaged:
+        os.truncate(file, 30)
+    result = run_python(SOFTMAX)
+    assert (result.stdout, result.stderr) == ("[0.5, 0.5]\n", "")
+    assert damaged and all(file.stat().st_size > 30 for file in damaged)
+
+
+@pytest.mark.parametrize("error", ["ENOSPC", "EROFS"])
+def test_a_cpu_cache_that_cannot_be_written_warns(error):
+    code = f"""
+import errno, os
+def refuse(*_): raise OSError(errno.{error}, os.strerror(errno.{error}))
+os.replace = refuse
+{SOFTMAX}
+"""
+    result = run_python(code)
+    assert result.stdout == "[0.5, 0.5]\n" and "Set NUMBA_CACHE_DIR" in result.stderr

@@ -6,7 +6,20 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import CONV, CUMSUM, EGRU, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, assert_passes, run_python
+from helpers import (
+    CONV,
+    CUMSUM,
+    EGRU,
+    LINEAR,
+    LOGCUMSUMEXP,
+    RNN,
+    SCAN,
+    SLOTS,
+    SOFTMAX,
+    assert_passes,
+    every_op,
+    run_python,
+)
 
 import numba_rnn as nr
 from numba_rnn._bench.accuracy import compare
@@ -19,7 +32,13 @@ from numba_rnn._ops.mamba_step import contract as step
 from numba_rnn._runtime import execute
 from numba_rnn._runtime.libraries import NumPyLibrary
 
-CARDS = {(7, 5): (40, 64 * 1024), (8, 0): (108, 163 * 1024), (9, 0): (132, 227 * 1024)}
+CARDS = {  # multiprocessors, and shared memory for a block
+    (7, 5): (40, 64 * 1024),
+    (8, 0): (108, 163 * 1024),
+    (8, 6): (82, 99 * 1024),
+    (9, 0): (132, 227 * 1024),
+    (12, 0): (170, 99 * 1024),
+}
 both_generations = pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
 
@@ -188,6 +207,27 @@ def test_egru_compiles(launches, capability, seqs, hidden, dtype, instruction):
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)
         assert instruction in ptx or not factory.__module__.endswith("ward_pass")
         assert factory.__module__.endswith("clipping") or not computes_in_doubles(ptx)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_wide_egru_spills_nothing_on_turing(launches, dtype):
+    seen = launches(EGRU.arguments(64, 1, 3, 1350, dtype=dtype), (7, 5), op=nr.egru)
+    loops = [
+        launch for launch in seen if launch[0].__module__.endswith("ward_pass") and launch[0](launch[1]).cooperative
+    ]
+    assert len(loops) == 2
+    for launch in loops:
+        assert re.findall(r"(\d+) bytes spill stores", compiled(launch, (7, 5))[1].report) == ["0"]
+
+
+@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@every_op
+def test_every_workload_fits_each_card_s_shared_memory(launches, entry, dtype, capability):
+    for workload in (each for each in entry.workloads if each.device == "cuda"):
+        shape = [min(size, {0: 2, entry.time_axis: 70}.get(axis, 1400)) for axis, size in enumerate(workload.shape)]
+        assert launches(entry.arguments(*shape, dtype=dtype, **workload.options), capability, op=entry.function)
 
 
 @needs_compiler

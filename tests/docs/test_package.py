@@ -61,6 +61,20 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     assert run_python(code, timeout=120).stdout == "True\n"
 
 
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_cpu_call_works_in_a_thread_that_outlives_the_main_one(warm):
+    code = f"""
+import threading, numpy as np, numba_rnn as nr
+def total():
+    return nr.cumsum(np.ones((8, 1000, 64)))[:, -1].sum()
+if {warm}:
+    total()
+threading.Thread(target=lambda: (threading.main_thread().join(), print(total()))).start()
+"""
+    result = run_python(code, timeout=120)
+    assert result.stdout == "512000.0\n", result.stderr
+
+
 def test_public_names():
     from numba_rnn import distributed, kernel, nn
     from numba_rnn.compat import causal_conv1d, evnn, fla, fla_legacy, mamba, transformers, xma
