@@ -18,7 +18,9 @@ def convolve(
 ) -> tuple[Tensor, Tensor]:
     """`u` is (batch, time, channels). The state is each sequence's last inputs, (seqs, channels, width - 1)."""
     if is_plain_convolution(conv):
-        return causal_conv1d(u, conv.weight[:, 0], conv.bias, activation="silu", initial_state=state, **layout.keywords)
+        return causal_conv1d(
+            u, conv.weight[:, 0], conv.bias, activation="silu", initial_state=state, **layout.keywords()
+        )
     _, time, channels = u.shape
     earlier = u.new_zeros(layout.seqs, width - 1, channels) if state is None else state.mT.to(u.dtype)
     if not layout.seqs or not time:

@@ -119,6 +119,6 @@ class EGRU(EventCell, Layer):
             dampening_factor=self.dampening_factor, pseudo_derivative_support=self.pseudo_derivative_support
         )
         outputs, state = self._run(
-            x, max_grad_norm=self.max_grad_norm, initial_state=state, **surrogate, **layout.keywords
+            x, max_grad_norm=self.max_grad_norm, initial_state=state, **surrogate, **layout.keywords()
         )
         return outputs.y, state

@@ -21,7 +21,6 @@ class SequenceLayout(NamedTuple):
     lengths: Tensor | None = None
     reverse: bool = False
 
-    @property
     def keywords(self) -> dict[str, Any]:
         return dict(cu_seqlens=self.cu_seqlens, lengths=self.lengths, reverse=self.reverse)
 

@@ -135,7 +135,7 @@ class Mamba(Layer):
         else:
             delta, bias = self.dt_proj(dt), None
         options: Any = dict(z=z, delta_bias=bias, delta_softplus=True, initial_state=ssm)
-        y, ssm = selective_scan(u, delta, A, B, C, self.D, **options, **layout.keywords)
+        y, ssm = selective_scan(u, delta, A, B, C, self.D, **options, **layout.keywords())
         return y, conv, ssm
 
     def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:

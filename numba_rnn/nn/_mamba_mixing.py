@@ -56,12 +56,12 @@ def _split(projected: Tensor, given: Operands) -> Any:
 def _op_by_op(given: Operands, layout: SequenceLayout) -> tuple[Tensor, Tensor, Tensor]:
     x, z = given.xz.chunk(2, dim=2)
     u, conv_state = causal_conv1d(
-        x, given.conv_weight, given.conv_bias, activation="silu", initial_state=given.conv_state, **layout.keywords
+        x, given.conv_weight, given.conv_bias, activation="silu", initial_state=given.conv_state, **layout.keywords()
     )
     dt, B, C = _split(functional.linear(u, given.x_proj), given)
     delta = functional.linear(dt, given.dt_proj)
     options: Any = dict(z=z, delta_bias=given.dt_bias, delta_softplus=True, initial_state=given.ssm_state)
-    y, ssm_state = selective_scan(u, delta, given.A, B, C, given.D, **options, **layout.keywords)
+    y, ssm_state = selective_scan(u, delta, given.A, B, C, given.D, **options, **layout.keywords())
     return y, conv_state, ssm_state
 
 

@@ -40,5 +40,5 @@ class MinGRU(Layer):
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         z, candidate = self.in_proj(x).chunk(2, dim=2)
         kept = (-precise(z)).sigmoid()  # a half type would round a slow decay to none
-        h, state = linear_scan(kept, z.sigmoid() * candidate, initial_state=state, **layout.keywords)
+        h, state = linear_scan(kept, z.sigmoid() * candidate, initial_state=state, **layout.keywords())
         return h if self.out_proj is None else self.out_proj(h), state

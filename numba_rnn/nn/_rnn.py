@@ -55,5 +55,5 @@ class MultiHeadRNN(Layer):
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         heads = self.in_proj(x).unflatten(2, self.weight.shape[:2])
         limit = self.gradient_clipping
-        y, state = rnn(heads, self.weight, gradient_clipping=limit, initial_state=state, **layout.keywords)
+        y, state = rnn(heads, self.weight, gradient_clipping=limit, initial_state=state, **layout.keywords())
         return self.out_proj(y.flatten(2)), state

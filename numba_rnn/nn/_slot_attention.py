@@ -75,6 +75,6 @@ class GatedSlotAttention(Layer):
         k, v = (functional.silu(each(x)).unflatten(2, (self.num_kv_heads, size)) for each in (self.k_proj, self.v_proj))
         gates = precise(self.f_proj(x)).unflatten(2, (self.num_kv_heads, self.num_slots))
         g = functional.logsigmoid(gates) / self.gate_normalizer
-        o, state = gated_slot_attention(q, k, v, -g.expm1(), g, scale=1.0, initial_state=state, **layout.keywords)
+        o, state = gated_slot_attention(q, k, v, -g.expm1(), g, scale=1.0, initial_state=state, **layout.keywords())
         dtype = getattr(self.g_norm, "weight", x).dtype  # under autocast, torch's fused norm wants its weight's
         return self.o_proj(self.g_norm(functional.silu(o.flatten(2)).to(dtype))), state

@@ -66,7 +66,7 @@ def test_errors_speak_of_the_upstream_layout_and_leave_the_state_alone():
         selective_scan_fn(**time_last(ours) | dict(B=ours["B"]))
     with pytest.raises(ValueError, match=r"z has shape \(2, 5, 6\); expected that of u, \(2, 6, 5\)"):
         selective_scan_fn(**time_last(ours) | dict(z=ours["z"]))
-    with pytest.raises(ValueError, match=r"state has shape \(2, 3, 2, 4\); expected \(batch, channels, states\)"):
+    with pytest.raises(ValueError, match=r"x has shape \(2, 6\); expected \(batch, heads, size\)"):
         step(selective_state_update, ours, torch.ones(2, 3, 2, 4), 0)
     state = torch.ones(2, 6, 3)
     with pytest.raises(ValueError, match=r"state has shape \(2, 6, 3\)"):
