@@ -39,9 +39,7 @@ def sweep_kernel(variant: Rows) -> Kernel:
     steps = 4 if aligned and acc_dtype == "float32" else 1
     steps = steps // 2 if steps > 1 and width > 16 else steps
     decays = 1 if by_slot else width
-    of_row = runs_of(steps)
-    of_columns = runs_of(steps, width, vector)
-    of_gates = of_row if by_slot else of_columns
+    gate_vector = 1 if by_slot else vector
 
     def attention_sweep(
         down: Array, across: Array, g: Array, start: Array, finish: Array, reader: Array, out: Array,
@@ -66,7 +64,9 @@ def sweep_kernel(variant: Rows) -> Kernel:
         written_head, reader_head = (head, shared_head) if back else (shared_head, head)
         leads = head == shared_head * group
         direction = chunk.direction
+        own_rows = rows - row
         own_columns = columns - column if row < rows else 0
+        gate_column, own_gates = (row, own_rows) if by_slot else (column, own_columns)
 
         state = cuda.local.array(width, real)
         starts = own_columns if leads or not back else 0
@@ -79,16 +79,21 @@ def sweep_kernel(variant: Rows) -> Kernel:
             batch = chunk.row
             time = chunk.origin + direction * first
             left = chunk.steps - first
-            of_row.load(amounts, down, chunk, first, written_head, row)
-            of_columns.load(added, across, chunk, first, written_head, column)
-            of_columns.load(read, reader, chunk, first, reader_head, column)
-            of_gates.load(gates, g, chunk, first, shared_head, row if by_slot else column)
+            # The four arrays share two bounds. With `runs_of` each would have its own, and cost registers.
+            index = batch, time, written_head, row
+            unpack(amounts, load_patch(down, index, direction, left, own_rows, steps))
+            index = batch, time, written_head, column
+            unpack(added, load_patch(across, index, direction, left, own_columns, steps, width, vector))
+            index = batch, time, reader_head, column
+            unpack(read, load_patch(reader, index, direction, left, own_columns, steps, width, vector))
+            index = batch, time, shared_head, gate_column
+            unpack(gates, load_patch(g, index, direction, left, own_gates, steps, decays, gate_vector))
             later = time + direction * (AHEAD + row % steps)
             soon = (AHEAD + row % steps < left) & (own_columns > 0)
             prefetch(down, (batch, later, written_head, row), soon)
             prefetch(across, (batch, later, written_head, column), soon)
             prefetch(reader, (batch, later, reader_head, column), soon)
-            prefetch(g, (batch, later, shared_head, row if by_slot else column), soon)
+            prefetch(g, (batch, later, shared_head, gate_column), soon)
 
             for step in unrolled(steps):  # one beyond the end adds nothing, and its decay is 1
                 total = real(0)
