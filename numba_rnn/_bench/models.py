@@ -13,13 +13,14 @@ from torch.nn import functional
 from .. import nn
 from ..compat.mamba import InferenceParams, MambaConfig, MambaLMHeadModel
 from ..compat.transformers import patch
+from .accuracy import deviation, worst
 from .language_model import LanguageModel
 from .measure import milliseconds, milliseconds_in_graph
 from .overheads import host_time, memory_growth
 from .recorded import recorded_language_model
 
 Record = dict[str, Any]
-LOGITS_LIMIT, NEW_TOKENS = 1e-4, 20
+NEW_TOKENS = 20
 
 
 class Size(NamedTuple):
@@ -70,24 +71,38 @@ def hugging_face(device: str) -> Record:
 
 @torch.no_grad()
 def _agreement(model: Any, prompt: Tensor) -> Record:
-    """A deep random model amplifies rounding a thousandfold, so that noise is shown beside the difference."""
+    """Judges each layer on the unpatched model's own input to it, and the greedy text.
+
+    The logits are only shown. A deep random model amplifies rounding a thousandfold, so that even its float64 logits
+    differ from the unpatched ones by more than the patched ones do.
+    """
 
     def results() -> tuple[Tensor, Tensor]:
         options = dict(min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
         return model(prompt).logits, model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        calls = _mixer_calls(model, prompt)
         expected, expected_tokens = results()
         nudged = model(inputs_embeds=model.get_input_embeddings()(prompt) * (1 + 2**-23)).logits
         with patch():
             logits, tokens = results()
+            found = worst([deviation(f"layer {i}", mixer(x), y, "float32") for i, (mixer, x, y) in enumerate(calls)])
     error, noise = (((each - expected).norm() / expected.norm()).item() for each in (logits, nudged))
     same = tokens.equal(expected_tokens)
-    verdict = f"{NEW_TOKENS} greedy tokens {'agree' if same else 'DIFFER'}"
-    print(f"  rounding    a change in the last bit of its input moves the unpatched logits by {noise:.1e}")
-    print(f"  in float32  logits differ by {error:.1e}, limit {LOGITS_LIMIT:.0e}; {verdict}")
-    accurate = error <= LOGITS_LIMIT and same
-    return dict(accurate=accurate, logits_error=error, logits_noise=noise, same_greedy_tokens=same)
+    print(f"  in float32  worst is {found}; {NEW_TOKENS} greedy tokens {'agree' if same else 'DIFFER'}")
+    print(f"  logits      differ by {error:.1e}; a change in the input's last bit moves them by {noise:.1e}")
+    return dict(accurate=found.passes and same, logits_error=error, logits_noise=noise, same_greedy_tokens=same)
+
+
+def _mixer_calls(model: Any, prompt: Tensor) -> list[tuple[Any, Tensor, Tensor]]:
+    """Each layer's mixer, with its input and its output."""
+    calls: list[Any] = []
+    with contextlib.ExitStack() as hooks:
+        for layer in model.backbone.layers:
+            hooks.enter_context(layer.mixer.register_forward_hook(lambda mixer, x, y: calls.append((mixer, x[0], y))))
+        model(prompt)
+    return calls
 
 
 def _training_step(model: torch.nn.Module, loss: Callable[[], Tensor], on_gpu: bool) -> tuple[float, float | None]:

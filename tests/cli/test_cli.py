@@ -141,6 +141,17 @@ def test_bench_of_whole_models(monkeypatch, device, tmp_path):
     assert report["memory_growth"]["device_mib"] == 0
 
 
+def test_bench_refuses_to_time_a_patched_model_that_is_slightly_wrong(monkeypatch):
+    def forward(inputs, sequences, options, outputs, *rest, right=cpu.forward):
+        right(inputs, sequences, options, outputs, *rest)
+        outputs[0][...] *= 1 + 5e-5
+
+    monkeypatch.setitem(models.SIZES, "cpu", models.SIZES["cpu"]._replace(width=32, layers=2, vocabulary=99, length=64))
+    monkeypatch.setattr(cpu, "forward", forward)
+    record = models.hugging_face("cpu")
+    assert record["same_greedy_tokens"] and not record["accurate"] and "training_steps" not in record
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_bench_of_layers(monkeypatch, device, dtype, tmp_path):
     monkeypatch.setattr(layers, "WORKLOADS", [Workload(device, (1, 200, 32), dtype, dict(documents=3))])
