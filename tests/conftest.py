@@ -1,3 +1,4 @@
+import collections
 import functools
 
 import pytest
@@ -6,6 +7,19 @@ from numba_rnn._bench.system import why_no_gpu
 
 pytest.register_assert_rewrite("helpers")
 obstacle = functools.cache(why_no_gpu)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="two cases of each test that is not marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        cases = collections.defaultdict(list)
+        for item in items:
+            if not item.get_closest_marker("slow") and not (item.get_closest_marker("gpu") and obstacle()):
+                cases[item.nodeid.partition("[")[0]].append(item)
+        items[:] = [item for each in cases.values() for item in dict.fromkeys([each[0], each[-1]])]
 
 
 def pytest_runtest_setup(item):

@@ -180,6 +180,7 @@ def test_a_release_that_is_not_understood(monkeypatch, module, name, value, mess
 
 
 @pytest.mark.skipif("OLDEST_TRANSFORMERS" not in os.environ, reason="`./run test` installs it")
+@pytest.mark.slow
 def test_the_oldest_supported_release():
     environment = dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     environment["PYTHONPATH"] = environment.pop("OLDEST_TRANSFORMERS")

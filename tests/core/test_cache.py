@@ -76,6 +76,7 @@ def in_a_copy(tmp_path):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
+@pytest.mark.slow
 def test_a_changed_primitive_recompiles_gpu_kernels(in_a_copy):
     code = """
 import hashlib, types, numpy as np
@@ -104,6 +105,7 @@ print(hashlib.sha256(cubin).hexdigest(), "numba.cuda" in sys.modules)
     assert in_a_copy(code, "_cuda/tiles/lanes.py", "value += ", "value -= ")[0] != changed
 
 
+@pytest.mark.slow
 def test_a_changed_primitive_recompiles_cpu_kernels(in_a_copy):
     code = """
 import numpy as np, numba_rnn as nr
@@ -133,6 +135,7 @@ SOFTMAX = "import numpy as np, numba_rnn as nr; print(nr.softmax(np.zeros(2)).to
 
 
 @pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.slow
 def test_a_truncated_cpu_cache_is_mended(tmp_path, suffix):
     run_python(SOFTMAX)
     damaged = list(tmp_path.glob(f"numba/**/*.{suffix}"))
@@ -144,6 +147,7 @@ def test_a_truncated_cpu_cache_is_mended(tmp_path, suffix):
 
 
 @pytest.mark.parametrize("error", ["ENOSPC", "EROFS"])
+@pytest.mark.slow
 def test_a_cpu_cache_that_cannot_be_written_warns(error):
     code = f"""
 import errno, os

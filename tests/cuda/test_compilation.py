@@ -89,6 +89,7 @@ def compiled(launch, capability, halves=True):
     return ptx, assemble(ptx, capability)
 
 
+@pytest.mark.slow
 @needs_compiler
 @both_generations
 @pytest.mark.parametrize(
@@ -112,6 +113,7 @@ def test_single_precision_kernels_hold_no_doubles_and_no_local_arrays(launches, 
         assert binary.cubin.startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize(
     ("states", "options"),
@@ -123,6 +125,7 @@ def test_other_kernels_compile(launches, states, options):
         assert compiled(launch, (7, 5), halves=False)[1].cubin.startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize(
     ("entry", "shape", "options"),
@@ -147,6 +150,7 @@ def test_scans_and_softmax_compile(launches, entry, shape, options):
             assert (".f64" in ptx) == (options.get("dtype") == "complex128")
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize(
     ("capability", "size", "dtype", "instruction"),
@@ -169,6 +173,7 @@ def test_rnn_compiles(launches, capability, size, dtype, instruction):
         assert dtype == "float64" or not computes_in_doubles(ptx)
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize(
     ("capability", "time", "options", "kernels"),
@@ -190,6 +195,7 @@ def test_slot_attention_compiles(launches, capability, time, options, kernels):
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx) and not computes_in_doubles(ptx)
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize(
     ("capability", "seqs", "hidden", "dtype", "instruction"),
@@ -209,6 +215,7 @@ def test_egru_compiles(launches, capability, seqs, hidden, dtype, instruction):
         assert factory.__module__.endswith("clipping") or not computes_in_doubles(ptx)
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_wide_egru_spills_nothing_on_turing(launches, dtype):
@@ -230,6 +237,7 @@ def test_every_workload_fits_each_card_s_shared_memory(launches, entry, dtype, c
         assert launches(entry.arguments(*shape, dtype=dtype, **workload.options), capability, op=entry.function)
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize(
     ("capability", "time", "options"),
@@ -246,6 +254,7 @@ def test_the_convolution_compiles(launches, capability, time, options):
         assert binary.cubin.startswith(b"\x7fELF") and ".local" not in ptx and ".f64" not in ptx
 
 
+@pytest.mark.slow
 @needs_compiler
 @both_generations
 def test_the_kernels_of_generation_compile(launches, capability):
@@ -266,6 +275,7 @@ def test_the_kernels_of_generation_compile(launches, capability):
         assert binary.cubin.startswith(b"\x7fELF") and ".local" not in ptx and not computes_in_doubles(ptx)
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_headline_kernels_barely_spill(launches):
     small, large = (launches(shaped(batch, 70, 1024, 16, dtype="bfloat16")) for batch in (1, 32))
@@ -275,6 +285,7 @@ def test_headline_kernels_barely_spill(launches):
         assert spilled and int(spilled[0]) <= 64, launch[0].__name__
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_compiles_where_numpy_has_no_row_stack():
     code = """

@@ -21,6 +21,7 @@ def code_of(cell):
 
 
 @every_notebook
+@pytest.mark.slow
 def test_it_runs_and_only_the_solutions_pass_the_exercises(path):
     """On the GPU, where there is one."""
     code = "\n".join(["import matplotlib; matplotlib.use('agg')", *map(code_of, cells_of(path))])

@@ -82,6 +82,7 @@ def worker(rank, cuts, store):
 
 
 @pytest.mark.parametrize("cuts", [(0, 19, 50), (0, 47, 47, 49, 50)], ids=["two", "four-and-one-empty"])
+@pytest.mark.slow
 def test_ranks_agree_with_one_process(tmp_path, cuts):
     context = torch.multiprocessing.spawn(worker, (cuts, tmp_path / "store"), len(cuts) - 1, join=False)
     while not context.join():  # it raises what a worker raised

@@ -83,6 +83,7 @@ def test_built_on_the_meta_device_then_reset(make):
 
 @every_layer
 @pytest.mark.parametrize("layout", ["dense", "cu_seqlens", "lengths"])
+@pytest.mark.slow
 def test_compiles_once_for_all_lengths(make, layout):
     torch.compiler.reset()
     layer = make(WIDTH)

@@ -62,6 +62,7 @@ def test_compile_with_no_graph_break(device, entry):
     assert_close(outputs_and_gradients(compiled, arguments), outputs_and_gradients(entry.function, arguments))
 
 
+@pytest.mark.slow
 def test_inductor_compiles_them_together_for_all_lengths():
     def block(x):
         gates = nr.softmax(nr.cumsum(x.half().mT, -1, dtype=torch.float32).mT, 1)
