@@ -144,8 +144,7 @@ def _measure(record: Record, found: Deviation, case: Case, floor: float | None) 
 
 def _report_peer(record: Record, name: str, theirs: Times, note: str = "", **details: Any) -> None:
     record["peers"].append(dict(name=name, ms=theirs._asdict(), **details))
-    # A peer that ran now was timed eagerly. A recorded time is that of its kernels.
-    ours = record["ms"] if details["measured_in_this_run"] else record["device_ms" if "device_ms" in record else "ms"]
+    ours = record["device_ms" if details.get("kernels_alone") else "ms"]  # like with like
     print(f"  {name:11} {_pair(theirs)}   {_pair(_ratio(theirs, ours))} times ours{note}", flush=True)
 
 
@@ -165,6 +164,7 @@ def _recall_peers(record: Record) -> None:
         memory = f"   {row['peak_mib']} MiB" if row["peak_mib"] else ""
         note = f"{memory}   (not measured in this run: recorded on an {row['hardware']})"
         details = dict(measured_in_this_run=False, hardware=row["hardware"], peak_mib=row["peak_mib"])
+        details["kernels_alone"] = row.get("kernels_alone", False)
         _report_peer(record, row["peer"], Times(*row["ms"]), note, **details)
 
 

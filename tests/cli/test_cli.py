@@ -24,6 +24,7 @@ def test_runs_as_a_module():
     assert subprocess.check_output([sys.executable, "-m", "numba_rnn", "--version"], text=True).startswith("numba-rnn ")
 
 
+@pytest.mark.slow
 def test_check_needs_neither_torch_nor_a_gpu():
     code = "from numba_rnn._cli.main import main; sys.exit(main(['check']))"
     result = run_python(code, without=["torch", "cupy", "numba_cuda", "ml_dtypes", "tqdm"])
@@ -125,6 +126,7 @@ def test_every_workload_can_be_resized(entry):
         assert [each.shape for each in found.inputs.values()] == [each.shape for each in expected.inputs.values()]
 
 
+@pytest.mark.slow
 def test_bench_of_whole_models(monkeypatch, device, tmp_path):
     monkeypatch.setitem(
         models.SIZES, device, models.SIZES[device]._replace(width=32, layers=2, vocabulary=99, length=64)
@@ -141,6 +143,7 @@ def test_bench_of_whole_models(monkeypatch, device, tmp_path):
     assert report["memory_growth"]["device_mib"] == 0
 
 
+@pytest.mark.slow
 def test_bench_refuses_to_time_a_patched_model_that_is_slightly_wrong(monkeypatch):
     def forward(inputs, sequences, options, outputs, *rest, right=cpu.forward):
         right(inputs, sequences, options, outputs, *rest)
@@ -153,6 +156,7 @@ def test_bench_refuses_to_time_a_patched_model_that_is_slightly_wrong(monkeypatc
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_bench_of_layers(monkeypatch, device, dtype, tmp_path):
     monkeypatch.setattr(layers, "WORKLOADS", [Workload(device, (1, 200, 32), dtype, dict(documents=3))])
     monkeypatch.setattr(measure, "RUNS", 2)
@@ -165,11 +169,13 @@ def test_the_chart_opens_a_report_from_before_device_times(tmp_path):
     rival = dict(name="rival", ms=dict(forward=6, with_backward=None), measured_in_this_run=False)
     result = dict(op="cumsum", shape=[1], ms=dict(forward=2, with_backward=4), peers=[rival])
     chart = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "chart.py"))
-    assert list(chart["speed_ups"](dict(format_version=1, results=[result])).values()) == [[3, 0]]
-    result["device_ms"] = dict(forward=1, with_backward=2)
-    assert list(chart["speed_ups"](dict(format_version=1, results=[result])).values()) == [[6, 0]]
+    report = dict(format_version=1, results=[result])
+    assert chart["speed_ups"](report) == dict(cumsum=({"rival*"}, dict(forward=[3], with_backward=[])))
+    result["device_ms"], rival["kernels_alone"] = dict(forward=1, with_backward=2), True
+    assert chart["speed_ups"](report)["cumsum"].ratios["forward"] == [6]
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_prints_no_traceback():
     command = [sys.executable, "-m", "numba_rnn", "demo", "--steps", "1", "--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
@@ -198,12 +204,14 @@ def held_out(printed):
     return float(re.search(r"Held out: ([\d.]+) bits per byte", printed)[1])
 
 
+@pytest.mark.slow
 def test_demo_beats_a_trigram_model_on_the_default_text(device, capsys):
     assert main(["demo", "--device", device, "--steps", "200", "--generate", "20"]) == 0
     printed = capsys.readouterr().out
     assert held_out(printed) < 2.5 and "tokens a second" in printed
 
 
+@pytest.mark.slow
 def test_demo_learns_a_file_by_heart(tmp_path, capsys):
     (tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
     assert (
@@ -215,6 +223,7 @@ def test_demo_learns_a_file_by_heart(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("model", ["GatedSlotAttention", "multi-head-rnn", "egru", "min_gru"])
+@pytest.mark.slow
 def test_demo_trains_each_layer(tmp_path, capsys, model):
     (tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
     assert main(["demo", str(tmp_path / "verse.txt"), "--model", model, "--steps", "30", "--generate", "5"]) == 0
@@ -232,6 +241,7 @@ def test_demo_trains_each_layer(tmp_path, capsys, model):
         (lambda path: path.write_text("brief"), "is too short, at 5 bytes; the demo needs at least 1000"),
     ],
 )
+@pytest.mark.slow
 def test_demo_explains_a_bad_file_in_one_line(tmp_path, capsys, prepare, message):
     prepare(tmp_path / "text")
     assert main(["demo", str(tmp_path / "text")]) == 2

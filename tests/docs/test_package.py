@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -86,6 +87,7 @@ def test_public_names():
         assert public(module) == set(module.__all__)
 
 
+@pytest.mark.slow
 def test_a_wheel_holds_every_source_file(tmp_path):
     for name in ("numba_rnn", "reference"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=lambda *_: ["__pycache__"])
@@ -103,13 +105,19 @@ def test_a_wheel_holds_every_source_file(tmp_path):
     [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))],
     ids=lambda path: path.name,
 )
+@pytest.mark.slow
 def test_documented_code_runs_and_links_resolve(page):
     content, scope = page.read_text(encoding="utf-8"), {}
-    for code in re.findall(r"```python\n(.*?)```", content, re.DOTALL):
-        exec(compile(code, page.name, "exec"), scope)
+    try:
+        for code in re.findall(r"```python\n(.*?)```", content, re.DOTALL):
+            exec(compile(code, page.name, "exec"), scope)
+    finally:  # `compat.install()` must not reach other tests
+        for name in [name for name in sys.modules if name.startswith(("mamba_ssm", "causal_conv1d"))]:
+            del sys.modules[name]
     assert [link for link in re.findall(r"\]\(([\w/.-]+\.md)", content) if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_worked_example_is_short_public_and_passes_numba_s_type_check():
     [code] = re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text("utf-8"), re.DOTALL)
     assert code.count("\n") < 100 and "._" not in code
