@@ -1,9 +1,11 @@
 """What the notebooks share: checking a kernel, timing it, and drawing its traces."""
 
-from .checks import check, exercise
+from . import diagrams
+from .checks import check, exercise, run
 from .hardware import GPU, HARDWARE, PROCESSOR, milliseconds, on_device
-from .pictures import heatmaps, memory_maps, plot
+from .pictures import bars, heatmaps, plot, sector_maps
 
 __all__ = [
-    "GPU", "HARDWARE", "PROCESSOR", "check", "exercise", "heatmaps", "memory_maps", "milliseconds", "on_device", "plot",
+    "GPU", "HARDWARE", "PROCESSOR", "bars", "check", "diagrams", "exercise", "heatmaps", "milliseconds", "on_device",
+    "plot", "run", "sector_maps",
 ]  # fmt: skip

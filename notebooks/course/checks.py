@@ -1,5 +1,7 @@
 """Compares results with a reference, and marks exercises."""
 
+import importlib.util
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,26 +9,63 @@ import numpy as np
 
 from numba_rnn.kernel import KernelError
 
+from .pictures import trace_map
 
-def check(actual: Any, expected: Any, operand: str = "float32") -> None:
-    """Asserts agreement in the 2-norm. `operand` is the type that a product's operands were rounded to."""
-    actual, expected = np.asarray(actual), np.asarray(expected)
-    assert actual.shape == expected.shape, f"the result has shape {actual.shape}, where {expected.shape} is expected"
-    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-    limit = np.finfo(operand).eps + 256 * np.finfo(np.float32).eps
-    assert error <= limit, f"the result is off by {error:.1e} of its size, where {limit:.1e} is allowed"
+_HAS_COMPILER = bool(importlib.util.find_spec("numba_cuda"))
+_traces: list[Any] = []  # of the exercise that is being marked
+
+
+def check(actual: Any, expected: Any, operand: str = "float32", name: str = "the result") -> None:
+    """Asserts that each value agrees. `operand` is the type that a product's operands were rounded to."""
+    actual, expected = np.atleast_1d(actual, expected)
+    assert actual.shape == expected.shape, f"{name} has shape {actual.shape}, where {expected.shape} is expected"
+    limit = 4 * np.finfo(operand).eps + 256 * np.finfo(np.float32).eps
+    typical = np.sqrt(np.mean(np.square(expected, dtype=float)))
+    wrong = np.argwhere(~(abs(actual - expected) <= limit * (abs(expected) + typical)))  # so that NaN is wrong
+    if len(wrong):
+        first = tuple(wrong[0])
+        found = f"yours is {actual[first]:.6g}, and {expected[first]:.6g} is expected"
+        raise AssertionError(
+            f"{name} is first wrong at {wrong[0].tolist()}: {found} ({len(wrong)} of {expected.size} differ)."
+        )
+
+
+def run(kernel: Any, blocks: int, threads: int, *arguments: Any) -> Any:
+    """Runs a kernel in the emulator, and returns its trace. numba must accept it, and it must have no race."""
+    if _HAS_COMPILER and not _traces:
+        _type_check(kernel, arguments)
+    trace = kernel.trace[blocks, threads](*arguments)
+    _traces[:] = [trace]
+    race = next(trace.races(), None)
+    assert not race, f"there is a race. {race}."
+    return trace
+
+
+def _type_check(kernel: Any, arguments: tuple[Any, ...]) -> None:
+    from numba.cuda.core.errors import NumbaError, UnsupportedBytecodeError
+
+    try:
+        kernel.type_check(*arguments)
+    except (NumbaError, UnsupportedBytecodeError) as error:
+        lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
+        reason = next(line for line in lines if line.strip() and not line.startswith("Failed in"))
+        raise AssertionError(f"numba cannot compile this for a GPU. {reason}") from None
 
 
 def exercise(test: Callable[[Any], None]) -> Callable[[Any], Any]:
     """A decorator that runs `test` on an answer and says how it went. A wrong one does not stop the notebook."""
 
     def mark(answer: Any) -> Any:
+        _traces.clear()
         try:
             test(answer)
         except (AssertionError, KernelError) as error:
             print(f"Not yet: {error}")
+            if _traces and _traces[0].accesses:
+                trace_map(_traces[0])
         else:
             print("Correct.")
+        _traces.clear()
         return answer
 
     return mark

@@ -12,7 +12,7 @@ import numpy as np
 from numba_rnn.kernel import cuda
 
 GPU = cuda.is_available()
-PROCESSOR = f"an {platform.machine()} CPU"
+PROCESSOR = f"{platform.machine()} CPU"
 _cupy: Any = importlib.import_module("cupy") if GPU else None
 HARDWARE = _cupy.cuda.runtime.getDeviceProperties(0)["name"].decode() if GPU else PROCESSOR
 

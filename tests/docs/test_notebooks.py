@@ -1,11 +1,15 @@
 """Runs each notebook, with its folded solutions, and checks what is committed of it."""
 
+import importlib.util
 import json
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
 from helpers import run_python
+from wrong_answers import WRONG_ANSWERS
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 every_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
@@ -20,14 +24,43 @@ def code_of(cell):
     return cell["source"] if cell["cell_type"] == "code" else solution[1] if solution else ""
 
 
+def attempts(cell):
+    """The cell's code, and how its marking must begin and what it must say. A solution follows its wrong variants."""
+    code = code_of(cell)
+    marked = re.search(r"exercise\((\w+)\)", code)
+    if marked and cell["cell_type"] == "markdown":
+        for right, wrong, message in WRONG_ANSWERS[marked[1]]:
+            assert right in code
+            yield code.replace(right, wrong), ("Not yet", message)
+    yield code, marked and ("Correct" if cell["cell_type"] == "markdown" else "Not yet", "")
+
+
 @every_notebook
 @pytest.mark.slow
 def test_it_runs_and_only_the_solutions_pass_the_exercises(path):
     """On the GPU, where there is one."""
-    code = "\n".join(["import matplotlib; matplotlib.use('agg')", *map(code_of, cells_of(path))])
+    tried = [attempt for cell in cells_of(path) for attempt in attempts(cell)]
+    if not importlib.util.find_spec("numba_cuda"):
+        tried = [(code, verdict) for code, verdict in tried if verdict != ("Not yet", "numba cannot compile")]
+    code = "\n".join(["import matplotlib; matplotlib.use('agg')", *(code for code, _ in tried)])
     result = run_python(code, cwd=FOLDER, timeout=900)
     assert result.returncode == 0, result.stderr
-    assert re.findall("^(Not yet|Correct)", result.stdout, re.MULTILINE) in (["Not yet", "Correct"] * n for n in (2, 3))
+    printed = re.findall("^(?:Not yet|Correct).*", result.stdout, re.MULTILINE)
+    verdicts = [verdict for _, verdict in tried if verdict]
+    assert len(verdicts) >= 6
+    pairs = zip(printed, verdicts, strict=True)
+    assert [(line, said) for line, (start, said) in pairs if not (line.startswith(start) and said in line)] == []
+
+
+@pytest.mark.parametrize(("cuda", "driver", "extra"), [("12.8", True, "cu12"), ("12.8", False, "torch")])
+def test_a_hosted_notebook_installs_the_extra_of_its_torch(monkeypatch, cuda, driver, extra):
+    commands = []
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    monkeypatch.setattr("shutil.which", lambda name: driver)
+    monkeypatch.setattr("subprocess.getoutput", lambda command: cuda)
+    monkeypatch.setattr("subprocess.check_call", commands.append)
+    runpy.run_path(str(FOLDER / "hosted.py"))
+    assert commands[0][-1] == f"{FOLDER.parent.resolve()}[notebooks,{extra}]" and sys.path[0] == str(FOLDER.resolve())
 
 
 @every_notebook

@@ -14,7 +14,9 @@ import numpy as np
 
 from . import WARP, Array, Constant, Device, Index, Scalar, emulation, primitive
 
-BFLOAT16, FLOAT16, TF32 = range(3)
+BFLOAT16 = 0
+FLOAT16 = 1
+TF32 = 2
 KINDS = {"bfloat16": BFLOAT16, "float16": FLOAT16, "tf32": TF32}
 QUADS, QUAD = 8, 4
 _TF32_BITS = np.uint32(0xFFFFE000)
