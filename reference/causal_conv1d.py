@@ -5,6 +5,7 @@ y[t] = activation(bias + sum over j of weight[:, j] * x[t - (width - 1) + j])
 
 import numpy as np
 
+from ._activations import sigmoid
 from ._sequences import filled, walks
 
 Array = np.ndarray
@@ -33,7 +34,7 @@ def forward(
         for t in positions:
             window = np.column_stack([state[sequence], x[row, t].astype(np.float64)])
             total = bias + (weight * window).sum(1)
-            y[row, t] = total * _sigmoid(total) if activation else total
+            y[row, t] = total * sigmoid(total) if activation else total
             state[sequence] = window[:, 1:]
     return y, state
 
@@ -67,7 +68,7 @@ def backward(
         for step, t in reversed(list(enumerate(positions))):
             window = inputs[:, step : step + width]
             total = filled((channels,), bias) + (weight * window).sum(1)
-            slope = _sigmoid(total) * (1 + total * _sigmoid(-total)) if activation else 1
+            slope = sigmoid(total) * (1 + total * sigmoid(-total)) if activation else 1
             d_total = d_y[row, t] * slope
             d_bias += d_total
             d_weight += d_total[:, None] * window
@@ -78,7 +79,3 @@ def backward(
 
     gradients = dict(x=d_x, weight=d_weight) | ({} if bias is None else dict(bias=d_bias))
     return gradients if initial_state is None else gradients | dict(initial_state=d_state)
-
-
-def _sigmoid(x: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -x))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._activations import sigmoid
 from ._sequences import filled, walks
 
 Array = np.ndarray
@@ -133,7 +134,7 @@ def _steps(
     for t in positions:
         pz, pr, pg = np.split(x[row, t].astype(np.float64) @ W + bias, 3)
         qz, qr, qg = np.split(y @ R + recurrent_bias, 3)
-        z, r = _sigmoid(pz + qz), _sigmoid(pr + qr)
+        z, r = sigmoid(pz + qz), sigmoid(pr + qr)
         g = np.tanh(pg + r * qg)
         c = h + m[row, t] * (1 - z) * (g - h)
         o = c > thr
@@ -142,10 +143,6 @@ def _steps(
         after = o * c, c - o * thr, 0.9 * trace + 0.1 * o * c
         yield _Step((y, h, trace), z, r, g, qg, c, o, after)
         y, h, trace = after
-
-
-def _sigmoid(x: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -x))
 
 
 def _updating(shape: tuple[int, ...], zoneout: float, mask: Array | None) -> Array:

@@ -5,12 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._runtime.libraries import whereabouts
+from ..nn._checks import check_tensor
 
 
 def check_rank(name: str, tensor: Tensor, *forms: str) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is {whereabouts(tensor)}; expected a torch tensor")
+    check_tensor(name, tensor)
     if tensor.ndim not in [form.count(",") + 1 for form in forms]:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected " + " or ".join(f"({f})" for f in forms))
 
