@@ -4,8 +4,9 @@ import contextlib
 import functools
 import gc
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -20,14 +21,23 @@ def load() -> ModuleType:
     if lent:
         vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
     try:
-        refresh()
+        _refresh()
     finally:
         if lent:
             del vars(np)["row_stack"]
     return importlib.import_module("numba.cuda")
 
 
-def refresh() -> None:
+def intrinsic(typing: Callable[..., Any]) -> Any:
+    """numba's, but known at once: a module's member is first looked up in the middle of typing a kernel."""
+    from numba.cuda import extending
+
+    declared = extending.intrinsic(typing)
+    _refresh()
+    return declared
+
+
+def _refresh() -> None:
     target = require("numba.cuda.descriptor", "Compiling a GPU kernel").cuda_target
     target.typing_context.refresh()
     target.target_context.refresh()

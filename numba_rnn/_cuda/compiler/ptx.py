@@ -98,27 +98,18 @@ def _meaning(capability: Capability, value: Any) -> Any:
     if isinstance(value, SharedArray) or is_kernel_code(value):
         return _callable(value, capability)
     if is_namespace(value):
-        return rebound_namespace(value, functools.partial(_member_meaning, capability))
+        return rebound_namespace(value, functools.partial(_meaning, capability))
     return value
-
-
-def _member_meaning(capability: Capability, value: Any) -> Any:
-    """A member is first looked up in the middle of typing, when numba has already read its registries."""
-    meaning = _meaning(capability, value)
-    numba_cuda.refresh()
-    return meaning
 
 
 @functools.cache
 def _callable(value: Any, capability: Capability) -> Any:
-    from numba.cuda.extending import intrinsic
-
     from . import arithmetic_lowering, matrix_lowering, memory_lowering
     from .emitter import with_signature_of
 
     if isinstance(value, SharedArray):
-        return intrinsic(memory_lowering.shared_array(value, _scalar_type(value.dtype)))
+        return numba_cuda.intrinsic(memory_lowering.shared_array(value, _scalar_type(value.dtype)))
     if value.kernel_role == "primitive":
         lowerings = vars(matrix_lowering) | vars(arithmetic_lowering) | vars(memory_lowering)
-        return intrinsic(with_signature_of(value, lowerings[value.__name__]))
+        return numba_cuda.intrinsic(with_signature_of(value, lowerings[value.__name__]))
     return numba_cuda.load().jit(_rebound(value, capability), device=True, forceinline=True)
