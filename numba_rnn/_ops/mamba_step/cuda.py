@@ -60,7 +60,7 @@ def project_kernel(variant: Variant) -> Kernel:
     convolve_token = token_convolver(variant.acc_dtype, variant.width, silu=True)
     states = variant.states
     outputs = variant.rank + 2 * states
-    own = min(ceil_div(outputs, WARPS), OUTPUTS)
+    own_outputs = min(ceil_div(outputs, WARPS), OUTPUTS)
     vector = VECTOR if variant.aligned else 1
     shared = SharedMemory(per_warp=False)
     rows = variant.rows
@@ -80,7 +80,7 @@ def project_kernel(variant: Variant) -> Kernel:
         row = block * rows + own_row
         channel = band * BAND + cuda.threadIdx.x % BAND
         active = (own_row < rows) & (row < batch) & (channel < channels)
-        weights = cuda.local.array((own, VECTOR), real)
+        weights = cuda.local.array((own_outputs, VECTOR), real)
         own_u = cuda.local.array(VECTOR, real)
         sums = cuda.local.array(OUTPUTS, real)
 
@@ -95,7 +95,10 @@ def project_kernel(variant: Variant) -> Kernel:
         for first in range(0, outputs, WARPS * OUTPUTS):
             output = first + warp_id()
             count = ceil_div(outputs - output, WARPS)
-            fetched = load_patch(x_proj, (0, output, column), WARPS, count, channels - column, own, VECTOR, vector)
+            fetched = load_patch(
+                x_proj, (0, output, column), direction=WARPS, rows=count, columns=channels - column,
+                height=own_outputs, width=VECTOR, vector=vector,
+            )  # fmt: skip
             if first == 0:
                 value = convolve_token(conv, conv_state, row, channel) if active else real(0)
                 store(u, (row, channel), value, active)
@@ -110,7 +113,7 @@ def project_kernel(variant: Variant) -> Kernel:
                 read_vector(own_u, shared_u(), (r, lane_id() * VECTOR), VECTOR)
                 unpack(weights, fetched)
                 clear(sums, OUTPUTS)
-                for i in unrolled(own):
+                for i in unrolled(own_outputs):
                     for j in unrolled(VECTOR):
                         sums[i] += weights[i, j] * own_u[j]
                 halve_over_lanes(sums, 8, 16)
@@ -181,10 +184,20 @@ def scan_kernel(variant: Variant) -> Kernel:
             prefetch(inputs.D, (channel,), active)
         wait_for_previous_kernel()
 
+        weight_index = 0, channel, first_rank
+        log_index = 0, channel, first_state
         state_index = channel, first_row, first_state
-        fetched_weights = load_patch(inputs.dt_proj, (0, channel, first_rank), 1, 1, rank_left, 1, own_rank, vector)
-        fetched_logs = load_patch(inputs.A_log, (0, channel, first_state), 1, 1, states_left, 1, own_states, vector)
-        fetched_h = load_patch(inputs.ssm_state, state_index, 1, own_rows, states_left, rows, own_states, vector)
+        fetched_weights = load_patch(inputs.dt_proj, weight_index, columns=rank_left, width=own_rank, vector=vector)
+        fetched_logs = load_patch(inputs.A_log, log_index, columns=states_left, width=own_states, vector=vector)
+        fetched_h = load_patch(
+            inputs.ssm_state,
+            state_index,
+            rows=own_rows,
+            columns=states_left,
+            height=rows,
+            width=own_states,
+            vector=vector,
+        )
         fetched_x = load_run(u, (first_row, channel), axis=0, count=own_rows, size=rows)
         fetched_gate = load_run(inputs.xz, (first_row, 0, channels + channel), axis=0, count=own_rows, size=rows)
         fetched_bias = load_run(inputs.dt_bias, (channel,), axis=0, count=own_rows, size=1)
@@ -226,7 +239,9 @@ def scan_kernel(variant: Variant) -> Kernel:
                 h[r, i] = exp2(dt * rate[i]) * h[r, i] + dt * x[r] * b[i]
                 total += c[i] * h[r, i]
             out[r] = (sum_over_lanes(total, QUAD_LEVELS) + skip[0] * x[r]) * gate[r] * sigmoid(gate[r])
-        store_patch(ssm_state, state_index, h, 1, own_rows, states_left, rows, own_states, vector)
+        store_patch(
+            ssm_state, state_index, h, rows=own_rows, columns=states_left, height=rows, width=own_states, vector=vector
+        )
         store_run(y, (first_row, 0, channel), out, axis=0, count=own_rows if first_state == 0 else 0, size=rows)
 
     is_small = variant.acc_dtype == "float32" and own_rank + rows * own_states <= 32
