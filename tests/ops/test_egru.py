@@ -80,6 +80,17 @@ def test_each_shape_of_block_group_in_the_emulator(monkeypatch, card, dtype, siz
     assert_passes(compare(EGRU, EGRU.arguments(*sizes, dtype=dtype, initial_state=True, lengths=lengths), "emulator"))
 
 
+@pytest.mark.slow
+def test_turing_s_short_stretches_in_the_emulator(monkeypatch, card):
+    monkeypatch.setattr(cuda, "shapes", lambda *_: [Shape(32, 8, 4)])
+    card(capability=(7, 5))
+    plans = []
+    prepare = cuda.plan.prepare
+    monkeypatch.setattr(cuda.plan, "prepare", lambda *given: plans.append(prepare(*given)) or plans[-1])
+    assert_passes(compare(EGRU, EGRU.arguments(1, 2, 2, 70, initial_state=True), "emulator"))
+    assert {(group.stretch, group.pieces) for group, *_ in plans} == {(2, 4), (2, 8)}
+
+
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("dtype", "seqs", "hidden"),
