@@ -1,13 +1,16 @@
 """The recurrences of modern sequence models, as GPU kernels written in Python.
 
-Every op takes NumPy, CuPy or torch arrays. The names here and in `nn`, `compat`, `distributed` and `kernel` are
-stable; modules that start with an underscore are not.
+Every op takes NumPy, CuPy or torch arrays. The names here and in `nn`, `cells`, `math`, `compat`, `distributed` and
+`kernel` are stable; modules that start with an underscore are not.
 """
 
 import sys as _sys
 
+from . import cells as cells
+from . import math as math
 from ._ops.causal_conv1d import causal_conv1d
 from ._ops.egru import egru
+from ._ops.recurrence import recurrence
 from ._ops.rnn import rnn
 from ._ops.scans import cumsum, linear_scan, logcumsumexp
 from ._ops.selective_scan import selective_scan
@@ -26,6 +29,7 @@ __all__ = [
     "gated_slot_attention",
     "linear_scan",
     "logcumsumexp",
+    "recurrence",
     "rnn",
     "selective_scan",
     "softmax",

@@ -9,6 +9,7 @@ import torch
 
 from .. import nn
 from .._core.cases import Arguments, Workload
+from ..compat import torch as drop_in
 from .measure import Case
 
 # The tolerance rule allows for one rounding. A layer rounds at each of the products and ops in a chain of six.
@@ -22,6 +23,40 @@ WORKLOADS = (
     Workload("cuda", (1, 16384, 768), "bfloat16", dict(documents=24)),
     Workload("cpu", (4, 256, 128), "float32"),
 )
+
+# (batch, time, inputs, hidden). A cell's layer rounds at its projection, its recurrence and its gradients' products.
+CELL_SHAPES = (
+    (32, 1024, 256, 256),
+    (64, 256, 512, 512),
+    (16, 1024, 768, 768),
+    (64, 70, 1024, 1024),
+    (256, 128, 128, 128),
+)
+CELL_ROUNDINGS = math.sqrt(3)
+CELL_WORKLOADS = (
+    *(("LSTM", Workload("cuda", shape, dtype)) for dtype in ("float16", "bfloat16") for shape in CELL_SHAPES),
+    *(("LSTM", Workload("cuda", shape, "float32", tf32=True)) for shape in CELL_SHAPES),
+    *(("GRU", Workload("cuda", shape, dtype)) for dtype in ("float16", "bfloat16") for shape in CELL_SHAPES),
+    *((kind, Workload("cpu", (16, 256, 128, 128), "float32")) for kind in ("LSTM", "GRU")),
+)
+
+
+def cell_cases(kind: str, workload: Workload) -> tuple[Case, Case, Arguments]:
+    """Our stand-in for torch's layer of that name, torch's own with the same weights, and its results in float64."""
+    batch, time, inputs, hidden = workload.shape
+    settings: Arguments = dict(batch_first=True, device=workload.device, dtype=getattr(torch, workload.dtype))
+    ours = getattr(drop_in, kind)(inputs, hidden, **settings)
+    x = torch.randn(batch, time, inputs, device=workload.device, dtype=settings["dtype"])
+
+    def case_of(layer: Any, cotangent: Any = None) -> Case:
+        layer.load_state_dict(ours.state_dict())
+        given = x.to(layer.weight_ih_l0.dtype, copy=True).requires_grad_()
+        return Case(lambda x, **parameters: layer(x), dict(x=given, **dict(layer.named_parameters())), cotangent)
+
+    case = case_of(ours)
+    theirs = getattr(torch.nn, kind)(inputs, hidden, **settings)
+    exact = getattr(torch.nn, kind)(inputs, hidden, **settings | dict(dtype=torch.float64))
+    return case, case_of(theirs), case_of(exact, case.cotangent.double()).results()
 
 
 def mamba_case(workload: Workload) -> tuple[Case, Arguments]:

@@ -47,6 +47,10 @@ def run(options: argparse.Namespace) -> int:
         if options.startup:
             seconds = startups[entry.name] = startup_seconds(entry, workloads[0])
             print("\nStart-up:", ", ".join(f"{name.replace('_', ' ')} {t:.2f} s" for name, t in seconds.items()))
+    for kind, workload in layers.CELL_WORKLOADS if options.op in (None, "cells") else ():
+        if workload.device == device:
+            with _noting_lack_of_memory(results), precision_of(workload):
+                _run_cell(results, kind, workload)
     for workload in layers.WORKLOADS if options.op in (None, "layers") else ():
         if workload.device == device:
             with _noting_lack_of_memory(results), precision_of(workload):
@@ -89,6 +93,17 @@ def _run_layer(results: list[Record], workload: Workload) -> None:
     case, expected = layers.mamba_case(workload)
     if _measure(record, case.accuracy(expected, workload.dtype, layers.ROUNDINGS), case, floor=None):
         _recall_peers(record)
+
+
+def _run_cell(results: list[Record], kind: str, workload: Workload) -> None:
+    record = _new_record(results, kind, workload)
+    case, theirs, expected = layers.cell_cases(kind, workload)
+    operand = "tf32" if workload.tf32 else workload.dtype
+    if _measure(record, case.accuracy(expected, operand, layers.CELL_ROUNDINGS), case, floor=None):
+        times = theirs.times(compiles=False)
+        peak = theirs.peak_mebibytes()
+        name = "cuDNN" if case.on_gpu else "torch"
+        _report_peer(record, name, times, f"   {peak:,.0f} MiB", measured_in_this_run=True, peak_mib=peak)
 
 
 def _run_workload(

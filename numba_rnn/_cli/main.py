@@ -14,6 +14,7 @@ from .._bench.table import TABLE
 from .._core.optional import MissingDependencyError, require
 
 MODELS = dict(mamba="Mamba", gsa="GatedSlotAttention", rnn="MultiHeadRNN", egru="EGRU", mingru="MinGRU")
+MODELS |= dict(lstm="LSTM", gru="GRU", slstm="SLSTM")
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -47,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("check", help="list what is installed, and compare each back end with the reference")
 
     bench = commands.add_parser("bench", help="check and time the benchmark workloads")
-    parts = [*TABLE, "layers", "models"]
+    parts = [*TABLE, "cells", "layers", "models"]
     bench.add_argument("op", nargs="?", choices=parts, metavar="OP", help=f"one of {', '.join(parts)}; default: all")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also save the results to a new file")
     bench.add_argument("--scaling", action="store_true", help="also time sizes just off, and ten times the length")

@@ -48,7 +48,10 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
             raise TypeError(f"d_state was given, but {call.op.name} has no state; expected d_output alone")
         timed = call.op.outputs[: call.op.timed_outputs]
         state_parts = call.op.outputs[call.op.timed_outputs :]
-        cotangents = (*_parts("d_output", d_output, timed), *_parts("d_state", d_state, state_parts))
+        state_is_tuple = len(state_parts) > 1 or state_parts == ("final_0",)
+        d_outputs = as_parts("d_output", d_output, *timed) if len(timed) > 1 else (d_output,)
+        d_states = as_parts("d_state", d_state, *state_parts) if state_is_tuple else (d_state,)[: len(state_parts)]
+        cotangents = (*d_outputs, *d_states)
         for name, cotangent, spec in zip(call.op.outputs, cotangents, specs, strict=True):
             if cotangent is not None:
                 _check_cotangent(name, cotangent, spec, home)
@@ -58,16 +61,12 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         else:
             found = execute.backward(call, library, saved, cotangents)
         gradients = dict(zip(call.inputs._fields, found, strict=True))
-        if len(state_parts) > 1 and isinstance(call.op.package, str):
+        if state_is_tuple and isinstance(call.op.package, str):
             parts = tuple(gradients.pop(f"initial_{name.removeprefix('final_')}") for name in state_parts)
             gradients["initial_state"] = parts if any(part is not None for part in parts) else None
         return {name: gradient for name, gradient in gradients.items() if gradient is not None}
 
     return result, pullback
-
-
-def _parts(name: str, value: Any, parts: tuple[str, ...]) -> tuple[Any, ...]:
-    return as_parts(name, value, *parts) if len(parts) > 1 else (value,)[: len(parts)]
 
 
 def _check_cotangent(name: str, cotangent: Any, spec: Spec, home: str) -> None:

@@ -1,1 +1,5 @@
-"""A weight kept on chip, for a time loop inside one kernel."""
+"""A time loop inside one kernel, with the `cell` as its parameter.
+
+`loop` keeps the cell's weight on chip. Its blocks meet through a `cluster`'s shared memory, or as a `block_group`
+through global memory. `unweighted` runs a cell that has no weight.
+"""

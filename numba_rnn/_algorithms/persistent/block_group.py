@@ -10,47 +10,40 @@ not fit in shared memory is read from global memory in every step. Given more sh
 takes several.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy import float32, uint32
 
-from ..._cuda.language import WARP, Array, Constant, Scalar, SharedMemory, cuda, device_function, unrolled
+from ..._cuda.language import WARP, Array, Scalar, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.matrix import KINDS, QUAD, QUADS, mma, multiply_add, to_tf32
-from ..._cuda.language.primitives import clear, load_fresh, read_vector, signal, store_patch, wait_for, write_vector
-from ..._cuda.tiles.indices import div32, lane_id, warp_id
+from ..._cuda.language.primitives import clear, load_fresh, read_vector, signal, store, wait_for, write_vector
+from ..._cuda.tiles.indices import div32, divmod32, lane_id, warp_id
 from ..._cuda.tiles.lanes import QUAD_LEVELS, sum_over_lanes
-from .plan import WARPS, BlockGroup, Workspace, per_vector
-
-
-class Functions(NamedTuple):
-    shared: SharedMemory
-    load_shard: Callable[..., None]
-    multiply: Callable[..., None]
-    product: Callable[[int, int], Scalar]
-    post: Callable[..., None]
+from .block_group_plan import BlockGroup
+from .product import WARPS, Product, Workspace, per_vector
 
 
 @device_function
-def arrive(space: Workspace, group_id: int) -> None:
+def _group_id(space: Workspace) -> int:
+    return div32(cuda.blockIdx.x, space.members)
+
+
+@device_function
+def _nothing() -> None:
+    """The exchange buffers and the counters start as zeros."""
+
+
+@device_function
+def _arrive(space: Workspace) -> None:
     """Tells the block group that this block has posted its units."""
     cuda.syncthreads()
     if cuda.threadIdx.x == 0:
-        signal(space.counters, (group_id, 0))
+        signal(space.counters, (_group_id(space), 0))
 
 
-@device_function
-def wait_for_group(space: Workspace, group_id: int, phases: int) -> None:
-    """Waits until every member has arrived `phases` times. The block's own threads meet too."""
-    if cuda.threadIdx.x == 0:
-        wait_for(space.counters, (group_id, 0), phases * space.members)
-    cuda.syncthreads()
-
-
-def group_functions(group: BlockGroup, width: Constant) -> Functions:
-    """`width` is how many adjacent units a thread posts at once."""
-    operand, acc_dtype, (rows, units, warp_groups), gates, _, pieces, stretch, ahead, resident = group
+def block_group_product(group: BlockGroup) -> Product:
+    operand, acc_dtype, rows, units, warp_groups, gates, _, pieces, stretch, ahead, resident = group
     real = np.dtype(acc_dtype).type
     vector = per_vector(operand)
     on_tensor_cores = operand in KINDS
@@ -70,8 +63,7 @@ def group_functions(group: BlockGroup, width: Constant) -> Functions:
     partials = shared.array((splits, rows, columns + 4), real)
 
     @device_function
-    def load_shard(space: Workspace, head: int, shard: int) -> None:
-        """A barrier must lie between this and any `multiply`."""
+    def load_shard(registers: Array, space: Workspace, head: int, shard: int) -> None:
         lane = lane_id()
         values = cuda.local.array(words, word)
         for piece in range(warp_id(), resident * splits, WARPS):
@@ -125,8 +117,13 @@ def group_functions(group: BlockGroup, width: Constant) -> Functions:
             load_fresh(state[n], space.exchange, (buffer, piece, row, lane % QUAD * vector))
 
     @device_function
-    def multiply(space: Workspace, head: int, shard: int, group_id: int, phase: int) -> None:
-        """Multiplies the state posted for `phase` by a shard, for `product`. A barrier must lie between calls."""
+    def multiply(registers: Array, space: Workspace, head: int, shard: int, phase: int) -> None:
+        """Waits until every member has arrived `phase` times, and multiplies what they posted by a shard."""
+        group_id = _group_id(space)
+        if cuda.threadIdx.x == 0:
+            wait_for(space.counters, (group_id, 0), phase * space.members)
+        cuda.syncthreads()
+
         warp = warp_id()
         lane = lane_id()
         buffer = 2 * group_id + (phase & 1)
@@ -164,7 +161,7 @@ def group_functions(group: BlockGroup, width: Constant) -> Functions:
         cuda.syncthreads()
 
     @device_function
-    def product(row: int, column: int) -> Scalar:
+    def result(phase: int, row: int, column: int) -> Scalar:
         """A shard's columns are its units for the first gate, then for the second, and so on."""
         total = partials()[0, row, column]
         for split in unrolled(1, splits):
@@ -172,13 +169,9 @@ def group_functions(group: BlockGroup, width: Constant) -> Functions:
         return total
 
     @device_function
-    def post(space: Workspace, group_id: int, phase: int, row: int, position: int, values: Array, valid: bool) -> None:
-        """Writes `width` values of the state for `phase`. Where the state is padding, they must be finite."""
-        piece = div32(position, QUAD * vector)
-        operands = cuda.local.array(width, real)
-        for i in range(width):
-            operands[i] = to_tf32(values[i]) if rounds else values[i]
-        index = 2 * group_id + (phase & 1), piece, row, position - piece * QUAD * vector
-        store_patch(space.exchange, index, operands, columns=width if valid else 0, width=width, vector=width)
+    def post(space: Workspace, size: int, phase: int, row: int, gate: int, unit: int, value: Scalar) -> None:
+        piece, within = divmod32(gate * ((size + QUADS - 1) & -QUADS) + unit, QUAD * vector)
+        index = 2 * _group_id(space) + (phase & 1), piece, row, within
+        store(space.exchange, index, to_tf32(value) if rounds else value, (row >= 0) & (unit < size))
 
-    return Functions(shared, load_shard, multiply, product, post)
+    return Product(shared, 1, _nothing, load_shard, post, _arrive, multiply, result, _nothing)

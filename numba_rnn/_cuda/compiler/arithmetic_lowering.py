@@ -1,6 +1,7 @@
 """The instructions behind the `primitives` that compute, in the manner of `lowering`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from numba.cuda import types
@@ -51,8 +52,21 @@ def log1p_unit(typing: Any, x: Type) -> Lowered:
     return lowered(x(x), emit)
 
 
-def tanh(typing: Any, x: Type) -> Lowered:
-    return lowered(x(x), lambda code: code.libdevice("tanh", *code.arguments))
+def _from_libdevice(name: str) -> Callable[..., Lowered]:
+    return lambda typing, x: lowered(x(x), lambda code: code.libdevice(name, *code.arguments))
+
+
+precise_log = _from_libdevice("log")
+log1p = _from_libdevice("log1p")
+expm1 = _from_libdevice("expm1")
+sqrt = _from_libdevice("sqrt")
+sin = _from_libdevice("sin")
+cos = _from_libdevice("cos")
+tanh = _from_libdevice("tanh")
+
+
+def power(typing: Any, x: Type, exponent: Type) -> Lowered:
+    return lowered(x(x, x), lambda code: code.libdevice("pow", *code.arguments))
 
 
 def rough_tanh(typing: Any, x: Type) -> Lowered:

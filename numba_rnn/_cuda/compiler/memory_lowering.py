@@ -111,8 +111,8 @@ def clear(typing: Any, values: Type, count: Type) -> Lowered:
 
 def unpack(typing: Any, values: Type, run: Type) -> Lowered:
     def emit(code: Emitter) -> None:
-        registers = cgutils.unpack_tuple(code.builder, code.arguments[1])
-        for i, value in enumerate([v for each in registers for v in code.unpacked(each, run.dtype, values.dtype)]):
+        registers = zip(cgutils.unpack_tuple(code.builder, code.arguments[1]), run, strict=True)
+        for i, value in enumerate([v for each in registers for v in code.unpacked(*each, values.dtype)]):
             code.builder.store(value, code.element(0, i))
 
     return lowered(types.none(values, run), emit)

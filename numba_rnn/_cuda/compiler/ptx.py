@@ -104,12 +104,13 @@ def _meaning(capability: Capability, value: Any) -> Any:
 
 @functools.cache
 def _callable(value: Any, capability: Capability) -> Any:
-    from . import arithmetic_lowering, matrix_lowering, memory_lowering
+    from . import arithmetic_lowering, cluster_lowering, field_lowering, matrix_lowering, memory_lowering
     from .emitter import with_signature_of
 
     if isinstance(value, SharedArray):
         return numba_cuda.intrinsic(memory_lowering.shared_array(value, _scalar_type(value.dtype)))
     if value.kernel_role == "primitive":
-        lowerings = vars(matrix_lowering) | vars(arithmetic_lowering) | vars(memory_lowering)
-        return numba_cuda.intrinsic(with_signature_of(value, lowerings[value.__name__]))
+        modules = memory_lowering, arithmetic_lowering, matrix_lowering, field_lowering, cluster_lowering
+        lowering = next(vars(module)[value.__name__] for module in modules if value.__name__ in vars(module))
+        return numba_cuda.intrinsic(with_signature_of(value, lowering))
     return numba_cuda.load().jit(_rebound(value, capability), device=True, forceinline=True)

@@ -31,7 +31,9 @@ driver = require("cuda.bindings.driver", 'backend="cuda"')
 OLDEST_CAPABILITY = (7, 5)
 _HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of that, "end"; and the size
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_LARGE_CLUSTERS = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 _MISMATCHES = {"CUDA_ERROR_UNSUPPORTED_PTX_VERSION", "CUDA_ERROR_NO_BINARY_FOR_GPU", "CUDA_ERROR_INVALID_IMAGE"}
+_LARGEST_CLUSTER = 16
 _ALREADY_CURRENT = contextlib.nullcontext()
 # cuBLAS divides a deep product among blocks only if it has room for their partial sums.
 _DEEP = 2**14
@@ -79,7 +81,31 @@ class Context:
         function = _checked(driver.cuModuleGetFunction(module, compiler.entry_name(kernel).encode()))
         most = min(kernel.shared_bytes(kernel.max_warps), self.shared_bytes)
         _checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, most))
+        if kernel.cluster > 1:
+            _checked(driver.cuFuncSetAttribute(function, _LARGE_CLUSTERS, 1))
         return function, kernel
+
+
+def _idle_kernel(_: None) -> Kernel:
+    def idle() -> None:
+        """The driver says how many clusters fit only when it is asked about a kernel."""
+
+    return Kernel(idle, cluster=2)
+
+
+@functools.cache
+def _resident_clusters(context: Context) -> dict[int, int]:
+    """By their size. It depends on how the multiprocessors that work are spread over the chip."""
+    found = {1: context.multiprocessors}
+    if context.capability >= (9, 0):
+        with context.current():
+            function, _ = context.load(_idle_kernel, None, ())
+            _checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, context.shared_bytes))
+            for members in range(2, _LARGEST_CLUSTER + 1):
+                config = _configuration(members, WARP, context.shared_bytes, 0, members)
+                refused, count = driver.cuOccupancyMaxActiveClusters(function, config)
+                found[members] = 0 if refused else count
+    return found
 
 
 context_of = functools.cache(Context)
@@ -94,11 +120,12 @@ class Launch(NamedTuple):
     shared_bytes: int
     cooperative: bool
     overlaps: bool
+    cluster: int
     words: "array.array[int]"  # the header of cuLaunchKernel's `extra` list, then the arguments
 
     def send(self, words: "array.array[int]", stream: int) -> None:
         address, count = words.buffer_info()
-        function, blocks, threads, shared_bytes, cooperative, overlaps, _ = self
+        function, blocks, threads, shared_bytes, cooperative, overlaps, cluster, _ = self
         if cooperative:  # the driver then starts all blocks together, but wants a pointer to each argument
             pointers = array.array("q", range(address + 8 * len(_HEADER), address + 8 * count, 8))
             shape = blocks, 1, 1, threads, 1, 1
@@ -109,17 +136,24 @@ class Launch(NamedTuple):
         words[1] = address + 8 * len(_HEADER)
         words[3] = address + 8 * 5
         words[5] = 8 * (count - len(_HEADER))
-        if overlaps:
-            _checked(driver.cuLaunchKernelEx(_overlapping(blocks, threads, shared_bytes, stream), function, 0, address))
+        if overlaps or cluster > 1:
+            config = _configuration(blocks, threads, shared_bytes, stream, cluster)
+            _checked(driver.cuLaunchKernelEx(config, function, 0, address))
         else:
             _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, address))
 
 
 @functools.lru_cache(maxsize=256)
-def _overlapping(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int, cluster: int) -> Any:
+    """Of a launch in clusters, or else of one that overlaps the kernel ahead of it."""
     attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
+    if cluster > 1:
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        sides = attribute.value.clusterDim
+        sides.x, sides.y, sides.z = cluster, 1, 1
+    else:
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
@@ -186,6 +220,9 @@ class Gpu:
     def address(self, array: Array) -> int:
         return array.data.ptr
 
+    def resident_clusters(self, members: int) -> int:
+        return _resident_clusters(self._context).get(members, 0)
+
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
         if blocks == 0:
             return
@@ -200,7 +237,7 @@ class Gpu:
             function, kernel = kernels.get(key) or kernels.setdefault(key, context.load(factory, variant, arguments))
             shape = blocks, warps * WARP, kernel.shared_bytes(warps)
             overlaps = kernel.overlaps and self.capability >= (9, 0)
-            launch = Launch(function, *shape, kernel.cooperative, overlaps, array.array("q", words))
+            launch = Launch(function, *shape, kernel.cooperative, overlaps, kernel.cluster, array.array("q", words))
             launch.send(launch.words, self.stream)
         self._launches.append((launch, arrays))
 

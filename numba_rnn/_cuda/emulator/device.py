@@ -1,5 +1,6 @@
-"""Runs kernels on the CPU. The blocks of a cooperative kernel take turns: each runs until it waits for another."""
+"""Runs kernels on the CPU. The blocks of a cluster, or of a cooperative kernel, take turns."""
 
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -44,6 +45,9 @@ class Emulator:
     def address(self, array: Array) -> int:
         return array.ctypes.data
 
+    def resident_clusters(self, members: int) -> int:
+        return self.multiprocessors // members if members == 1 or self.capability >= (9, 0) else 0
+
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
         kernel = factory(variant)
         name = kernel.function.__name__
@@ -54,6 +58,8 @@ class Emulator:
             raise KernelError(f"{name} needs {shared} bytes of shared memory, but the card has {self.shared_bytes}")
         if kernel.cooperative and blocks > self.multiprocessors:
             raise KernelError(f"{name} needs {blocks} blocks resident, but the card holds {self.multiprocessors}")
+        if blocks % kernel.cluster or not self.resident_clusters(kernel.cluster):
+            raise KernelError(f"{name} cannot run {blocks} blocks in clusters of {kernel.cluster} on this card")
 
         self.launch_grid(kernel, (blocks,), (warps * WARP,), 0, arguments)
 
@@ -65,6 +71,11 @@ class Emulator:
         grid = (Block(index, position, launch) for index, position in enumerate(launch.grid.indices()))
         if kernel.cooperative:
             _take_turns(list(grid), kernel.function, arguments)
+        elif kernel.cluster > 1:
+            while cluster := list(itertools.islice(grid, kernel.cluster)):
+                for block in cluster:
+                    block.cluster = cluster
+                _take_turns(cluster, kernel.function, arguments)
         else:
             for block in grid:
                 block.run(kernel.function, arguments)

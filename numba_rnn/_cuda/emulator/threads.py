@@ -68,6 +68,7 @@ class Thread:
         self.lane = index % WARP
         self.mask: int | None = None  # the lanes that it waits for, if it named them
         self.votes = 0
+        self.cluster_syncs = 0
         self.greenlet = greenlet.greenlet(lambda _: np.errstate(all="ignore")(function)(*arguments))
         self.code = function.__code__
         self.waits_at: Any = None  # a `Site`
@@ -115,12 +116,8 @@ class Thread:
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         """Lets the other blocks run until they have made `condition` true."""
-        if self.block.scheduler is None:
-            raise KernelError(f"{self.code.co_name} waits for other blocks, but is not a cooperative kernel")
-        if not condition():
-            self.block.may_go_on = condition
-            self.block.scheduler.switch(self.greenlet)
-            emulation.thread = self
+        self.block.pause_until(condition, self.code.co_name)
+        emulation.thread = self
 
     def resume(self, offers: list[Any]) -> None:
         emulation.thread, self.waits_at = self, None
@@ -139,6 +136,9 @@ class Block:
         self.votes: dict[int, list[bool]] = defaultdict(list)
         self.scheduler: Any = None
         self.may_go_on: Callable[[], bool] = lambda: True
+        self.cluster = [self]
+        self.cluster_syncs = 0
+        self.has_ended = False
         self._order = -1 if index % 2 else 1
         self._memory: dict[SharedMemory, np.ndarray] = {}
         self._shared: dict[SharedArray, list[CheckedArray]] = {}
@@ -179,6 +179,23 @@ class Block:
             self._declared[site] = self._on_chip(values, values.ctypes.data - start)
         return self._declared[site]
 
+    def as_in_member(self, member: int, values: np.ndarray) -> np.ndarray:
+        """The part of another block's shared memory that is where `values` is in this one's."""
+        if not 0 <= member < len(self.cluster):
+            raise IndexError(f"block {member} is out of bounds for a cluster of {len(self.cluster)}")
+        other = self.cluster[member]
+        if other.has_ended or self.launch.shared not in other._memory:
+            raise IndexError(f"it writes to block {other.index}, which is not running")
+        offset = values.ctypes.data - self._memory[self.launch.shared].ctypes.data
+        return np.ndarray(values.shape, values.dtype, other._memory[self.launch.shared], offset)
+
+    def pause_until(self, condition: Callable[[], bool], name: str) -> None:
+        if self.scheduler is None:
+            raise KernelError(f"{name} waits for other blocks, but is not a cooperative kernel")
+        if not condition():
+            self.may_go_on = condition
+            self.scheduler.switch(greenlet.getcurrent())
+
     def _on_chip(self, values: np.ndarray, origin: int) -> CheckedArray:
         return TracedArray(values, SHARED, origin) if self.trace else CheckedArray(values)
 
@@ -188,10 +205,18 @@ class Block:
         while True:
             for lanes in warps[:: self._order]:
                 self._run_to_barrier(lanes)
+            self._finish_waits(warps[:: self._order], function.__name__)
             if self._common_site(threads) is None:
+                self.has_ended = True
                 if self.trace and self.trace.shared_only:
                     self.trace.refuse_races(function.__name__)
                 return
+
+    def _finish_waits(self, warps: list[list[Thread]], name: str) -> None:
+        """Runs on each warp that waits for a condition, as other warps or blocks make that true."""
+        while waiting := [lanes for lanes in warps if lanes[0].waits_at and lanes[0].waits_at[0] == "wait"]:
+            self.pause_until(lambda: any(lanes[0].offer() for lanes in waiting), name)
+            self._run_to_barrier(next(lanes for lanes in waiting if lanes[0].offer()))
 
     def _run_to_barrier(self, lanes: list[Thread]) -> None:
         ready = lanes
@@ -210,7 +235,7 @@ class Block:
                 if all(other.mask == thread.mask and other.waits_at[0] == thread.waits_at[0] for other in named):
                     return lanes if len(named) == len(lanes) else named
         site = self._common_site(lanes)
-        return [] if site is None or site[0] == "syncthreads" else lanes
+        return [] if site is None or site[0] in ("syncthreads", "wait") else lanes
 
     def _common_site(self, threads: list[Thread]) -> Site | None:
         """Where all these threads wait; None if all have returned."""

@@ -93,6 +93,7 @@ class Kernel(NamedTuple):
     min_blocks: int = 1  # the compiler limits registers so that this many of the largest blocks share a multiprocessor
     cooperative: bool = False  # its blocks wait for each other, so all must be resident: at most one a multiprocessor
     overlaps: bool = False  # it may start before the kernel ahead of it ends, and calls `wait_for_previous_kernel`
+    cluster: int = 1  # this many adjacent blocks run together; see `clusters`
 
     def shared_bytes(self, warps: int) -> int:
         return self.shared.bytes * (warps if self.shared.per_warp else 1)
@@ -112,6 +113,9 @@ class Device(Protocol):
 
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
         """Runs a kernel. Arguments are arrays, ints, floats, None, and tuples (named or not) of them."""
+
+    def resident_clusters(self, members: int) -> int:
+        """How many clusters of that many blocks run at once, at one block a multiprocessor. 0 if there can be none."""
 
     def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
         """`out = left @ right`, or `+=`, by a library. No size is 0.

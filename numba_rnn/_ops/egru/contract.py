@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ..._algorithms.persistent.plan import padded
+from ..._algorithms.persistent.product import padded
 from ..._core.checks import Spec, check_rank, check_shape, checked_working_type
 from ..._core.op import Op
 from ..._core.sequences import Sequences
@@ -86,12 +86,13 @@ OP = Op(
     optional=Inputs._fields[-4:],
     options=Options,
     outputs=Outputs._fields,
-    saved=("gates",),  # z, r, g and qg
+    saved=("gates",),  # four values a unit, which the back end chooses
     extent=extent,
     layout=layout,
     flops=flops,
     gradients=gradients,
     timed_outputs=4,
+    saved_has_gaps=True,
     kept_outputs=3,
     constants=("zoneout_mask",),
 )

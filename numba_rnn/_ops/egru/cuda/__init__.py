@@ -2,22 +2,19 @@
 
 from typing import Any
 
-from ...._algorithms.persistent import plan
-from ...._algorithms.persistent.plan import WARPS, BlockGroup, Workspace, padded
-from ...._algorithms.sums import add_groups
+from ...._algorithms.copies import copy
+from ...._algorithms.persistent import loop
+from ...._algorithms.persistent.cell import Arrays, Cell, as_fields
+from ...._algorithms.persistent.product import padded
+from ...._algorithms.persistent.weight_gradient import sum_over_steps
 from ...._core.dtypes import name_of
 from ...._core.sequences import Sequences
 from ...._cuda.language import VECTOR_BYTES, Array, Device
 from ...._cuda.language.matrix import operand_type, stored_type
 from ...._cuda.language.views import in_vectors, permuted, sliced, unflattened
-from ..contract import Inputs, Options, Outputs
-from .backward_pass import SUMS, Findings, Record, backward_kernel
+from ..contract import Inputs, Options
+from .cell import SAVED, SUMS, backward_cell, forward_cell
 from .clipping import clipping_factor
-from .copies import copy
-from .forward_pass import forward_kernel
-from .thread_layout import ROWS_AT_ONCE, shapes
-
-LONGEST_SUM = 2**15  # the steps that one product sums; beyond that its rounding shows
 
 
 class Operands:
@@ -61,24 +58,30 @@ class Operands:
     def gates(self, matrix: Array, first: int, end: int) -> Array:
         return sliced(self.device, matrix, 1, first * self.pitch, end * self.pitch)
 
-    def groups(self, transposed: bool) -> tuple[BlockGroup, Workspace, int]:
-        device = self.device
-        weight = self.by_gate(self.inputs.recurrent_kernel)
-        weight = device.view(weight, (1, 1, *weight.shape), (0, 0, *weight.strides))
-        matrix = permuted(device, weight, 0, 3, 4, 1, 2) if transposed else weight
-        choices = shapes(self.operand, device.capability)
-        return plan.prepare(device, matrix, choices, self.operand, self.acc_dtype, 1, self.sequences.seqs)
+    def fields(self, *arrays: Array) -> tuple[Array, ...]:
+        """Each as one field of one head."""
+        return tuple(as_fields(self.device, array) for array in arrays)
+
+    def gate_fields(self, array: Array, gates: int) -> Array:
+        return as_fields(self.device, self.by_gate(array, gates), len(array.shape) - 1)
+
+    def run(self, cell: Cell, arrays: Arrays) -> Array:
+        weight = as_fields(self.device, self.by_gate(self.inputs.recurrent_kernel), heads=None)
+        return loop.run(self.device, cell, arrays, weight, self.operand, self.sequences, loop.Heads(1, self.hidden))
 
     def sum_over_steps(self, out: Array, left: Array, right: Array) -> None:
-        for first in range(0, self.steps, LONGEST_SUM):
-            tall, wide = (sliced(self.device, factor, 0, first, first + LONGEST_SUM) for factor in (left, right))
-            self.device.multiply(out, permuted(self.device, tall, 1, 0), wide, self.operand, adds=first > 0)
+        sum_over_steps(self.device, out, left, right, self.operand)
+
+
+def _kept(inputs: Inputs, options: Options) -> float:
+    """What the cells add to the mask."""
+    return 1 - options.zoneout if inputs.zoneout_mask is None else 0.0
 
 
 def forward(
     inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Device
 ) -> None:
-    if not sequences.seqs:
+    if not outputs[-1].size:
         return
     call = Operands(device, inputs, sequences, acc_dtype)
     [gates] = saved
@@ -86,10 +89,20 @@ def forward(
         gates = device.scratch((*inputs.x.shape[:2], 3 * call.pitch), acc_dtype)
     if call.steps:
         device.multiply(call.columns(gates, 0, 3), call.columns(call.x), call.kernel, call.operand)
-    group, space, blocks = call.groups(transposed=False)
-    read = inputs._replace(x=None, kernel=None, recurrent_kernel=None)
-    arguments = read, call.by_gate(gates, gates.shape[2] // call.pitch), Outputs(*outputs), space, sequences
-    device.launch(forward_kernel, group, blocks, WARPS, *arguments, 1 - options.zoneout)
+    fields = call.gate_fields(gates, gates.shape[2] // call.pitch)
+    arrays = Arrays(
+        reads=(fields, *call.fields(inputs.zoneout_mask)),
+        writes=(*call.fields(*outputs[:4]), None if saved[0] is None else fields),
+        start=call.fields(*inputs[-3:]),
+        finish=call.fields(*outputs[4:]),
+        constants=(
+            call.gate_fields(inputs.bias, 3),
+            call.gate_fields(inputs.recurrent_bias, 3),
+            *call.fields(inputs.thr),
+        ),
+        settings=(_kept(inputs, options),),
+    )
+    call.run(forward_cell(acc_dtype), arrays)
 
 
 def backward(
@@ -106,18 +119,18 @@ def backward(
     gates, y, h, output_gate = saved
     d_gates = call.for_each_step(4 * call.pitch)
     d_state = device.scratch((3, sequences.seqs, call.hidden), acc_dtype)
-    sums = device.scratch((1, SUMS, call.hidden), acc_dtype, zeroed=not sequences.seqs)
-    if sequences.seqs:
-        group, space, blocks = call.groups(transposed=True)
-        shares = device.scratch((blocks // space.members * ROWS_AT_ONCE, *sums.shape[1:]), acc_dtype)
-        record = Record(call.by_gate(gates, 4), h, output_gate, inputs.thr, inputs.zoneout_mask, inputs.initial_h)
-        arrays = record, Outputs(*cotangents), Findings(call.by_gate(d_gates, 4), d_state, shares), space, sequences
-        device.launch(backward_kernel, group, blocks, WARPS, *arrays, 1 - options.zoneout, *options[:2])
-        by_group = device.scratch((blocks // space.members, *sums.shape[1:]), acc_dtype)
-        add_groups(
-            device, by_group, shares, 0, acc_dtype
-        )  # a round of its own, so that the block groups' threads share the work
-        add_groups(device, sums, by_group, 0, acc_dtype)
+    if d_state.size:
+        arrays = Arrays(
+            reads=(call.gate_fields(gates, SAVED), *call.fields(h, output_gate, inputs.zoneout_mask, *cotangents[:4])),
+            writes=(call.gate_fields(d_gates, 4),),
+            start=call.fields(*cotangents[4:]),
+            finish=tuple(as_fields(device, sliced(device, d_state, 0, part, part + 1), 0) for part in range(3)),
+            constants=call.fields(inputs.thr),
+            settings=(_kept(inputs, options), *options[:2]),
+        )
+        sums = call.run(backward_cell(acc_dtype), arrays)
+    else:
+        sums = device.scratch((1, SUMS, call.hidden), acc_dtype, zeroed=True)
 
     if gradients.x.size:
         d_x = gradients.x if call.x is inputs.x else call.for_each_step(call.x.shape[2])
@@ -149,18 +162,28 @@ def _deliver(
 ) -> None:
     """Clips, drops the padding, and rounds to each gradient's type."""
     device, factor = call.device, None
-    if limit > 0:
-        counted = [device.view(array, array.shape[1:], array.strides[1:]) for array in (sums, d_state)]
-        factor = clipping_factor(device, [d_kernel, d_recurrent, *counted], limit, call.acc_dtype)
 
     def lifted(array: Array) -> Array:
         missing = 3 - len(array.shape)
         return device.view(array, (*[1] * missing, *array.shape), (*[0] * missing, *array.strides))
 
-    targets = *map(call.by_gate, gradients[1:5]), gradients.thr, *gradients[-3:]
-    sources = [call.by_gate(d_kernel), call.by_gate(d_recurrent)]
-    sources += [sliced(device, sums, 1, first, first + 3) for first in range(0, SUMS, 3)]
-    sources += [sliced(device, d_state, 0, part, part + 1) for part in range(3)]
-    for target, source in zip(targets, sources, strict=True):
+    def summed(first: int, end: int) -> Array:
+        return sliced(device, sums, 1, first, end)
+
+    if limit > 0:  # the two biases share their first two gradients, which count twice
+        counted = [device.view(each, each.shape[1:], each.strides[1:]) for each in (sums, summed(0, 2), d_state)]
+        factor = clipping_factor(device, [d_kernel, d_recurrent, *counted], limit, call.acc_dtype)
+
+    d_recurrent_bias = call.by_gate(gradients.recurrent_bias)
+    deliveries = [
+        (call.by_gate(gradients.kernel), call.by_gate(d_kernel)),
+        (call.by_gate(gradients.recurrent_kernel), call.by_gate(d_recurrent)),
+        (call.by_gate(gradients.bias), summed(0, 3)),
+        (sliced(device, d_recurrent_bias, 0, 0, 2), summed(0, 2)),
+        (sliced(device, d_recurrent_bias, 0, 2, 3), summed(3, 4)),
+        (gradients.thr, summed(4, 5)),
+        *((gradient, sliced(device, d_state, 0, part, part + 1)) for part, gradient in enumerate(gradients[-3:])),
+    ]
+    for target, source in deliveries:
         if target is not None:
             copy(device, lifted(target), source, call.acc_dtype, factor=factor)

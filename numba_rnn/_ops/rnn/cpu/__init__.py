@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from ...._algorithms.persistent.cpu_weight_gradient import sum_outer_products
 from ...._core.sequences import Sequences
 from ...._cpu.memory import deliver, source, target
-from ...._cpu.products import ROWS, in_panels, padded
+from ...._cpu.products import ROWS, in_panels
 from ...._cpu.threads import Threads
 from ..contract import Inputs, Loop, Options
-from .kernels import loop_kernel, weight_kernel
-
-WEIGHT_TASKS = 16  # at least, whatever the number of threads, on which the order of a sum must not depend
-SHARE_STEPS = 1024  # at least, for a share to be worth its own copy of the gradient
+from .kernels import loop_kernel
 
 
 def forward(
@@ -54,20 +52,9 @@ def backward(
         if shares_inputs
         else d_x,
     )
-    if not gradients.weight.size:
-        return
-
-    shares = max(min(WEIGHT_TASKS // heads, batch * time // SHARE_STEPS), 1)
-    partials = np.zeros((heads, shares, size, padded(size, acc_dtype)), acc_dtype)
-    arguments = (
-        sequences.spans(1),
-        -1 if sequences.reverse else 1,
-        y,
-        d_x,
-        source(inputs.initial_state, state_shape, acc_dtype),
-    )
-    device.run(weight_kernel(acc_dtype), heads * shares, y.size * (1 + size // 16), *arguments, partials)
-    deliver(gradients.weight, partials.reshape(len(inputs.weight), -1, *partials.shape[2:]).sum(1)[..., :size])
+    if gradients.weight.size:
+        start = source(inputs.initial_state, state_shape, acc_dtype)
+        deliver(gradients.weight, sum_outer_products(device, y, d_x, start, sequences, len(inputs.weight)))
 
 
 def _run(device: Threads, loop: Loop, weight: np.ndarray, sequences: Sequences, limit: float, backward: bool) -> None:

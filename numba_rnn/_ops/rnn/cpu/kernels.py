@@ -12,7 +12,6 @@ from ...._cpu.primitives import copy_row, prefetch_row, tanh
 from ...._cpu.products import ROWS, add_product
 
 AHEAD = 3  # steps at which the cache is warmed: a head's rows lie too far apart for the processor to guess
-CHUNK_STEPS = 64  # of the weight's gradient
 
 
 @functools.cache
@@ -79,40 +78,3 @@ def loop_kernel(acc_dtype: str, backward: bool) -> Callable[..., None]:
     settings = array("int64", 2), array("int64", 1), types.int64, getattr(types, acc_dtype)
     targets = array(acc_dtype, 4, writable=True), array(acc_dtype, 3, writable=True)
     return compile_kernel(rnn_loop, (acc_dtype, backward), *settings, *sources, *targets, allocates=True)
-
-
-@functools.cache
-def weight_kernel(acc_dtype: str) -> Callable[..., None]:
-    real = np.dtype(acc_dtype).type
-
-    def rnn_weight_gradient(
-        first: int, end: int, spans: Any, direction: int, y: Any, d_x: Any, initial_state: Any, partials: Any
-    ) -> None:
-        """A task is one head of one share of all steps: `partials` is (heads, shares, size, padded size)."""
-        heads, shares, size, width = partials.shape
-        steps = spans[:, 2].sum()
-        before = np.zeros((CHUNK_STEPS, width), real)
-        after = np.zeros((CHUNK_STEPS, width), real)
-        for task in range(first, end):
-            head = task % heads
-            share = task // heads
-            passed = 0
-            held = 0
-            low = steps * share // shares
-            high = steps * (share + 1) // shares
-            for sequence in range(len(spans)):
-                row = spans[sequence, 0]
-                origin = spans[sequence, 1]
-                length = spans[sequence, 2]
-                for step in range(max(low - passed, 0), min(high - passed, length)):
-                    time = origin + direction * step
-                    copy_row(before[held], y[row, time - direction, head] if step else initial_state[sequence, head])
-                    copy_row(after[held], d_x[row, time, head])
-                    held += 1
-                    if held == CHUNK_STEPS or passed + step + 1 == high:
-                        add_product(partials[head, share], before.T, after, size, size, held)
-                        held = 0
-                passed += length
-
-    arrays = array(acc_dtype, 4), array(acc_dtype, 4), array(acc_dtype, 3), array(acc_dtype, 4, writable=True)
-    return compile_kernel(rnn_weight_gradient, acc_dtype, array("int64", 2), types.int64, *arrays, allocates=True)

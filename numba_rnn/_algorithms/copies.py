@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ...._core.sequences import Sequences
-from ...._cuda.language import WARP, Array, Device, Kernel, cuda
-from ...._cuda.language.primitives import load, store_run
-from ...._cuda.tiles.chunks import chunk_by_id
+from .._core.sequences import Sequences
+from .._cuda.language import WARP, Array, Device, Kernel, cuda
+from .._cuda.language.primitives import load, store_run
+from .._cuda.tiles.chunks import chunk_by_id
 
 STEPS, MOST_WARPS = 8, 8
 

@@ -1,4 +1,4 @@
-"""The weight's gradient: the sum over all steps of the outer product of the state before a step and x's gradient.
+"""The weight's gradient: the sum over all steps of the outer product of the state before a step and a gate's gradient.
 
 It needs no order, so it stays out of the time loop, and shares out steps rather than sequences.
 """
@@ -8,14 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32, uint32
 
-from ...._core.sequences import Sequences
-from ...._cuda.language import Array, Kernel, cuda, device_function, unrolled
-from ...._cuda.language.matrix import KINDS, QUAD, QUADS, mma, pack, per_word
-from ...._cuda.language.primitives import clear, load_patch, store_patch, unpack
-from ...._cuda.tiles.chunks import Chunk, chunk_by_id
-from ...._cuda.tiles.indices import div32, divmod32, lane_id, warp_id
+from ..._core.sequences import Sequences
+from ..._cuda.language import Array, Device, Kernel, cuda, device_function, unrolled
+from ..._cuda.language.matrix import KINDS, QUAD, QUADS, mma, pack, per_word
+from ..._cuda.language.primitives import clear, load_patch, store_patch, unpack
+from ..._cuda.language.views import in_vectors, permuted, sliced
+from ..._cuda.tiles.chunks import Chunk, chunk_by_id
+from ..._cuda.tiles.indices import div32, divmod32, lane_id, warp_id
+from ..sums import add_groups
 
 WARPS, MIN_BLOCKS = 4, 4
+LONGEST_SHARE = 2**15  # in steps. Tensor cores round their sums towards zero, which shows in much longer ones.
 
 
 class Outer(NamedTuple):
@@ -23,6 +26,35 @@ class Outer(NamedTuple):
     operand: str
     aligned: bool
     width: int  # a warp's tile is eight times this, square
+
+
+def sum_over_steps(device: Device, out: Array, left: Array, right: Array, operand: str) -> None:
+    """`out = left.T @ right` by the library, for matrices with a row for each step."""
+    for first in range(0, left.shape[0], LONGEST_SHARE):
+        tall, wide = (sliced(device, factor, 0, first, first + LONGEST_SHARE) for factor in (left, right))
+        device.multiply(out, permuted(device, tall, 1, 0), wide, operand, adds=first > 0)
+
+
+def sum_outer_products(
+    device: Device, gradient: Array, y: Array, d_x: Array, initial_state: Array, sequences: Sequences, operand: str,
+    acc_dtype: str,
+) -> None:  # fmt: skip
+    """Fills `gradient`, (weight heads, size, size), from `y` and `d_x`, each (batch, time, heads, size)."""
+    batch, time, heads, size = y.shape
+    width = 2 if size <= 16 else 4
+    tiles = heads * (-(-size // (QUADS * width))) ** 2
+    # As many shares as fill the card once, each with several chunks, so that uneven ones even out.
+    shares = max(device.multiprocessors * WARPS * MIN_BLOCKS // tiles, 1)
+    chunk_steps = 256 if batch * time >= 1024 * shares else 64
+    chunks = sequences.chunks(chunk_steps)
+    shares = max(min(max(shares, batch * time // LONGEST_SHARE), chunks), 1)
+
+    partials = device.scratch((heads * shares, size, size), acc_dtype)
+    by_head = device.view(partials, (heads, shares, size, size), (shares * partials.strides[0], *partials.strides))
+    variant = Outer(acc_dtype, operand, in_vectors(device, 4, y, d_x), width)
+    arguments = y, d_x, initial_state, by_head, sequences, chunk_steps, chunks
+    device.launch(weight_kernel, variant, -(-tiles * shares // WARPS), WARPS, *arguments)
+    add_groups(device, gradient, partials, 0, acc_dtype)
 
 
 def weight_kernel(variant: Outer) -> Kernel:

@@ -1,0 +1,189 @@
+"""Multiplies by a weight that fits in the registers and the shared memory of one cluster of blocks, or of one block.
+
+Each member keeps the columns of the weight that give its own units' gates. Forward, it sends its units of the state to
+every member, and multiplies the whole state: an all-gather. Backward, it multiplies the gradients of its own gates, and
+sends each member its share of the partial sums: a reduce-scatter. Either way the data goes by `st_async` straight into
+the receiver's shared memory, and an mbarrier there counts it. Two buffers take turns, so no other wait is needed.
+"""
+
+from typing import Any
+
+from numpy import float32, int32, uint16, uint32
+
+from ..._cuda.language import Array, Scalar, SharedMemory, cuda, device_function, unrolled
+from ..._cuda.language.clusters import cluster_sync, mbarrier_expect, mbarrier_init, mbarrier_wait, st_async
+from ..._cuda.language.matrix import KINDS, QUAD, QUADS, mma, pack, per_word
+from ..._cuda.language.primitives import clear, load_fresh, read_vector, shuffle, write_vector
+from ..._cuda.tiles.indices import ceil_div, div32, divmod32, lane_id, warp_id
+from .cluster_plan import FRAGMENTS, STRIP, TILE_WORDS, Cluster
+from .product import THREADS, Product, Workspace, per_vector
+
+
+@device_function
+def _slot(row: int) -> int:
+    """Where a row's operands lie. In this order, the first sums of a quad's four lanes are those of rows 0 to 3."""
+    return (row & -QUADS) | (row & 3) << 1 | (row >> 2 & 1)
+
+
+def cluster_product(cluster: Cluster) -> Product:
+    operand, backward, members, rows, units, splits, strips, pieces, in_registers = cluster
+    kind = KINDS[operand]
+    per = per_word(operand)
+    vector = per_vector(operand)
+    piece_values = QUAD * vector
+    octets = cluster.octets
+    tiles = strips * pieces
+    chains = 2 if octets == 1 else 1  # of `mma`s that need not wait for each other
+    sum_count = chains * 2 * octets * 4
+    rows_a_lane = ceil_div(rows, QUAD)
+    sends = ceil_div(members, vector)
+    gathers = members > 1 and not backward
+    scatters = members > 1 and backward
+    expected = cluster.bytes_received
+    _, all_pieces, slots, piece_words = cluster.operands_shape
+    operand_words = 2 * all_pieces * slots * piece_words
+    terms = cluster.partials_shape[1]
+
+    shared = SharedMemory(per_warp=False)
+    barriers = shared.array((2, 2), int32)
+    operands = shared.array(cluster.operands_shape, uint32)
+    every_word = shared.array((operand_words,), uint32, over=operands)
+    operand_bits: Any = uint16 if per == 2 else uint32
+    operand_values = shared.array((2, all_pieces, slots, piece_values), operand_bits, over=operands)
+    partials = shared.array(cluster.partials_shape, float32)
+    shard_copy = shared.array(cluster.shard_shape, uint32)
+
+    @device_function
+    def start() -> None:
+        for word in range(cuda.threadIdx.x, operand_words, THREADS):
+            every_word()[word] = 0
+        if members > 1:
+            if cuda.threadIdx.x < 2:
+                mbarrier_init(barriers(), cuda.threadIdx.x)
+            cluster_sync()
+
+    @device_function
+    def stop() -> None:
+        if members > 1:
+            cluster_sync()
+
+    @device_function
+    def load_shard(weights: Array, space: Workspace, head: int, member: int) -> None:
+        """A lane reads back only what it has put in shared memory itself, so no barrier is needed."""
+        warp = warp_id()
+        lane = lane_id()
+        own = space.weights[head, member, warp]
+        for i in unrolled(in_registers * FRAGMENTS):
+            load_fresh(weights[4 * i :], own, (i // FRAGMENTS, i % FRAGMENTS, lane * vector))
+        words = cuda.local.array((FRAGMENTS, 4), uint32)
+        for tile in range(in_registers, tiles):
+            for i in unrolled(FRAGMENTS):
+                load_fresh(words[i], own, (tile, i, lane * vector))
+            for i in unrolled(FRAGMENTS):
+                write_vector(shard_copy(), (warp, tile - in_registers, i, 4 * lane), 4, words[i])
+
+    @device_function
+    def post(space: Workspace, size: int, phase: int, row: int, gate: int, unit: int, value: Scalar) -> None:
+        """All lanes must make the call."""
+        values = cuda.local.array(vector, float32)
+        words = cuda.local.array(4, uint32)
+        position = unit + (gate - div32(unit, units)) * units if backward else unit
+        piece, within = divmod32(position, piece_values)
+        if gathers:  # adjacent lanes each collect the same vector, and send it to different members
+            rank = lane_id() % vector
+            for i in unrolled(vector):
+                values[i] = shuffle(value, lane_id() - rank + i)
+            pack(kind, words, values, vector)
+            index = phase & 1, piece, _slot(row), (within - rank) // per
+            for i in unrolled(sends):
+                if (row >= 0) & (rank + i * vector < members):
+                    st_async(operands(), index, words, rank + i * vector, barriers(), phase & 1)
+        elif row >= 0:
+            values[0] = value
+            values[1] = value
+            pack(kind, words, values, per)
+            operand_values()[phase & 1, piece, _slot(row), within] = operand_bits(words[0])
+
+    @device_function
+    def arrive(space: Workspace) -> None:
+        """What was posted counts as it lands."""
+
+    @device_function
+    def wait_for_cluster(phase: int) -> None:
+        """For all that is sent to this block in that phase. The first phase is 1."""
+        if cuda.threadIdx.x == 0:
+            mbarrier_expect(barriers(), phase & 1, expected)
+        mbarrier_wait(barriers(), phase & 1, (phase - 1) >> 1 & 1)
+
+    @device_function
+    def add_tile(sums: Array, weights: Array, tile: int, state: Array) -> None:
+        left = cuda.local.array((FRAGMENTS, 4), uint32)
+        right = cuda.local.array((octets, 2), uint32)
+        for i in unrolled(FRAGMENTS):
+            if tile < in_registers:
+                for word in unrolled(4):
+                    left[i, word] = weights[tile * TILE_WORDS + 4 * i + word]
+            else:
+                read_vector(left[i], shard_copy(), (warp_id(), tile - in_registers, i, 4 * lane_id()), 4)
+        for half in unrolled(2):
+            for n in unrolled(octets):
+                right[n, 0] = state[n, 2 * half]
+                right[n, 1] = state[n, 2 * half + 1]
+            mma(kind, sums[half % chains], left[2 * half :], right, rows=2, columns=octets)
+
+    @device_function
+    def send_sums(sums: Array, phase: int, member: int, split: int, strip: int) -> None:
+        """A lane has four adjacent columns of every fourth row."""
+        lane = lane_id()
+        column = strip * STRIP + lane // QUAD * QUAD
+        owner, within = divmod32(column, units)
+        values = cuda.local.array(4, float32)
+        for j in unrolled(rows_a_lane):
+            row = j * QUAD + lane % QUAD
+            for i in unrolled(4):
+                values[i] = sums[0, i // 2, j // 2, i % 2 * 2 + j % 2]
+                if chains == 2:
+                    values[i] += sums[chains - 1, i // 2, j // 2, i % 2 * 2 + j % 2]
+            if (row < rows) & ((owner < members) | (not backward)):
+                if scatters:
+                    index = phase & 1, member * splits + split, row, within
+                    st_async(partials(), index, values, owner, barriers(), phase & 1)
+                else:
+                    write_vector(partials(), (phase & 1 if backward else 0, split, row, column), 4, values)
+
+    @device_function
+    def multiply(weights: Array, space: Workspace, head: int, member: int, phase: int) -> None:
+        lane = lane_id()
+        team, split = divmod32(warp_id(), splits)
+        state = cuda.local.array((octets, 4), uint32)
+        sums = cuda.local.array((chains, 2, octets, 4), float32)
+        if gathers:
+            wait_for_cluster(phase)
+        else:
+            cuda.syncthreads()
+        for strip in unrolled(strips):
+            clear(sums, sum_count)
+            for piece in unrolled(pieces):
+                for n in unrolled(octets):
+                    index = phase & 1, split * pieces + piece, n * QUADS + lane // QUAD, lane % QUAD * 4
+                    read_vector(state[n], operands(), index, 4)
+                add_tile(sums, weights, strip * pieces + piece, state)
+            send_sums(sums, phase, member, split, team * strips + strip)
+        if scatters:
+            wait_for_cluster(phase)
+        else:
+            cuda.syncthreads()
+
+    @device_function
+    def result(phase: int, row: int, column: int) -> Scalar:
+        """A shard's columns are its units for the first gate, then for the second, and so on."""
+        own = partials()[phase & 1 if backward else 0]
+        totals = cuda.local.array(4, float32)
+        for term in unrolled(terms):
+            totals[term % 4] = own[term, row, column] + totals[term % 4] if term >= 4 else own[term, row, column]
+        for term in unrolled(1, min(terms, 4)):
+            totals[0] += totals[term]
+        return totals[0]
+
+    words = max(in_registers * TILE_WORDS, 1)
+    return Product(shared, words, start, load_shard, post, arrive, multiply, result, stop)

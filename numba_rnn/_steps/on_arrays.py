@@ -1,0 +1,27 @@
+"""The functions of a step on numbers, NumPy arrays and CuPy arrays. None overflows where its value does not."""
+
+from typing import Any
+
+import numpy as np
+
+
+def _logsigmoid(x: Any) -> Any:
+    return -np.logaddexp(0, -x)
+
+
+def _sigmoid(x: Any) -> Any:
+    return np.exp(_logsigmoid(x))
+
+
+FUNCTIONS: dict[str, Any] = {
+    name: getattr(np, name)
+    for name in ("exp", "log", "log1p", "expm1", "sqrt", "sin", "cos", "tanh", "maximum", "minimum", "power")
+} | dict(
+    sigmoid=_sigmoid,
+    logsigmoid=_logsigmoid,
+    softplus=lambda x: np.logaddexp(0, x),
+    silu=lambda x: x * _sigmoid(x),
+    relu=lambda x: np.maximum(x, 0),
+    where=lambda condition, a, b: np.where(condition, a, b)[()],
+    with_gradient_of=lambda value, proxy: value,
+)

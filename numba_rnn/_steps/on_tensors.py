@@ -1,0 +1,33 @@
+"""The functions of a step on torch tensors. Each takes numbers too, if one operand is a tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+
+def _on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        like = next(each for each in operands if isinstance(each, torch.Tensor))
+        return function(*(each if isinstance(each, torch.Tensor) else like.new_full((), each) for each in operands))
+
+    return call
+
+
+def _with_gradient_of(value: torch.Tensor, proxy: torch.Tensor) -> torch.Tensor:
+    return value.detach() + torch.where(proxy.isfinite(), proxy - proxy.detach(), 0)
+
+
+FUNCTIONS: dict[str, Any] = {
+    name: getattr(torch, name)
+    for name in ("exp", "log", "log1p", "expm1", "sqrt", "sin", "cos", "tanh", "sigmoid", "relu")
+} | dict(
+    logsigmoid=functional.logsigmoid,
+    softplus=lambda x: -functional.logsigmoid(-x),  # torch's own turns into x at 20, which float64 can tell
+    silu=functional.silu,
+    maximum=_on_tensors(torch.maximum),
+    minimum=_on_tensors(torch.minimum),
+    where=lambda condition, a, b: torch.where(torch.as_tensor(condition), a, b),
+    with_gradient_of=_on_tensors(_with_gradient_of),
+)
