@@ -37,6 +37,14 @@ def card(monkeypatch):
 
 
 @pytest.fixture
+def no_clusters(monkeypatch):
+    """Makes the persistent loop meet through global memory."""
+    from numba_rnn._algorithms.persistent import cluster_plan
+
+    monkeypatch.setattr(cluster_plan, "SIZES", ())
+
+
+@pytest.fixture
 def tf32():
     """Turns torch's TF32 on."""
     import torch

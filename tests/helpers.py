@@ -12,7 +12,7 @@ from numba_rnn._cuda.emulator.device import Emulator
 SCAN, LINEAR, SOFTMAX = TABLE["selective_scan"], TABLE["linear_scan"], TABLE["softmax"]
 CUMSUM, LOGCUMSUMEXP = TABLE["cumsum"], TABLE["logcumsumexp"]
 RNN, SLOTS, EGRU = TABLE["rnn"], TABLE["gated_slot_attention"], TABLE["egru"]
-CONV = TABLE["causal_conv1d"]
+CONV, LSTM, SRU = TABLE["causal_conv1d"], TABLE["lstm"], TABLE["sru"]
 LAYERS = [getattr(nn, name) for name in nn.__all__ if name != "GraphedStep"]
 KERNEL_BACKENDS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Every way that the shipped code can compute an op: (backend, algorithm).
@@ -34,6 +34,16 @@ def for_entries(*entries):
 
 every_op = for_entries(*TABLE.values())
 SIZES = dict(selective_scan=(5, 4), rnn=(3, 4), gated_slot_attention=(3, 5, 4), egru=(3, 5))
+
+
+@nr.recurrence()
+def every_function(state, x, r, p):
+    m, a, b = nr.math, x[0] + state[0] / 4, x[1]
+    size = abs(a) + 0.5
+    smooth = m.exp(-size) + m.log(size) + m.log1p(size) + m.expm1(-size) + m.sqrt(size) + m.sin(a) * m.cos(b) + size**b
+    bent = m.sigmoid(a) + m.logsigmoid(b) + m.softplus(a) + m.silu(b) + m.relu(a) + m.maximum(a, b) - m.minimum(a, 0.1)
+    chosen = m.where(((a > 0) & ~(b >= 1)) | (a == b), a**2, 2**-b) + (a < b) * m.with_gradient_of(a, m.tanh(b))
+    return (m.tanh((smooth + bent + chosen) / 8),)
 
 
 def small_case(entry, device="cpu", time=20, seed=0):

@@ -12,11 +12,14 @@ from helpers import (
     EGRU,
     LINEAR,
     LOGCUMSUMEXP,
+    LSTM,
     RNN,
     SCAN,
     SLOTS,
     SOFTMAX,
+    SRU,
     assert_passes,
+    every_function,
     every_op,
     run_python,
 )
@@ -169,7 +172,7 @@ def test_rnn_compiles(launches, capability, size, dtype, instruction):
     for launch in {each[0]: each for each in launches(arguments, capability, op=nr.rnn)}.values():  # the last of each
         ptx, binary = compiled(launch, capability)
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)
-        assert instruction in ptx or "rnn" not in launch[0].__module__.split(".")[2:]
+        assert instruction in ptx or launch[0].__name__ not in ("narrow_kernel", "loop_kernel", "weight_kernel")
         assert dtype == "float64" or not computes_in_doubles(ptx)
 
 
@@ -208,10 +211,11 @@ def test_slot_attention_compiles(launches, capability, time, options, kernels):
 def test_egru_compiles(launches, capability, seqs, hidden, dtype, instruction):
     options = dict(dtype=dtype, masked=True, initial_state=True, settings=dict(max_grad_norm=1))
     seen = launches(EGRU.arguments(seqs, 1, 3, hidden, **options), capability, op=nr.egru)
-    for factory, launch in {each[0]: each for each in seen if "egru" in each[0].__module__}.items():
+    for launch in {(each[0], each[0].__name__ == "loop_kernel" and each[1]): each for each in seen}.values():
+        factory = launch[0]
         ptx, binary = compiled(launch, capability)
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)
-        assert instruction in ptx or not factory.__module__.endswith("ward_pass")
+        assert instruction in ptx or factory.__name__ != "loop_kernel"
         assert factory.__module__.endswith("clipping") or not computes_in_doubles(ptx)
 
 
@@ -220,12 +224,48 @@ def test_egru_compiles(launches, capability, seqs, hidden, dtype, instruction):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_wide_egru_spills_nothing_on_turing(launches, dtype):
     seen = launches(EGRU.arguments(64, 1, 3, 1350, dtype=dtype), (7, 5), op=nr.egru)
-    loops = [
-        launch for launch in seen if launch[0].__module__.endswith("ward_pass") and launch[0](launch[1]).cooperative
-    ]
+    loops = [launch for launch in seen if launch[0].__name__ == "loop_kernel"]
     assert len(loops) == 2
     for launch in loops:
         assert re.findall(r"(\d+) bytes spill stores", compiled(launch, (7, 5))[1].report) == ["0"]
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize(
+    ("entry", "capability", "seqs", "hidden", "dtype", "instruction"),
+    [
+        (LSTM, (7, 5), 9, 72, "float16", "m16n8k8.row.col.f32.f16"),
+        (LSTM, (8, 0), 32, 256, "bfloat16", "red.release.gpu"),
+        (LSTM, (9, 0), 32, 256, "bfloat16", "st.async"),
+        (SRU, (7, 5), 2, 40, "bfloat16", "ld.global"),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_cells_compile(launches, entry, capability, seqs, hidden, dtype, instruction):
+    seen = launches(entry.arguments(seqs, 1, hidden, dtype=dtype, initial_state=True), capability, op=entry.function)
+    loops = [launch for launch in seen if launch[0].__name__ in ("loop_kernel", "unweighted_kernel")]
+    assert len(loops) == 2
+    for launch in loops:
+        ptx, binary = compiled(launch, capability)
+        assert instruction in ptx and not re.search(r"\.local\b", ptx) and not computes_in_doubles(ptx)
+        assert re.findall(r"(\d+) bytes spill stores", binary.report) == ["0"]
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_function_of_a_step_compiles(launches, dtype):
+    for launch in launches(dict(x=np.zeros((1, 1, 2, 3), dtype)), (7, 5), op=every_function):
+        assert compiled(launch, (7, 5), halves=False)[1].cubin.startswith(b"\x7fELF")
+
+
+def test_new_batch_sizes_of_a_cell_need_a_handful_of_kernels(launches):
+    sizes = (1, 2, 5, 16, 33, 100, 500, 3000)
+    seen = [
+        launches(LSTM.arguments(batch, 1, 256, dtype="bfloat16"), backward=False, op=LSTM.function) for batch in sizes
+    ]
+    assert len(distinct_kernels(seen)) <= 7
 
 
 @pytest.mark.parametrize("capability", CARDS)

@@ -18,9 +18,9 @@ from helpers import (
 )
 
 import numba_rnn as nr
-from numba_rnn._algorithms.persistent.plan import Shape
+from numba_rnn._algorithms.persistent import block_group_plan, weight_gradient
+from numba_rnn._algorithms.persistent.block_group_plan import Shape
 from numba_rnn._bench.accuracy import by_name, compare, flat, gradients_by_name, mapped, random_like, results, ties
-from numba_rnn._ops.egru import cuda
 
 SURROGATE = dict(dampening_factor=0.4, pseudo_derivative_support=2.0)
 CASES = {
@@ -72,9 +72,9 @@ GROUP_CASES = {
 
 
 @pytest.mark.parametrize(("dtype", "sizes", "shape", "traits"), GROUP_CASES.values(), ids=GROUP_CASES)
-def test_each_shape_of_block_group_in_the_emulator(monkeypatch, card, dtype, sizes, shape, traits):
-    monkeypatch.setattr(cuda, "shapes", lambda *_: [shape])  # the sizes that lead to it would take minutes
-    monkeypatch.setattr(cuda, "LONGEST_SUM", 16)
+def test_each_shape_of_block_group_in_the_emulator(monkeypatch, card, no_clusters, dtype, sizes, shape, traits):
+    monkeypatch.setattr(block_group_plan, "_shapes", lambda *_: [shape])  # its own sizes would take minutes
+    monkeypatch.setattr(weight_gradient, "LONGEST_SHARE", 16)
     card(**traits)
     lengths = 2 - np.arange(sizes[0]) % 3
     assert_passes(compare(EGRU, EGRU.arguments(*sizes, dtype=dtype, initial_state=True, lengths=lengths), "emulator"))
@@ -82,13 +82,13 @@ def test_each_shape_of_block_group_in_the_emulator(monkeypatch, card, dtype, siz
 
 @pytest.mark.slow
 def test_turing_s_short_stretches_in_the_emulator(monkeypatch, card):
-    monkeypatch.setattr(cuda, "shapes", lambda *_: [Shape(32, 8, 4)])
+    monkeypatch.setattr(block_group_plan, "_shapes", lambda *_: [Shape(32, 8, 4)])
     card(capability=(7, 5))
     plans = []
-    prepare = cuda.plan.prepare
-    monkeypatch.setattr(cuda.plan, "prepare", lambda *given: plans.append(prepare(*given)) or plans[-1])
+    prepare = block_group_plan.prepare
+    monkeypatch.setattr(block_group_plan, "prepare", lambda *given: plans.append(given[1]) or prepare(*given))
     assert_passes(compare(EGRU, EGRU.arguments(1, 2, 2, 70, initial_state=True), "emulator"))
-    assert {(group.stretch, group.pieces) for group, *_ in plans} == {(2, 4), (2, 8)}
+    assert {(group.stretch, group.pieces) for _, group, *_ in plans} == {(2, 4), (2, 8)}
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

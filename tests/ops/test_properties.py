@@ -10,10 +10,12 @@ from helpers import (
     EGRU,
     LINEAR,
     LOGCUMSUMEXP,
+    LSTM,
     RNN,
     SCAN,
     SLOTS,
     SOFTMAX,
+    SRU,
     assert_close,
     for_entries,
     to_backend,
@@ -24,7 +26,7 @@ import numba_rnn as nr
 from numba_rnn._bench.accuracy import flat, mapped, random_like, results
 from numba_rnn._cpu.threads import Threads
 
-RECURRENCES = SCAN, RNN, SLOTS, EGRU, CONV
+RECURRENCES = SCAN, RNN, SLOTS, EGRU, CONV, LSTM, SRU
 seeds = pytest.mark.parametrize("seed", range(3))
 every_recurrence = pytest.mark.parametrize(
     ("entry", "backend", "algorithm"),
@@ -46,15 +48,17 @@ PER_SEQUENCE = {"state", "initial_state", "d_initial_state"}
 
 
 def random_case(entry, seed, backend="cpu", batch=1, **layout):
-    if backend == "emulator" and entry in (SLOTS, EGRU) and seed:
+    if backend == "emulator" and entry in (SLOTS, EGRU, LSTM) and seed:
         pytest.skip("one seed is as much as the emulator has time for")
     rng = np.random.default_rng(seed)
     time, channels = rng.integers(34, 70), rng.integers(2, 9)
-    time = time // 4 if entry is EGRU else time  # it has no tiles of time, and fewer cells mean no near ties
+    time = time // 4 if entry in (EGRU, LSTM) else time  # they have no tiles of time, and fewer cells mean no near ties
     layout = {name: make(rng, time) for name, make in layout.items()}
     sizes, options = {
         SCAN.name: ((channels, 4), dict(gated=True)),
         CONV.name: ((channels,), {}),
+        LSTM.name: ((channels,), {}),
+        SRU.name: ((channels,), {}),
         RNN.name: ((1, channels), {}),
         SLOTS.name: ((1, channels, 3), {}),
         EGRU.name: ((3, channels), dict(masked=True)),
@@ -175,6 +179,8 @@ def test_inputs_are_never_written(entry, backend):
         (RNN, (9, 300, 5, 40), {}),
         (SLOTS, (3, 200, 2, 40, 16), {}),
         (EGRU, (9, 50, 5, 400), {}),
+        (LSTM, (17, 150, 140), {}),
+        (SRU, (5, 100, 700), {}),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

@@ -90,7 +90,7 @@ GROUP_CASES = {
 
 
 @pytest.mark.parametrize(("dtype", "shape", "options", "traits"), GROUP_CASES.values(), ids=GROUP_CASES)
-def test_block_groups_in_the_emulator(monkeypatch, card, dtype, shape, options, traits):
+def test_block_groups_in_the_emulator(monkeypatch, card, no_clusters, dtype, shape, options, traits):
     monkeypatch.setitem(narrow.LARGEST, dtype, 0)  # a head that is really too wide would take minutes
     card(**traits)
     assert_passes(compare(RNN, RNN.arguments(*shape, dtype=dtype, **options), "emulator"))

@@ -9,6 +9,7 @@ from helpers import SCAN, assert_close, assert_passes, same_bits, to_backend, to
 
 import numba_rnn as nr
 from numba_rnn._bench.accuracy import compare, results
+from numba_rnn._ops.selective_scan.cuda import grids
 from numba_rnn._runtime import boundaries, caches, execute
 
 pytestmark = pytest.mark.gpu
@@ -29,22 +30,30 @@ def test_runs_repeat_bit_for_bit(algorithm):
     assert all(same_bits(first, training_step(SCAN, arguments, algorithm=algorithm)) for _ in range(10))
 
 
+@pytest.fixture(params=[4, 16], ids=["whole-states", "split-states"])
+def states(request, monkeypatch):
+    """With 16, a sequential scan splits them over four warps, whether or not that pays."""
+    monkeypatch.setattr(grids, "SPLIT_BLOCK", 0)
+    monkeypatch.setattr(grids, "LONE_SPLIT_BLOCK", 0)
+    return request.param
+
+
 @algorithms
 @pytest.mark.parametrize("packed", [False, True])
-def test_more_than_65535_sequences(algorithm, packed):
+def test_more_than_65535_sequences(algorithm, packed, states):
     count, edges = 70_000, np.cumsum([0, *np.arange(70_000) % 4])
     shape, layout = ((1, edges[-1]), dict(cu_seqlens=edges)) if packed else ((count, 40), {})
-    arguments = SCAN.arguments(*shape, 2, 4, **FULL, **layout)
+    arguments = SCAN.arguments(*shape, 2, states, **FULL, **layout)
     doubles = {name: a.astype(np.float64) for name, a in arguments.items() if np.asarray(a).dtype == np.float32}
     assert_close(results(SCAN, arguments, "cuda", algorithm=algorithm)[0], results(SCAN, arguments | doubles, "cpu")[0])
 
 
 @pytest.mark.parametrize(("time_last", "algorithm"), [(False, "sequential"), (True, "parallel")])
-def test_more_than_two_billion_elements(time_last, algorithm):
+def test_more_than_two_billion_elements(time_last, algorithm, states):
     """Copies of a small problem along the channels, so that the last copy lies beyond 2 ** 31 elements."""
     if torch.cuda.mem_get_info()[0] < 34 * 2**30:
         pytest.skip("needs 34 GiB of free GPU memory")
-    small, copies = to_torch(SCAN.arguments(1, 8200, 64, 4), "cuda"), 4096
+    small, copies = to_torch(SCAN.arguments(1, 8200, 64, states), "cuda"), 4096
     small |= {name: small[name].detach().bfloat16().requires_grad_() for name in ("u", "delta")}
     expected = training_step(SCAN, small, algorithm="sequential")
 

@@ -18,15 +18,10 @@ from numpy import float32, uint32
 from ..._cuda.language import WARP, Array, Scalar, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.matrix import KINDS, QUAD, QUADS, mma, multiply_add, to_tf32
 from ..._cuda.language.primitives import clear, load_fresh, read_vector, signal, store, wait_for, write_vector
-from ..._cuda.tiles.indices import div32, divmod32, lane_id, warp_id
+from ..._cuda.tiles.indices import divmod32, lane_id, warp_id
 from ..._cuda.tiles.lanes import QUAD_LEVELS, sum_over_lanes
 from .block_group_plan import BlockGroup
-from .product import WARPS, Product, Workspace, per_vector
-
-
-@device_function
-def _group_id(space: Workspace) -> int:
-    return div32(cuda.blockIdx.x, space.members)
+from .product import WARPS, Product, Shard, Workspace, per_vector
 
 
 @device_function
@@ -35,11 +30,11 @@ def _nothing() -> None:
 
 
 @device_function
-def _arrive(space: Workspace) -> None:
+def _arrive(registers: Array, space: Workspace, shard: Shard, phase: int) -> None:
     """Tells the block group that this block has posted its units."""
     cuda.syncthreads()
     if cuda.threadIdx.x == 0:
-        signal(space.counters, (_group_id(space), 0))
+        signal(space.counters, (shard.group_id, 0))
 
 
 def block_group_product(group: BlockGroup) -> Product:
@@ -63,12 +58,12 @@ def block_group_product(group: BlockGroup) -> Product:
     partials = shared.array((splits, rows, columns + 4), real)
 
     @device_function
-    def load_shard(registers: Array, space: Workspace, head: int, shard: int) -> None:
+    def load_shard(registers: Array, space: Workspace, shard: Shard) -> None:
         lane = lane_id()
         values = cuda.local.array(words, word)
         for piece in range(warp_id(), resident * splits, WARPS):
             for part in range(eighths):
-                load_fresh(values, space.weights, (head, shard, piece, part, lane * vector))
+                load_fresh(values, space.weights, (shard.head, shard.rank, piece, part, lane * vector))
                 write_vector(shard_copy(), (piece, part, lane * words), words, values)
 
     @device_function
@@ -117,9 +112,9 @@ def block_group_product(group: BlockGroup) -> Product:
             load_fresh(state[n], space.exchange, (buffer, piece, row, lane % QUAD * vector))
 
     @device_function
-    def multiply(registers: Array, space: Workspace, head: int, shard: int, phase: int) -> None:
+    def multiply(registers: Array, space: Workspace, shard: Shard, phase: int) -> None:
         """Waits until every member has arrived `phase` times, and multiplies what they posted by a shard."""
-        group_id = _group_id(space)
+        group_id = shard.group_id
         if cuda.threadIdx.x == 0:
             wait_for(space.counters, (group_id, 0), phase * space.members)
         cuda.syncthreads()
@@ -129,7 +124,7 @@ def block_group_product(group: BlockGroup) -> Product:
         buffer = 2 * group_id + (phase & 1)
         split = warp % splits
         top = warp // splits * wide * QUADS
-        weights = space.weights[head, shard]
+        weights = space.weights[shard.head, shard.rank]
         if top < space.batch:
             sums = cuda.local.array(sum_shape, sum_type)
             state = cuda.local.array((ahead, wide, words), word)
@@ -169,9 +164,11 @@ def block_group_product(group: BlockGroup) -> Product:
         return total
 
     @device_function
-    def post(space: Workspace, size: int, phase: int, row: int, gate: int, unit: int, value: Scalar) -> None:
+    def post(
+        space: Workspace, shard: Shard, size: int, phase: int, row: int, gate: int, unit: int, value: Scalar
+    ) -> None:
         piece, within = divmod32(gate * ((size + QUADS - 1) & -QUADS) + unit, QUAD * vector)
-        index = 2 * _group_id(space) + (phase & 1), piece, row, within
+        index = 2 * shard.group_id + (phase & 1), piece, row, within
         store(space.exchange, index, to_tf32(value) if rounds else value, (row >= 0) & (unit < size))
 
     return Product(shared, 1, _nothing, load_shard, post, _arrive, multiply, result, _nothing)

@@ -24,9 +24,10 @@ TURING_STRETCH = 2  # in pieces. Where a member takes several shards, more would
 COUNTER_PITCH = 16  # a cache line for each block group's counter
 # Rough costs, in bytes that a block gets from the L2 cache in the time of ...
 BARRIER_COST = 75_000  # one phase,
+WEIGHT_COST = 1.1  # one byte of the weight that is not resident,
 MMA_COST = 1 / 100
 MULTIPLY_ADD_COST = 1 / 8  # one byte of the weight times one sequence,
-BYTES_A_CYCLE = 29  # and one clock cycle
+BYTES_A_CYCLE = 20  # and one clock cycle
 
 
 class Shape(NamedTuple):
@@ -84,7 +85,7 @@ def plans(device: Device, cell: Cell, problem: Problem) -> Iterator[Plan]:
         wide = shape.rows // shape.warp_groups // QUADS
         values = ThreadLayout.of(shape.rows, shape.units).cells * (cell.states + sum(cell.reads)) * itemsize // 4
         partials = splits * shape.rows * (columns + 4) * itemsize
-        room = (device.shared_bytes - SPARE_BYTES - 32 * shape.rows - partials) // (splits * columns * PIECE_BYTES)
+        room = (device.shared_bytes - SPARE_BYTES - 36 * shape.rows - partials) // (splits * columns * PIECE_BYTES)
         if room < 0 or (i > 0 and (wide * columns > most_sums or values > MOST_VALUES)):
             continue
 
@@ -103,11 +104,9 @@ def plans(device: Device, cell: Cell, problem: Problem) -> Iterator[Plan]:
         group = BlockGroup(operand, cell.acc_dtype, *shape, gates, turns, pieces, stretch, ahead, resident)
 
         members = ceil_div(shards, turns)
-        fewest = ceil_div(seqs, shape.rows)
-        groups = min(device.multiprocessors // members, heads * ceil_div(seqs, QUADS))
-        rounds = ceil_div(heads * fewest, groups)
-        batch = ceil_div(seqs, max(rounds * groups // heads, fewest))
-        fetched = pieces * batch + (pieces - resident) * columns * shape.warp_groups
+        most = min(device.multiprocessors // members, heads * ceil_div(seqs, QUADS))
+        groups, rounds, batch = problem.shared_out(most, shape.rows)
+        fetched = pieces * batch + WEIGHT_COST * (pieces - resident) * columns * shape.warp_groups
         products = pieces * shape.rows * columns * (MMA_COST if operand in KINDS else MULTIPLY_ADD_COST)
         cost = rounds * (BARRIER_COST + turns * splits * PIECE_BYTES * (fetched + products))
         yield Plan(cost / BYTES_A_CYCLE, group, groups, members, batch)

@@ -16,7 +16,7 @@ from ..._cuda.language.matrix import KINDS, QUAD, QUADS, mma, pack, per_word
 from ..._cuda.language.primitives import clear, load_fresh, read_vector, shuffle, write_vector
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32, lane_id, warp_id
 from .cluster_plan import FRAGMENTS, STRIP, TILE_WORDS, Cluster
-from .product import THREADS, Product, Workspace, per_vector
+from .product import THREADS, Product, Shard, Workspace, per_vector
 
 
 @device_function
@@ -33,13 +33,15 @@ def cluster_product(cluster: Cluster) -> Product:
     piece_values = QUAD * vector
     octets = cluster.octets
     tiles = strips * pieces
-    chains = 2 if octets == 1 else 1  # of `mma`s that need not wait for each other
-    sum_count = chains * 2 * octets * 4
+    together = (
+        1 if members > 1 and backward else strips
+    )  # a strip whose sums have far to go is finished and sent before the next
+    chains = 2 if together * octets == 1 else 1  # of `mma`s, that need not wait for each other
+    sum_count = together * chains * 2 * octets * 4
     rows_a_lane = ceil_div(rows, QUAD)
-    sends = ceil_div(members, vector)
     gathers = members > 1 and not backward
     scatters = members > 1 and backward
-    expected = cluster.bytes_received
+    row_bytes = cluster.row_bytes
     _, all_pieces, slots, piece_words = cluster.operands_shape
     operand_words = 2 * all_pieces * slots * piece_words
     terms = cluster.partials_shape[1]
@@ -68,11 +70,11 @@ def cluster_product(cluster: Cluster) -> Product:
             cluster_sync()
 
     @device_function
-    def load_shard(weights: Array, space: Workspace, head: int, member: int) -> None:
+    def load_shard(weights: Array, space: Workspace, shard: Shard) -> None:
         """A lane reads back only what it has put in shared memory itself, so no barrier is needed."""
         warp = warp_id()
         lane = lane_id()
-        own = space.weights[head, member, warp]
+        own = space.weights[shard.head, shard.rank, warp]
         for i in unrolled(in_registers * FRAGMENTS):
             load_fresh(weights[4 * i :], own, (i // FRAGMENTS, i % FRAGMENTS, lane * vector))
         words = cuda.local.array((FRAGMENTS, 4), uint32)
@@ -83,36 +85,34 @@ def cluster_product(cluster: Cluster) -> Product:
                 write_vector(shard_copy(), (warp, tile - in_registers, i, 4 * lane), 4, words[i])
 
     @device_function
-    def post(space: Workspace, size: int, phase: int, row: int, gate: int, unit: int, value: Scalar) -> None:
+    def post(
+        space: Workspace, shard: Shard, size: int, phase: int, row: int, gate: int, unit: int, value: Scalar
+    ) -> None:
         """All lanes must make the call."""
-        values = cuda.local.array(vector, float32)
-        words = cuda.local.array(4, uint32)
+        values = cuda.local.array(2, float32)
+        word = cuda.local.array(1, uint32)
         position = unit + (gate - div32(unit, units)) * units if backward else unit
         piece, within = divmod32(position, piece_values)
-        if gathers:  # adjacent lanes each collect the same vector, and send it to different members
-            rank = lane_id() % vector
-            for i in unrolled(vector):
-                values[i] = shuffle(value, lane_id() - rank + i)
-            pack(kind, words, values, vector)
-            index = phase & 1, piece, _slot(row), (within - rank) // per
-            for i in unrolled(sends):
-                if (row >= 0) & (rank + i * vector < members):
-                    st_async(operands(), index, words, rank + i * vector, barriers(), phase & 1)
+        if gathers:  # the lanes whose values share a word send it to different members
+            rank = lane_id() % per
+            for i in unrolled(per):
+                values[i] = shuffle(value, lane_id() - rank + i) if per > 1 else value
+            pack(kind, word, values, per)
+            index = phase & 1, piece, _slot(row), div32(within, per)
+            for i in unrolled(0, members, per):
+                if (row >= 0) & (i + rank < members):
+                    st_async(operands(), index, 1, word, i + rank, barriers(), phase & 1)
         elif row >= 0:
             values[0] = value
             values[1] = value
-            pack(kind, words, values, per)
-            operand_values()[phase & 1, piece, _slot(row), within] = operand_bits(words[0])
+            pack(kind, word, values, per)
+            operand_values()[phase & 1, piece, _slot(row), within] = operand_bits(word[0])
 
     @device_function
-    def arrive(space: Workspace) -> None:
-        """What was posted counts as it lands."""
-
-    @device_function
-    def wait_for_cluster(phase: int) -> None:
+    def wait_for_cluster(space: Workspace, phase: int) -> None:
         """For all that is sent to this block in that phase. The first phase is 1."""
         if cuda.threadIdx.x == 0:
-            mbarrier_expect(barriers(), phase & 1, expected)
+            mbarrier_expect(barriers(), phase & 1, space.batch * row_bytes)
         mbarrier_wait(barriers(), phase & 1, (phase - 1) >> 1 & 1)
 
     @device_function
@@ -132,7 +132,7 @@ def cluster_product(cluster: Cluster) -> Product:
             mma(kind, sums[half % chains], left[2 * half :], right, rows=2, columns=octets)
 
     @device_function
-    def send_sums(sums: Array, phase: int, member: int, split: int, strip: int) -> None:
+    def send_sums(sums: Array, space: Workspace, phase: int, member: int, split: int, strip: int) -> None:
         """A lane has four adjacent columns of every fourth row."""
         lane = lane_id()
         column = strip * STRIP + lane // QUAD * QUAD
@@ -144,34 +144,43 @@ def cluster_product(cluster: Cluster) -> Product:
                 values[i] = sums[0, i // 2, j // 2, i % 2 * 2 + j % 2]
                 if chains == 2:
                     values[i] += sums[chains - 1, i // 2, j // 2, i % 2 * 2 + j % 2]
-            if (row < rows) & ((owner < members) | (not backward)):
+            if (row < space.batch) & ((owner < members) | (not backward)):
                 if scatters:
                     index = phase & 1, member * splits + split, row, within
-                    st_async(partials(), index, values, owner, barriers(), phase & 1)
+                    st_async(partials(), index, 4, values, owner, barriers(), phase & 1)
                 else:
                     write_vector(partials(), (phase & 1 if backward else 0, split, row, column), 4, values)
 
     @device_function
-    def multiply(weights: Array, space: Workspace, head: int, member: int, phase: int) -> None:
+    def multiply(weights: Array, space: Workspace, member: int, phase: int) -> None:
         lane = lane_id()
         team, split = divmod32(warp_id(), splits)
         state = cuda.local.array((octets, 4), uint32)
-        sums = cuda.local.array((chains, 2, octets, 4), float32)
-        if gathers:
-            wait_for_cluster(phase)
-        else:
-            cuda.syncthreads()
-        for strip in unrolled(strips):
+        sums = cuda.local.array((together, chains, 2, octets, 4), float32)
+        for first in unrolled(0, strips, together):
             clear(sums, sum_count)
             for piece in unrolled(pieces):
                 for n in unrolled(octets):
                     index = phase & 1, split * pieces + piece, n * QUADS + lane // QUAD, lane % QUAD * 4
                     read_vector(state[n], operands(), index, 4)
-                add_tile(sums, weights, strip * pieces + piece, state)
-            send_sums(sums, phase, member, split, team * strips + strip)
-        if scatters:
-            wait_for_cluster(phase)
-        else:
+                for i in unrolled(together):
+                    add_tile(sums[i], weights, (first + i) * pieces + piece, state)
+            for i in unrolled(together):
+                send_sums(sums[i], space, phase, member, split, team * strips + first + i)
+
+    @device_function
+    def arrive(weights: Array, space: Workspace, shard: Shard, phase: int) -> None:
+        if not gathers:
+            cuda.syncthreads()
+            multiply(weights, space, shard.rank, phase)
+
+    @device_function
+    def wait(weights: Array, space: Workspace, shard: Shard, phase: int) -> None:
+        if members > 1:
+            wait_for_cluster(space, phase)
+        if gathers:
+            multiply(weights, space, shard.rank, phase)
+        if not scatters:
             cuda.syncthreads()
 
     @device_function
@@ -186,4 +195,4 @@ def cluster_product(cluster: Cluster) -> Product:
         return totals[0]
 
     words = max(in_registers * TILE_WORDS, 1)
-    return Product(shared, words, start, load_shard, post, arrive, multiply, result, stop)
+    return Product(shared, words, start, load_shard, post, arrive, wait, result, stop)

@@ -19,16 +19,16 @@ FRAGMENTS = 4  # which makes this many left operands of `mma`,
 TILE_WORDS = 4 * FRAGMENTS  # in this many registers of each lane.
 SIZES = 1, 2, 4, 8, 16  # of a cluster, before those blocks are dropped that would have no units
 ROWS = 2, 4, 8, 16
-REGISTERS = 176  # of a thread, for its tiles and its cells
+REGISTERS = 184  # of a thread, for its tiles, their sums and its cells
 MOST_CELLS = 4  # of a thread
 # Rough costs, in clock cycles.
-STEP_COST = 400
+STEP_COST = 750
 TILE_COST = 52  # for each eight rows
-SHARED_TILE_COST = 100
-CELL_COST = 150
-SUM_COST = 8  # of one partial sum
-EXCHANGE_COST = 300
-BYTES_A_CYCLE = 16  # from block to block
+SHARED_TILE_COST = 70
+CELL_COST = 200  # for each time that the cells fill four warps
+SUM_COST = 4  # of one partial sum, likewise
+MEMBER_COST = 20
+BYTES_A_CYCLE = 20  # from block to block
 
 
 class Cluster(NamedTuple):
@@ -69,9 +69,9 @@ class Cluster(NamedTuple):
         return WARPS, self.strips * self.pieces - self.in_registers, FRAGMENTS, 4 * WARP
 
     @property
-    def bytes_received(self) -> int:
-        """By each member in each phase."""
-        values = self.members * self.rows * self.units
+    def row_bytes(self) -> int:
+        """That each member receives in each phase, for each sequence."""
+        values = self.members * self.units
         return 4 * values * self.splits if self.backward else 4 * values // per_word(self.operand)
 
 
@@ -79,6 +79,7 @@ class Plan(NamedTuple):
     cost: float
     cluster: Cluster
     groups: int
+    batch: int
 
 
 def plans(device: Device, cell: Cell, problem: Problem) -> Iterator[Plan]:
@@ -103,19 +104,20 @@ def _plan(
     tiles = strips * pieces
     cells = ThreadLayout.of(rows, units).cells
     values = cell.states + sum(cell.reads) + sum(cell.constants) + cell.results
-    in_registers = max(min((REGISTERS - cells * values - rows) // TILE_WORDS, tiles), 0)
+    sums = 8 * ceil_div(rows, QUADS) * (1 if cell.backward and members > 1 else strips)
+    room = (REGISTERS - cells * values - sums) // TILE_WORDS
+    in_registers = tiles if tiles <= room else max(room - 1, 0)  # a tile from shared memory passes through registers
     cluster = Cluster(problem.operand, cell.backward, members, rows, units, splits, strips, pieces, in_registers)
     words = sum(map(math.prod, (cluster.operands_shape, cluster.partials_shape, cluster.shard_shape)))
     if cells > MOST_CELLS or 4 * words > device.shared_bytes - SPARE_BYTES:
         return
 
-    jobs = problem.heads * ceil_div(problem.seqs, rows)
-    groups = min(jobs, device.resident_clusters(members))
+    groups, rounds, batch = problem.shared_out(device.resident_clusters(members), rows)
     terms = cluster.partials_shape[1] * (1 if cell.backward else cell.gates)
     step = STEP_COST + tiles * cluster.octets * TILE_COST + (tiles - in_registers) * SHARED_TILE_COST
-    step += cells * (CELL_COST + terms * SUM_COST)
-    step += (EXCHANGE_COST + cluster.bytes_received // BYTES_A_CYCLE) * (members > 1)
-    yield Plan(ceil_div(jobs, groups) * step, cluster, groups)
+    step += max(ceil_div(batch * units, 4 * WARP), cells) * (CELL_COST + terms * SUM_COST)
+    step += (members * MEMBER_COST + batch * cluster.row_bytes // BYTES_A_CYCLE) * (members > 1)
+    yield Plan(rounds * step, cluster, groups, batch)
 
 
 def prepare(device: Device, plan: Plan, weight: Array) -> Workspace:
@@ -126,7 +128,7 @@ def prepare(device: Device, plan: Plan, weight: Array) -> Workspace:
     variant = cluster.operand, cluster.backward
     sizes = cluster.units, cluster.splits, cluster.pieces
     device.launch(arranging_kernel, variant, math.prod(shape) // WARPS, WARPS, weight, weights, *sizes)
-    return Workspace(weights, None, None, plan.groups, cluster.members, cluster.rows)
+    return Workspace(weights, None, None, plan.groups, cluster.members, plan.batch)
 
 
 def arranging_kernel(variant: tuple[str, bool]) -> Kernel:

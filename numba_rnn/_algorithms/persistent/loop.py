@@ -8,6 +8,7 @@ from numpy import int32, uint32
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Device, Kernel, cuda, device_function, unrolled
 from ..._cuda.language.fields import load_fields, prefetch_fields, store_fields
+from ..._cuda.language.matrix import QUADS
 from ..._cuda.language.primitives import Run, clear, unpack
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32
 from ..sums import add_groups
@@ -17,7 +18,7 @@ from .block_group_plan import BlockGroup
 from .cell import Arrays, Cell, as_fields
 from .cluster import cluster_product
 from .cluster_plan import Cluster
-from .product import WARPS, Problem, Workspace
+from .product import WARPS, Problem, Shard, Workspace
 from .thread_layout import OwnRow, ThreadLayout, row_functions
 
 MOST_GATES = 12  # the partial sums of more would not fit in every card's shared memory
@@ -74,6 +75,7 @@ def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:
     keeps_row = deep == 1 and across <= FEW_CELLS
     units = group.units
     turns = group.turns
+    reads_ahead = keeps_row and turns == 1  # by a whole step
     words = product.words
     each_state = (1,) * states
     each_sum = (sum_count,)
@@ -88,22 +90,25 @@ def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:
     all_sums, all_gates, all_results = (int(np.prod(shape)) for shape in (sums_shape, gates_shape, results_shape))
 
     @device_function
-    def position(own: OwnRow, step: int, head: int, unit: int) -> tuple[int, ...]:
-        return own.batch, int32(own.origin + own.direction * step), head, unit
+    def time_of(own: OwnRow, step: int) -> Any:
+        return int32(own.origin + own.direction * step)
 
     @device_function
-    def read(arrays: Arrays, own: OwnRow, step: int, head: int, unit: int, size: int) -> Run:
-        limit = size - unit if step < own.steps else 0
-        return load_fields(arrays.reads, reads, position(own, step, head, unit), 3, limit, across, lanes)
+    def read(arrays: Arrays, own: OwnRow, step: int, unit: int, size: int) -> Run:
+        index = own.batch, time_of(own, step), own.input_head, unit
+        return load_fields(arrays.reads, reads, index, 3, size - unit if step < own.steps else 0, across, lanes)
 
     @device_function
-    def prefetch(arrays: Arrays, own: OwnRow, step: int, head: int, unit: int, size: int) -> None:
-        limit = size - unit if step < own.steps else 0
-        prefetch_fields(arrays.reads, reads, position(own, step, head, unit), 3, limit, across, lanes)
+    def prefetch(arrays: Arrays, own: OwnRow, step: int, unit: int, size: int) -> None:
+        """Each of a row's first lanes asks for one eight of its units."""
+        lane = divmod32(cuda.threadIdx.x, lanes)[1]
+        first = unit + lane * (QUADS - 1)
+        limit = size - first if (step < own.steps) & (lane < units // QUADS) else 0
+        prefetch_fields(arrays.reads, reads, (own.batch, time_of(own, step), own.input_head, first), 3, limit)
 
     @device_function
-    def write_state(arrays: Arrays, own: OwnRow, head: int, unit: int, size: int, state: Array) -> None:
-        store_fields(arrays.finish, each_state, (own.sequence, head, unit), state, 2, size - unit, across, lanes)
+    def write_state(arrays: Arrays, own: OwnRow, unit: int, size: int, state: Array) -> None:
+        store_fields(arrays.finish, each_state, (own.sequence, own.head, unit), state, 2, size - unit, across, lanes)
 
     def persistent_loop(arrays: Arrays, shares: Array, space: Workspace, sequences: Sequences, heads: Heads) -> None:
         """A group runs one *job* after another: one head of a few sequences. A thread keeps its state in registers.
@@ -125,85 +130,109 @@ def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:
 
         for job in range(group_id, div32(sequences.seqs + space.batch - 1, space.batch) * heads.count, space.groups):
             batch, head = divmod32(job, heads.count)
-            input_head = div32(head, heads.sharing)
+            both_heads = head, div32(head, heads.sharing)
             weight_head = div32(head, div32(heads.count, space.weights.shape[0]))
             flipped = backward != ((heads.bidirectional == 1) & (2 * head >= heads.count))
-            steps = assign_rows(sequences, batch * space.batch, space.batch, flipped, member * units) + int(backward)
+            steps = assign_rows(sequences, batch * space.batch, space.batch, flipped, both_heads, member * units)
+            steps += int(backward)
             first_row = own_row(int32(0))
-            product.load_shard(weights, space, weight_head, member)
+            product.load_shard(weights, space, Shard(group_id, weight_head, member))
             clear(sums, all_sums)
             for k in range(turns):
                 unit = first_row.unit + k * space.members * units
                 run = load_fields(arrays.constants, constant_counts, (head, unit), 1, size - unit, across, lanes)
                 unpack(constants[k], run)
 
+            if reads_ahead:
+                following = read(arrays, first_row, int32(0), first_row.unit, size)
             for step in range(-1, steps):
                 posts = step + 1 < steps
                 for k in range(turns):
                     shift = k * space.members * units
+                    shard = Shard(group_id, weight_head, member + k * space.members)
                     clear(gates, all_gates)
                     clear(results, all_results)
                     if step < 0:
                         for j in unrolled(deep):
                             own = own_row(j)
-                            index = own.sequence, head, own.unit + shift
+                            index = own.sequence, own.head, own.unit + shift
                             limit = size - own.unit - shift if own.steps >= 0 else 0
                             unpack(state[k, j], load_fields(arrays.start, each_state, index, 2, limit, across, lanes))
                     else:
                         # The product leaves registers for one sequence's inputs. The others' wait in the L2 cache.
                         own = first_row if keeps_row else own_row(int32(0))
-                        early = read(arrays, own, step, input_head, own.unit + shift, size)
+                        if reads_ahead:
+                            unpack(given[0], following)
+                            following = read(arrays, own, int32(step + 1), own.unit, size)
+                        else:
+                            early = read(arrays, own, step, own.unit + shift, size)
                         for j in unrolled(0 if ahead else 1, deep):
                             own = first_row if keeps_row else own_row(j)
-                            prefetch(arrays, own, step + ahead, input_head, own.unit + shift, size)
-                        product.multiply(weights, space, weight_head, member + k * space.members, phase)
-                        unpack(given[0], early)
+                            prefetch(arrays, own, step + ahead, own.unit + shift, size)
+                        product.wait(weights, space, shard, phase)
+                        if not reads_ahead:
+                            unpack(given[0], early)
                         for j in unrolled(1, deep):
                             own = own_row(j)
-                            unpack(given[j], read(arrays, own, step, input_head, own.unit + shift, size))
+                            unpack(given[j], read(arrays, own, step, own.unit + shift, size))
 
                         for j in unrolled(deep):
                             own = first_row if keeps_row else own_row(j)
-                            if own.row >= 0:
+                            if backward and step <= own.steps:
                                 for i in unrolled(across):
-                                    if backward:
-                                        state[k, j, i, 0] += product.result(phase, own.row, lane + i * lanes)
-                                    else:
-                                        for gate in unrolled(gate_count):
-                                            column = gate * units + lane + i * lanes
-                                            gates[j, i, gate] = product.result(phase, own.row, column)
-                            if backward and step == own.steps:
-                                write_state(arrays, own, head, own.unit + shift, size, state[k, j])
-                            for i in unrolled(across):
-                                outcome = results[j, i]
-                                advance(
-                                    state[k, j, i], given[j, i], gates[j, i], constants[k, i], arrays.settings, outcome
-                                )
-                                for n in unrolled(sum_count):
-                                    sums[k, i, n] += outcome[written + n] if step < own.steps else real(0)
+                                    state[k, j, i, 0] += product.result(phase, own.row, lane + i * lanes)
+                                if step == own.steps:
+                                    write_state(arrays, own, own.unit + shift, size, state[k, j])
+                            if step < own.steps:
+                                for i in unrolled(across):
+                                    own_gates = gates[j, i]
+                                    outcome = results[j, i]
+                                    for gate in unrolled(0 if backward else gate_count):
+                                        own_gates[gate] = product.result(
+                                            phase, own.row, gate * units + lane + i * lanes
+                                        )
+                                    advance(
+                                        state[k, j, i],
+                                        given[j, i],
+                                        own_gates,
+                                        constants[k, i],
+                                        arrays.settings,
+                                        outcome,
+                                    )
+                                    for n in unrolled(sum_count):
+                                        sums[k, i, n] += outcome[written + n]
 
                     if posts:
                         for j in unrolled(deep):
                             own = first_row if keeps_row else own_row(j)
                             for i in unrolled(across):
                                 unit = own.unit + shift + i * lanes
-                                live = (step < own.steps) & (unit < size)
                                 for gate in unrolled(posted):
                                     value = gates[j, i, gate] if backward else state[k, j, i, 0]
                                     product.post(
-                                        space, size, phase + 1, own.row, gate, unit, value if live else real(0)
+                                        space,
+                                        shard,
+                                        size,
+                                        phase + 1,
+                                        own.row,
+                                        gate,
+                                        unit,
+                                        value if unit < size else real(0),
                                     )
                         if k == turns - 1:
-                            product.arrive(space)  # before the stores below, which the group need not wait for
+                            product.arrive(
+                                weights, space, shard, phase + 1
+                            )  # before the stores below, which the group need not wait for
 
                     for j in unrolled(deep):
                         own = first_row if keeps_row else own_row(j)
                         unit = own.unit + shift
-                        limit = arrays.writes[0].shape[4] - unit if (step >= 0) & (step < own.steps) else 0
-                        site = position(own, step, head, unit)
-                        store_fields(arrays.writes, writes, site, results[j], 3, limit, across, lanes)
+                        if (step >= 0) & (step < own.steps):
+                            site = own.batch, time_of(own, step), own.head, unit
+                            limit = arrays.writes[0].shape[4] - unit
+                            store_fields(arrays.writes, writes, site, results[j], 3, limit, across, lanes)
                         if not backward and step + 1 == own.steps:
-                            write_state(arrays, own, head, unit, size, state[k, j])
+                            write_state(arrays, own, unit, size, state[k, j])
                 phase = int32(phase + int32(posts))
 
             rows = min(rows_at_once, space.batch)

@@ -19,6 +19,13 @@ class Problem(NamedTuple):
     heads: int
     size: int
 
+    def shared_out(self, groups: int, rows: int) -> tuple[int, int, int]:
+        """For so many groups, of so many rows: those that get work, their jobs in turn, and a job's sequences."""
+        fewest = ceil_div(self.seqs, rows)
+        rounds = ceil_div(self.heads * fewest, groups)
+        batch = ceil_div(self.seqs, max(rounds * groups // self.heads, fewest))
+        return min(groups, self.heads * ceil_div(self.seqs, batch)), rounds, batch
+
 
 class Workspace(NamedTuple):
     """A *group* of blocks runs one head of a few sequences. Each *member* owns a *shard* of the units, or several."""
@@ -31,8 +38,17 @@ class Workspace(NamedTuple):
     batch: int  # the sequences that a group runs together
 
 
+class Shard(NamedTuple):
+    group_id: int
+    head: int  # of the weight
+    rank: int  # among that head's shards
+
+
 class Product(NamedTuple):
-    """Device functions. In each *phase*, every thread posts its operands and arrives; then the block multiplies."""
+    """Device functions. In each *phase*, every thread posts its operands and arrives. It then has time for other work.
+
+    After `wait`, it can read each `result`. The multiplying is done in `arrive` if the block has all of its operands.
+    """
 
     shared: SharedMemory
     words: int  # of the weight, that a thread keeps in registers
@@ -40,7 +56,7 @@ class Product(NamedTuple):
     load_shard: Callable[..., None]
     post: Callable[..., None]
     arrive: Callable[..., None]
-    multiply: Callable[..., None]
+    wait: Callable[..., None]
     result: Callable[[int, int, int], Scalar]
     stop: Callable[[], None]
 

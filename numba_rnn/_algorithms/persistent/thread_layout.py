@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from numpy import int32
 
 from ..._core.sequences import Sequences
-from ..._cuda.language import WARP, SharedMemory, cuda, device_function
+from ..._cuda.language import WARP, Index, SharedMemory, cuda, device_function
 from ..._cuda.language.matrix import QUADS
 from ..._cuda.tiles.chunks import backwards, longest_in_warp, whole_sequence
 from ..._cuda.tiles.indices import ceil_div, div32
 from .product import THREADS
 
-_ROW, _SEQUENCE, _BATCH, _ORIGIN, _DIRECTION, _STEPS, _UNIT, _COLUMNS = range(8)
+_ROW, _SEQUENCE, _BATCH, _ORIGIN, _DIRECTION, _STEPS, _HEAD, _INPUT_HEAD, _UNIT, _COLUMNS = range(10)
 
 
 class ThreadLayout(NamedTuple):
@@ -48,6 +48,8 @@ class OwnRow(NamedTuple):
     origin: int
     direction: int
     steps: int  # -1 if the row has no sequence
+    head: int
+    input_head: int
     unit: int  # the thread's first
 
 
@@ -59,7 +61,7 @@ def row_functions(
     table = shared.array((rows + 1, _COLUMNS), int32)  # the last entry is for threads with no row
 
     @device_function
-    def assign_rows(sequences: Sequences, first: int, count: int, flipped: bool, unit: int) -> int:
+    def assign_rows(sequences: Sequences, first: int, count: int, flipped: bool, heads: Index, unit: int) -> int:
         """Notes where `count` sequences from the `first` on lie, and gives the length of the longest."""
         row = cuda.threadIdx.x
         cuda.syncthreads()
@@ -74,6 +76,7 @@ def row_functions(
             entry[_ORIGIN] = chunk.origin
             entry[_DIRECTION] = chunk.direction
             entry[_STEPS] = chunk.steps if sequence < sequences.seqs else -1
+            entry[_HEAD], entry[_INPUT_HEAD] = heads
             entry[_UNIT] = unit
         cuda.syncthreads()
         longest: Any = int32(0)
@@ -87,7 +90,15 @@ def row_functions(
         entry = table()[min(rank + j * rows_at_once, rows) if rank < rows_at_once else rows]
         unit: Any = int32(entry[_UNIT] + cuda.threadIdx.x - rank * lanes)
         return OwnRow(
-            entry[_ROW], entry[_SEQUENCE], entry[_BATCH], entry[_ORIGIN], entry[_DIRECTION], entry[_STEPS], unit
+            entry[_ROW],
+            entry[_SEQUENCE],
+            entry[_BATCH],
+            entry[_ORIGIN],
+            entry[_DIRECTION],
+            entry[_STEPS],
+            entry[_HEAD],
+            entry[_INPUT_HEAD],
+            unit,
         )
 
     return assign_rows, own_row

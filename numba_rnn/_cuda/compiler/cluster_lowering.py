@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba.cuda import types
 
-from .emitter import I32, VOID, Emitter, Lowered, Type, Value, lowered, registers
+from .emitter import I32, VOID, Emitter, Lowered, Type, Value, constants, lowered, registers
 
 
 def _barrier(code: Emitter, position: int) -> Value:
@@ -47,15 +47,18 @@ def mbarrier_wait(typing: Any, barriers: Type, which: Type, parity: Type) -> Low
 
 
 def st_async(
-    typing: Any, shared: Type, index: Type, values: Type, member: Type, barriers: Type, which: Type
+    typing: Any, shared: Type, index: Type, size: Type, values: Type, member: Type, barriers: Type, which: Type
 ) -> Lowered:
     def emit(code: Emitter) -> None:
         builder = code.builder
-        rank = code.argument(3, types.int32)
-        own = code.shared_address(code.pointer(0)), _barrier(code, 4)
+        rank = code.argument(4, types.int32)
+        own = code.shared_address(code.pointer(0)), _barrier(code, 5)
         theirs = [code.ptx("mapa.shared::cluster.u32 $0, $1, $2;", I32, address, rank) for address in own]
-        words = [builder.bitcast(builder.load(code.element(2, i)), I32) for i in range(4)]
-        text = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$0], {registers(2, 4)}, [$1];"
+        words = [builder.bitcast(builder.load(code.element(3, i)), I32) for i in range(size.literal_value)]
+        kind = "v4.b32" if len(words) == 4 else "b32"
+        text = (
+            f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind} [$0], {registers(2, len(words))}, [$1];"
+        )
         code.ptx(text, VOID, *theirs, *words, ordered=True)
 
-    return lowered(types.none(shared, index, values, member, barriers, which), emit)
+    return lowered(types.none(shared, index, size, values, member, barriers, which), emit) if constants(size) else None

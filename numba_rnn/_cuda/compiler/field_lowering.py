@@ -8,31 +8,28 @@ from numba.cuda import cgutils, types
 from .emitter import F32, I32, I64, VOID, Emitter, Lowered, Type, Value, constants, fetched_type, lowered
 
 
-def _accesses(code: Emitter) -> Iterator[tuple[Type, Value, Value]]:
-    """For a call that opens as `load_fields` does, each value's array type, address and condition."""
+def _accesses(code: Emitter) -> Iterator[tuple[Type, tuple[int, int], Value, Value]]:
+    """For a call that opens as `load_fields` does, each value's array type, position and field, address and condition.
+
+    The accesses to one field follow each other, since they are the ones that may share a cache line.
+    """
     builder = code.builder
     kinds, counts, index, axis, _, size, apart, *_ = code.types
     position = cgutils.unpack_tuple(builder, code.argument(2, types.UniTuple(types.int64, len(index))))
     limit = code.argument(4, types.int32)
     distance = builder.mul(code.argument(7, types.int64), I64(apart.literal_value))
-    fields = []
+    first = 0
     for kind, count, value in zip(kinds, counts, cgutils.unpack_tuple(builder, code.arguments[0]), strict=True):
-        if kind == types.none:
-            fields += [(kind, None, None)] * count.literal_value
-            continue
-        array = code.context.make_array(kind)(code.context, builder, value)
-        stride = builder.mul(builder.extract_value(array.strides, axis.literal_value + 1), distance)
-        for field in range(count.literal_value):
+        for field in range(0 if kind == types.none else count.literal_value):
+            array = code.context.make_array(kind)(code.context, builder, value)
+            stride = builder.mul(builder.extract_value(array.strides, axis.literal_value + 1), distance)
             pointer = cgutils.get_item_pointer(code.context, builder, kind, array, [I64(field), *position])
-            fields.append((kind, builder.ptrtoint(pointer, I64), stride))
-
-    for i in range(size.literal_value):
-        valid = builder.icmp_signed(">", limit, I32(i * apart.literal_value))
-        yield from ((kind, address, valid) for kind, address, _ in fields)
-        fields = [  # in PTX for the reason given in `Emitter.run`
-            (kind, address and code.ptx("add.s64 $0, $1, $2;", I64, address, stride), stride)
-            for kind, address, stride in fields
-        ]
+            address = builder.ptrtoint(pointer, I64)
+            for i in range(size.literal_value):
+                valid = builder.icmp_signed(">", limit, I32(i * apart.literal_value))
+                yield kind, (i, first + field), address, valid
+                address = code.ptx("add.s64 $0, $1, $2;", I64, address, stride)  # in PTX: see `Emitter.run`
+        first += count.literal_value
 
 
 def load_fields(
@@ -49,7 +46,9 @@ def load_fields(
     result = types.BaseTuple.from_types(fetched * size.literal_value)
 
     def emit(code: Emitter) -> Value:
-        values = [F32(0) if array == types.none else code.read(array.dtype, *site) for array, *site in _accesses(code)]
+        values = [F32(0)] * len(result)
+        for array, (i, field), *site in _accesses(code):
+            values[i * len(fetched) + field] = code.read(array.dtype, *site)
         return code.context.make_tuple(code.builder, result, values)
 
     return lowered(result(arrays, counts, index, axis, limit, size, apart, direction), emit)
@@ -60,9 +59,8 @@ def prefetch_fields(
     direction: Type,
 ) -> Lowered:  # fmt: skip
     def emit(code: Emitter) -> None:
-        for array, address, valid in _accesses(code):
-            if array != types.none:
-                code.guarded("prefetch.global.L2 [$0];", valid, VOID, address)
+        for *_, address, valid in _accesses(code):
+            code.guarded("prefetch.global.L2 [$0];", valid, VOID, address)
 
     signature = types.none(arrays, counts, index, axis, limit, size, apart, direction)
     return lowered(signature, emit) if constants(*counts, axis, size, apart) else None
@@ -73,13 +71,10 @@ def store_fields(
     direction: Type, values: Type,
 ) -> Lowered:  # fmt: skip
     def emit(code: Emitter) -> None:
-        fields = sum(count.literal_value for count in counts)
         source = code.array(-1)
-        for i, (array, address, valid) in enumerate(_accesses(code)):
-            if array != types.none:
-                site = [I64(each) for each in divmod(i, fields)]
-                value = code.builder.load(cgutils.get_item_pointer(code.context, code.builder, values, source, site))
-                code.write(array.dtype, address, valid, value, values.dtype)
+        for array, entry, address, valid in _accesses(code):
+            pointer = cgutils.get_item_pointer(code.context, code.builder, values, source, [*map(I64, entry)])
+            code.write(array.dtype, address, valid, code.builder.load(pointer), values.dtype)
 
     signature = types.none(arrays, counts, index, axis, limit, size, apart, direction, values)
     return lowered(signature, emit) if constants(*counts, axis, size, apart) else None

@@ -4,7 +4,7 @@ The blocks of a cluster run at the same time, and can write each other's shared 
 int32 there. One of its *phases* ends when a thread has said how many bytes to expect, and that many have arrived.
 """
 
-from . import Array, Index, emulation, primitive
+from . import Array, Constant, Index, emulation, primitive
 
 _PHASE, _BYTES = range(2)  # of an emulated mbarrier. The first counts in halves: it is odd once the bytes are known.
 
@@ -39,11 +39,13 @@ def mbarrier_wait(barriers: Array, which: int, parity: int) -> None:
 
 
 @primitive
-def st_async(shared: Array, index: Index, values: Array, member: int, barriers: Array, which: int) -> None:
-    """Sends 16 bytes of a local array to `shared[index]` in that block of the cluster, and counts them there."""
+def st_async(
+    shared: Array, index: Index, size: Constant, values: Array, member: int, barriers: Array, which: int
+) -> None:
+    """Sends 1 or 4 words of a local array to `shared[index]` in that block of the cluster, and counts them there."""
     block = emulation.thread.block
-    target = block.as_in_member(member, shared.vector(index, 4, True))
-    target[:] = values.reshape(-1)[:4]
+    target = block.as_in_member(member, shared.vector(index, size, True))
+    target[:] = values.reshape(-1)[:size]
     _count(block.as_in_member(member, barriers.values[which]), -target.nbytes)
 
 

@@ -16,7 +16,7 @@ from ..contract import Options
 from ..directions import each_direction
 from .kernels import ROWS, WIDTH, loop_kernel
 
-UNWEIGHTED_UNITS = 4 * WIDTH  # of a task
+UNWEIGHTED_UNITS = 2 * WIDTH  # of a task
 
 
 def forward(
@@ -26,7 +26,7 @@ def forward(
     for layout, given, (y, *final_state), (values,) in each_direction(options, sequences, inputs, outputs, saved):
         found = target(y, (), acc_dtype)
         results = found[:, :, None], target(values, (*y.shape[:2], 0, y.shape[2]), acc_dtype)
-        state = np.stack([source(part, final_state[0].shape, acc_dtype) for part in given[3:]])
+        state = np.array([source(part, final_state[0].shape, acc_dtype) for part in given[3:]])
         _run(device, kernel, given, layout, (source(given.x, (), acc_dtype),), results, state, backward=False)
         for output, value in zip((y, *final_state), (found, *state), strict=True):
             deliver(output, value)
@@ -57,7 +57,7 @@ def backward(
         )
         d_x = target(wanted.x, (), acc_dtype)
         d_r = np.empty((batch, time, gates * writes_d_r, hidden), acc_dtype)
-        d_state = np.stack([source(part, state_shape, acc_dtype) for part in d_final_state])
+        d_state = np.array([source(part, state_shape, acc_dtype) for part in d_final_state])
         sums = _run(device, kernel, given, layout, reads, (d_x, d_r), d_state, backward=True)
         for gradient, value in zip((wanted.x, *wanted[2:]), (d_x, sums.sum(1), *d_state), strict=True):
             deliver(gradient, value)
@@ -101,5 +101,8 @@ def _run(
     for each in given:
         each.flags.writeable = False  # so that all have one type
     work = given[0].shape[1] * given[0].shape[2] * (4 * hidden + panels.size // 16)
-    device.run(kernel, -(-seqs // rows) * -(-hidden // size), work, *settings, given, constants, results, state, sums)
+    tasks = -(-seqs // rows) * -(-hidden // size)
+    _, panel_count, depth, panel = panels.shape
+    scratch = (np.empty((tasks, rows, columns), state.dtype) for columns in (depth, panel_count * panel))
+    device.run(kernel, tasks, work, *settings, given, constants, results, state, sums, *scratch)
     return sums

@@ -15,7 +15,7 @@ from ...._cpu.products import add_product
 from ...._steps import source
 from ...._steps.derivatives import derive
 
-WIDTH = 128  # units of a tile
+WIDTH = 256  # units of a tile
 ROWS = 8  # the most sequences of a task
 AHEAD = 2  # steps at which the cache is warmed
 
@@ -79,20 +79,21 @@ def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> 
 
     def cell_loop(
         first: int, end: int, spans: Any, order: Any, rows: int, direction: int, size: int, panels: Any,
-        given: Any, constants: Any, results: Any, state: Any, sums: Any,
+        given: Any, constants: Any, results: Any, state: Any, sums: Any, all_operands: Any, all_products: Any,
     ) -> None:  # fmt: skip
         """A task is `size` units of `rows` sequences. `order` lists them longest first, so that the running ones lead.
 
         `given` and `results` are tuples of (fields, batch, time, hidden). `state` is (states, seqs, hidden), and is
         updated in place. `panels` is the weight, or backward its transpose: (heads, panels, depth, columns).
+        Each task is given its scratch, since a kernel that allocates must count references to every view.
         """
         hidden = state.shape[2]
         heads = (hidden + size - 1) // size
         _, panel_count, depth, panel = panels.shape
         tile = stack_array(fields, WIDTH, real)
-        operands = np.zeros((rows, depth), real)
-        products = np.zeros((rows, panel_count * panel), real)
         for task in range(first, end):
+            operands = all_operands[task]
+            products = all_products[task]
             head = task % heads
             low = head * size
             high = min(low + size, hidden)
@@ -141,6 +142,7 @@ def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> 
                         field = first_result
                         for each in results:
                             for j in range(len(each)):
+                                prefetch_row(each[j, row, time, left:right], AHEAD * direction * each.strides[2])
                                 copy_row(each[j, row, time, left:right], tile[field, :count])
                                 field += 1
                         for j in range(gate_count if backward else 0):
@@ -156,5 +158,5 @@ def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> 
     settings = array("int64", 2), array("int64", 1), types.int64, types.int64, types.int64, array(acc_dtype, 4)
     sources = types.UniTuple(array(acc_dtype, 4), 3 if backward else 1), array(acc_dtype, 2)
     results = types.UniTuple(array(acc_dtype, 4, writable=True), 2)
-    carried = array(acc_dtype, 3, writable=True), array("float64", 3, writable=True)
-    return compile_kernel(kernel, (acc_dtype, backward), *settings, *sources, results, *carried, allocates=True)
+    dense = [types.Array(getattr(types, dtype), 3, "C") for dtype in (acc_dtype, "float64", acc_dtype, acc_dtype)]
+    return compile_kernel(kernel, (acc_dtype, backward), *settings, *sources, results, *dense)

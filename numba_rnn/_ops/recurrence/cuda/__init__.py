@@ -10,7 +10,7 @@ from ...._algorithms.sums import add_groups
 from ...._core.dtypes import name_of
 from ...._core.sequences import Sequences
 from ...._cuda.language import Array, Device
-from ...._cuda.language.matrix import operand_type, stored_type
+from ...._cuda.language.matrix import KINDS, operand_type, stored_type
 from ...._cuda.language.views import permuted, sliced, unflattened
 from ...._steps.derivatives import derive
 from ..contract import Options
@@ -32,6 +32,7 @@ class Pass:
             device.tf32 = options.precision == "tf32"
         self.operand = operand_type(name_of(inputs.x.dtype), acc_dtype, device)
         self.gates = derive(options.step).counts.r
+        self.rounds = self.gates > 0 and self.operand in KINDS
         self.heads, self.size = inputs.weight.shape[1:3] if self.gates else (1, inputs.x.shape[3])
 
     def fields(self, array: Array, axis: int | None = None) -> Array:
@@ -67,7 +68,13 @@ def forward(
     if final_state[0].size:
         call = Pass(device, inputs, sequences, options, acc_dtype)
         writes = call.fields(y), call.fields(saved[0], 2)
-        call.run(cell_of(options.step, False, acc_dtype), (call.fields(inputs.x, 2),), writes, inputs[3:], final_state)
+        call.run(
+            cell_of(options.step, False, acc_dtype, call.rounds),
+            (call.fields(inputs.x, 2),),
+            writes,
+            inputs[3:],
+            final_state,
+        )
 
 
 def backward(
@@ -94,7 +101,9 @@ def backward(
 
     reads = call.fields(inputs.x, 2), call.fields(values, 2), call.fields(cotangents[0])
     writes = as_fields(device, gradients.x, 2, call.heads), call.fields(d_r, 2)
-    sums = call.run(cell_of(options.step, True, acc_dtype, writes_d_r), reads, writes, cotangents[1:], gradients[3:])
+    sums = call.run(
+        cell_of(options.step, True, acc_dtype, call.rounds, writes_d_r), reads, writes, cotangents[1:], gradients[3:]
+    )
     if sums is not None:
         add_groups(device, as_fields(device, gradients.parameters, heads=None), sums, 0, acc_dtype)
     if not y.size:

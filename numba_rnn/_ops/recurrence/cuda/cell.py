@@ -9,7 +9,7 @@ from numpy import float32
 from ...._algorithms.persistent.cell import Cell
 from ...._cuda.language import Scalar, device_function, libdevice
 from ...._cuda.language.activations import sigmoid, softplus
-from ...._cuda.language.primitives import exp, tanh
+from ...._cuda.language.primitives import exp, rough_tanh, tanh
 from ...._steps import source
 from ...._steps.derivatives import derive
 
@@ -44,18 +44,19 @@ def silu(x: Scalar) -> Scalar:
     return x * sigmoid(x)
 
 
-_OWN: tuple[Any, ...] = exp, tanh, sigmoid, softplus, where, maximum, minimum, relu, logsigmoid, silu
+_OWN: tuple[Any, ...] = exp, sigmoid, softplus, where, maximum, minimum, relu, logsigmoid, silu
 _FUNCTIONS = {function.__name__: function for function in _OWN} | dict(log=libdevice.precise_log)
 _FUNCTIONS |= {name: getattr(libdevice, name) for name in ("log1p", "expm1", "sqrt", "sin", "cos", "power")}
 
 
 @functools.cache
-def cell_of(text: str, backward: bool, acc_dtype: str, writes_d_r: bool = False) -> Cell:
+def cell_of(text: str, backward: bool, acc_dtype: str, rounds: bool, writes_d_r: bool = False) -> Cell:
+    """`rounds` says that the state is rounded for tensor cores in each step, which hides the error of `rough_tanh`."""
     derived = derive(text)
     states, inputs, gates, parameters = derived.counts
     saved = len(derived.saved)
     lines = source.cell_lines(derived, backward, "{}[{}]".format, writes_d_r)
-    functions = _FUNCTIONS | dict(real=np.dtype(acc_dtype).type)
+    functions = _FUNCTIONS | dict(real=np.dtype(acc_dtype).type, tanh=rough_tanh if rounds else tanh)
     step = device_function(source.defined_step("state, given, gates, constants, settings, results", lines, functions))
     reads, writes = ((inputs, saved, 1), (inputs, gates * writes_d_r)) if backward else ((max(inputs, 1),), (1, saved))
     return Cell(step, backward, acc_dtype, states, gates, reads, writes, (max(parameters, 1),), parameters * backward)
