@@ -33,6 +33,7 @@ nav:
   - layers.md
   - Ops:
       - conventions.md
+      - recurrence.md
       - selective_scan.md
       - causal_conv1d.md
       - scans.md

@@ -2,10 +2,11 @@
 
 from . import diagrams
 from .checks import check, exercise, run
-from .hardware import GPU, HARDWARE, PROCESSOR, milliseconds, on_device
+from .hardware import GPU, HARDWARE, PROCESSOR, SCALE, milliseconds, on_device
 from .pictures import bars, heatmaps, plot, sector_maps
+from .stopwatch import Stopwatch
 
 __all__ = [
-    "GPU", "HARDWARE", "PROCESSOR", "bars", "check", "diagrams", "exercise", "heatmaps", "milliseconds", "on_device",
-    "plot", "run", "sector_maps",
+    "GPU", "HARDWARE", "PROCESSOR", "SCALE", "Stopwatch", "bars", "check", "diagrams", "exercise", "heatmaps",
+    "milliseconds", "on_device", "plot", "run", "sector_maps",
 ]  # fmt: skip

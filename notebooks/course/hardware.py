@@ -12,6 +12,7 @@ import numpy as np
 from numba_rnn.kernel import cuda
 
 GPU = cuda.is_available()
+SCALE = 16 if GPU else 1  # of a timed problem. On a small one, a GPU would be waiting for Python.
 PROCESSOR = f"{platform.machine()} CPU"
 _cupy: Any = importlib.import_module("cupy") if GPU else None
 HARDWARE = _cupy.cuda.runtime.getDeviceProperties(0)["name"].decode() if GPU else PROCESSOR

@@ -128,7 +128,7 @@ def _saved(graph: Graph, gradients: list[int], forward_nodes: int) -> tuple[int,
     """The old state and the products, or in place of one, the later value that is all that backward uses it for."""
     needed = graph.reached(gradients)
     users = defaultdict(set)
-    transient = set()  # what cannot be had from x and p
+    transient: set[int] = set()  # what cannot be had from x and p
     for i in needed:
         node = graph.nodes[i]
         for operand in node.operands:

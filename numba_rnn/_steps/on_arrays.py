@@ -9,6 +9,11 @@ def _logsigmoid(x: Any) -> Any:
     return -np.logaddexp(0, -x)
 
 
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    chosen: Any = np.where(condition, a, b)
+    return chosen[()]  # a number for numbers
+
+
 def _sigmoid(x: Any) -> Any:
     return np.exp(_logsigmoid(x))
 
@@ -22,6 +27,6 @@ FUNCTIONS: dict[str, Any] = {
     softplus=lambda x: np.logaddexp(0, x),
     silu=lambda x: x * _sigmoid(x),
     relu=lambda x: np.maximum(x, 0),
-    where=lambda condition, a, b: np.where(condition, a, b)[()],
+    where=_where,
     with_gradient_of=lambda value, proxy: value,
 )

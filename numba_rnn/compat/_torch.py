@@ -41,6 +41,7 @@ class _Recurrent(nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         """Returns `(output, h_n)`, or `(output, (h_n, c_n))`, for a tensor or a `PackedSequence`."""
         given = None if hx is None else tuple(hx) if self.mode == "LSTM" else (hx,)
+        output: Any
         if isinstance(input, PackedSequence):
             output, state = self._on_packed(input, given)
         else:
@@ -89,7 +90,7 @@ class _Recurrent(nn.RNNBase):
     def _layers(self, x: Tensor, state: Any, cu_seqlens: Any, batch_first: bool) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Both directions run at once, as two heads whose units lie side by side."""
         directions = 1 + self.bidirectional
-        tf32 = x.is_cuda and torch.backends.cudnn.rnn.fp32_precision == "tf32"
+        tf32 = x.is_cuda and torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
         options = dict(bidirectional=bool(self.bidirectional), precision="tf32" if tf32 else "ieee")
         swap: Callable[[Tensor], Tensor] = (lambda each: each) if batch_first else lambda each: each.transpose(0, 1)
         finals = []
@@ -137,7 +138,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Any, tf32: bool) -> Tensor:
     return (y if bias is None else y + bias).unflatten(0, x.shape[:2])
 
 
-class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
+class LSTM(_Recurrent, nn.LSTM):
     """Stands in for `torch.nn.LSTM`, with any constructor argument but `proj_size`."""
 
 

@@ -39,6 +39,7 @@ def test_works_with_numpy_and_numba_alone(backend):
         ("import numba_rnn.nn", "torch"),
         ("import numba_rnn.compat.mamba", "torch"),
         ("import numba_rnn.compat.evnn", "torch"),
+        ("import numba_rnn.compat.torch", "torch"),
         ("import numba_rnn.distributed", "torch"),
         ("from numba_rnn._cli.main import main; main(['demo'])", "torch"),
         ("from numba_rnn._cli.main import main; main(['bench'])", "torch"),
@@ -77,13 +78,16 @@ threading.Thread(target=lambda: (threading.main_thread().join(), print(total()))
 
 
 def test_public_names():
-    from numba_rnn import distributed, kernel, nn
-    from numba_rnn.compat import causal_conv1d, evnn, fla, fla_legacy, mamba, transformers, xma
+    from numba_rnn import cells, distributed, kernel, math, nn
+    from numba_rnn.compat import causal_conv1d, evnn, fla, fla_legacy, mamba, torch, transformers, xma
+
+    submodules = {"nn", "compat", "distributed", "kernel", "cells", "math"}
 
     def public(module):
-        return {name for name in vars(module) if not name.startswith("_")} - {"nn", "compat", "distributed", "kernel"}
+        return {name for name in vars(module) if not name.startswith("_")} - submodules
 
-    for module in (numba_rnn, kernel, nn, distributed, transformers, mamba, causal_conv1d, evnn, fla, fla_legacy, xma):
+    adapters = transformers, mamba, causal_conv1d, evnn, fla, fla_legacy, torch, xma
+    for module in (numba_rnn, cells, math, kernel, nn, distributed, *adapters):
         assert public(module) == set(module.__all__)
 
 

@@ -51,6 +51,19 @@ WRONG_ANSWERS = dict(
         ("column[i]\n", "weight[i, unit]\n", "the weight is read more than once"),
     ],
     skips_silent_rows=[("y[i] != 0", "y[i] > 0", "out is first wrong")],
+    reads_before_it_writes=[
+        ("count=x.shape[1] - first", "count=TILE", "out of bounds"),
+        (
+            "            unpack(values",
+            "            total = float32(0)\n            unpack(values",
+            "y is first wrong at [0, 16, 0]",
+        ),
+    ],
+    obeys_littles_law=[("math.ceil", "math.floor", "need 7 steps, not 6")],
+    is_floor_cell=[
+        ("relu(p[0] * state[0] + x[0])", "relu(x[0]) + p[0] * state[0]", "y is first wrong"),
+        ("nr.math.relu(p[0] * state[0] + x[0])", "max(p[0] * state[0] + x[0], 0)", "it branches on a value"),
+    ],
     is_floor_forward=[("x[t, channel], float32(0))", "x[t, channel], h)", "y is first wrong")],
     is_floor_backward=[("> 0 else", ">= 0 else", "d_x is first wrong"), ("t - 1,", "t,", "d_a is first wrong")],
     passes_gradcheck_and_trains=[("outputs.y", "inputs.x", "gradcheck finds other gradients")],

@@ -64,7 +64,13 @@ def _shapes(operand: str, capability: tuple[int, int]) -> tuple[Shape, ...]:
     if operand in KINDS and capability < (8, 0):  # more cells a thread would spill registers
         return small
     if operand in KINDS:
-        large = Shape(16, 32), Shape(32, 16), Shape(32, 24), Shape(32, 32), Shape(64, 8, warp_groups=2)
+        large: tuple[Shape, ...] = (
+            Shape(16, 32),
+            Shape(32, 16),
+            Shape(32, 24),
+            Shape(32, 32),
+            Shape(64, 8, warp_groups=2),
+        )
         return *small, *large, Shape(64, 16, warp_groups=4), Shape(128, 24, warp_groups=8)
     large = Shape(64, 8, warp_groups=8), *([] if operand == "float64" else [Shape(64, 16, warp_groups=4)])
     return *small, Shape(16, 32), Shape(32, 8, warp_groups=2), *large

@@ -27,7 +27,7 @@ FEW_CELLS = 2  # a thread with more reads its positions anew each step, or their
 
 
 class Heads(NamedTuple):
-    count: int
+    total: int
     size: int
     sharing: int = 1  # how many adjacent heads read the same inputs
     bidirectional: int = 0  # if 1, the second half of them runs the other way
@@ -39,7 +39,7 @@ def run(
     """Runs the cell with `weight`, (weight heads, size, gates, size). Returns its sums, (1, sums, heads * size)."""
     if cell.gates > MOST_GATES:
         raise ValueError(f"weight has {cell.gates} gates; expected at most {MOST_GATES} on a GPU")
-    problem = Problem(operand, sequences.seqs, heads.count, heads.size)
+    problem = Problem(operand, sequences.seqs, heads.total, heads.size)
     plans: list[Any] = [*cluster_plan.plans(device, cell, problem), *block_group_plan.plans(device, cell, problem)]
     plan = min(plans, key=lambda plan: plan.cost)
     if isinstance(plan, cluster_plan.Plan):
@@ -48,10 +48,10 @@ def run(
         group, space = plan.group, block_group_plan.prepare(device, plan, weight, cell.backward)
 
     batches = ceil_div(sequences.seqs, space.batch)
-    shape = cell.sums, heads.count * heads.size
+    shape = cell.sums, heads.total * heads.size
     rows = min(ThreadLayout.of(group.rows, group.units).rows_at_once, space.batch)
     shares = device.scratch((batches * rows, *shape), cell.acc_dtype) if cell.sums else None
-    arguments = arrays, as_fields(device, shares, 1, heads.count), space, sequences, heads
+    arguments = arrays, as_fields(device, shares, 1, heads.total), space, sequences, heads
     device.launch(loop_kernel, (cell, group), space.groups * space.members, WARPS, *arguments)
     if not cell.sums:
         return None
@@ -128,14 +128,14 @@ def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:
         sums = cuda.local.array(sums_shape, real)
         product.start()
 
-        for job in range(group_id, div32(sequences.seqs + space.batch - 1, space.batch) * heads.count, space.groups):
-            batch, head = divmod32(job, heads.count)
+        for job in range(group_id, div32(sequences.seqs + space.batch - 1, space.batch) * heads.total, space.groups):
+            batch, head = divmod32(job, heads.total)
             both_heads = head, div32(head, heads.sharing)
-            weight_head = div32(head, div32(heads.count, space.weights.shape[0]))
-            flipped = backward != ((heads.bidirectional == 1) & (2 * head >= heads.count))
+            weight_head = div32(head, div32(heads.total, space.weights.shape[0]))
+            flipped = backward != ((heads.bidirectional == 1) & (2 * head >= heads.total))
             steps = assign_rows(sequences, batch * space.batch, space.batch, flipped, both_heads, member * units)
             steps += int(backward)
-            first_row = own_row(int32(0))
+            first_row = own_row(0)
             product.load_shard(weights, space, Shard(group_id, weight_head, member))
             clear(sums, all_sums)
             for k in range(turns):
@@ -144,7 +144,7 @@ def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:
                 unpack(constants[k], run)
 
             if reads_ahead:
-                following = read(arrays, first_row, int32(0), first_row.unit, size)
+                following = read(arrays, first_row, 0, first_row.unit, size)
             for step in range(-1, steps):
                 posts = step + 1 < steps
                 for k in range(turns):
@@ -160,10 +160,10 @@ def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:
                             unpack(state[k, j], load_fields(arrays.start, each_state, index, 2, limit, across, lanes))
                     else:
                         # The product leaves registers for one sequence's inputs. The others' wait in the L2 cache.
-                        own = first_row if keeps_row else own_row(int32(0))
+                        own = first_row if keeps_row else own_row(0)
                         if reads_ahead:
                             unpack(given[0], following)
-                            following = read(arrays, own, int32(step + 1), own.unit, size)
+                            following = read(arrays, own, step + 1, own.unit, size)
                         else:
                             early = read(arrays, own, step, own.unit + shift, size)
                         for j in unrolled(0 if ahead else 1, deep):

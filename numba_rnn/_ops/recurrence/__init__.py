@@ -46,9 +46,7 @@ def recurrence(*, states: int = 1) -> Callable[[Callable[..., Any]], Any]:
 
 
 def _length(array: Any) -> int:
-    """Of the first axis. An argument that has none is refused later, by the checks that all ops share."""
-    shape = getattr(array, "shape", ())
-    return operator.index(shape[0]) if len(shape) else 0
+    return 0 if array is None else operator.index(array.shape[0])
 
 
 def _declare(states: int, step: Callable[..., Any]) -> Any:
@@ -72,6 +70,7 @@ def _declare(states: int, step: Callable[..., Any]) -> Any:
         inputs = op.inputs(x, weight, parameters, *as_parts("initial_state", initial_state, *part_names))
         ranks = zip(inputs, (4, 4, 2), strict=False)
         well_formed = x is not None and all([each is None or getattr(each, "ndim", 0) == rank for each, rank in ranks])
+        # Anything else is refused by the checks that all ops share, before they look at the step.
         text = traced(operator.index(x.shape[2]), _length(weight), _length(parameters)) if well_formed else ""
         cu_seqlens, lengths, reverse = layout
         y, *state = call(Call(op, inputs, cu_seqlens, lengths, reverse, Options(text, **options), backend))

@@ -1,4 +1,4 @@
-"""The event-based GRU on a GPU or in the emulator: library products before and after one kernel for the time loop."""
+"""The event-based GRU on a GPU or in the emulator: library products before and after the persistent loop."""
 
 from typing import Any
 

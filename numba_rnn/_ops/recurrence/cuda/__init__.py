@@ -33,7 +33,8 @@ class Pass:
         self.operand = operand_type(name_of(inputs.x.dtype), acc_dtype, device)
         self.gates = derive(options.step).counts.r
         self.rounds = self.gates > 0 and self.operand in KINDS
-        self.heads, self.size = inputs.weight.shape[1:3] if self.gates else (1, inputs.x.shape[3])
+        self.heads: int = inputs.weight.shape[1] if self.gates else 1
+        self.size = inputs.x.shape[3] // self.heads
 
     def fields(self, array: Array, axis: int | None = None) -> Array:
         has_fields = array is not None and (axis is None or array.shape[axis])
@@ -41,8 +42,8 @@ class Pass:
 
     def run(self, cell: Cell, reads: Any, writes: Any, start: Any, finish: Any) -> Array:
         """Gives the cell's sums."""
-        states = (tuple(map(self.fields, parts)) for parts in (start, finish))
-        arrays = Arrays(reads, writes, *states, (self.fields(self.inputs.parameters, 0),))  # type: ignore[call-arg]
+        start, finish = (tuple(map(self.fields, parts)) for parts in (start, finish))
+        arrays = Arrays(reads, writes, start, finish, constants=(self.fields(self.inputs.parameters, 0),))
         if not self.gates:
             return unweighted.run(self.device, cell, arrays, self.sequences, self.size)
         weight = permuted(self.device, self.inputs.weight, 1, 2, 0, 3)
