@@ -38,6 +38,7 @@ class Op:
     extent: Callable[[Any, Any], tuple[int, int]]  # batch and time, from the inputs' specs and the options
     layout: Callable[[Any, Sequences, Any], tuple[tuple[Spec, ...], tuple[Spec, ...]]]  # checks; outputs and saved
     gradients: Callable[[Any, Any], Any] = lambda inputs, options: inputs  # their specs, from backward's inputs
+    public_name: str = ""  # for messages, if it is not `name`
     timed_outputs: int = 1  # how many of `outputs` come before the state's parts
     saved_has_gaps: bool = False  # entries that are never written, which a registered op must not return as garbage
     internal: bool = False  # if so, it is only ever given to `execute`, and torch never sees it

@@ -196,6 +196,9 @@ def test_the_names_in_each_state_dict():
     } == dict(
         EGRU="bias kernel recurrent_bias recurrent_kernel thr",
         GatedSlotAttention="f_proj.weight g_norm.weight k_proj.weight o_proj.weight q_proj.weight v_proj.weight",
+        GRU="candidate_bias in_proj.bias in_proj.weight weight",
+        LSTM="in_proj.bias in_proj.weight weight",
+        SLSTM="in_proj.bias in_proj.weight weight",
         MinGRU="in_proj.bias in_proj.weight",
         MultiHeadRNN="in_proj.bias in_proj.weight out_proj.bias out_proj.weight weight",
     )

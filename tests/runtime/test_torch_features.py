@@ -82,7 +82,8 @@ def test_a_second_derivative_raises(entry):
     first = next(iter(arguments.values()))
     output = next(iter(by_name(entry.function(**arguments)).values()))
     (gradient,) = torch.autograd.grad(output.sum(), first, create_graph=True)
-    with pytest.raises(NotImplementedError, match=f"numba_rnn.{entry.name} has no second derivative"):
+    name = "recurrence" if hasattr(entry.function, "step") else entry.name
+    with pytest.raises(NotImplementedError, match=f"numba_rnn.{name} has no second derivative"):
         gradient.square().sum().backward()
 
 

@@ -54,7 +54,8 @@ def test_functionalize_and_forward_mode(entry):
     output, tensors = of_its_tensors(entry)
     with torch.no_grad():
         assert torch.func.functionalize(output)(tensors).equal(output(tensors))
-    with pytest.raises(NotImplementedError, match=f"numba_rnn.{entry.name} has no forward-mode derivative"):
+    name = "recurrence" if hasattr(entry.function, "step") else entry.name
+    with pytest.raises(NotImplementedError, match=f"numba_rnn.{name} has no forward-mode derivative"):
         torch.func.jvp(output, (tensors,), (tensors,))
 
 

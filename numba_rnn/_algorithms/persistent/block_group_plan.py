@@ -61,8 +61,8 @@ class Plan(NamedTuple):
 def _shapes(operand: str, capability: tuple[int, int]) -> tuple[Shape, ...]:
     """Small shards make a step short. Large ones leave room for more block groups, each of which reads less."""
     small = Shape(8, 8), Shape(8, 16), Shape(16, 16)
-    if operand in KINDS and capability < (8, 0):  # more cells a thread would spill registers
-        return small
+    if capability < (8, 0):  # more cells a thread would spill registers
+        return small if operand in KINDS else (Shape(8, 8), Shape(32, 8, warp_groups=2))
     if operand in KINDS:
         large: tuple[Shape, ...] = (
             Shape(16, 32),

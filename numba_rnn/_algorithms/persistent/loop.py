@@ -23,7 +23,8 @@ from .thread_layout import OwnRow, ThreadLayout, row_functions
 
 MOST_GATES = 12  # the partial sums of more would not fit in every card's shared memory
 AHEAD = 3  # steps at which a cluster warms the L2 cache, since one of its steps is shorter than a read from memory
-FEW_CELLS = 2  # a thread with more reads its positions anew each step, or their addresses would fill its registers
+# A thread with no more than this has the registers to keep their addresses, and to read its inputs a whole step ahead.
+FEW_CELLS = 2
 
 
 class Heads(NamedTuple):
@@ -31,6 +32,17 @@ class Heads(NamedTuple):
     size: int
     sharing: int = 1  # how many adjacent heads read the same inputs
     bidirectional: int = 0  # if 1, the second half of them runs the other way
+
+
+class Registers(NamedTuple):
+    """A thread's local arrays for one shard. Their axes are its sequences (but for the last two), units and values."""
+
+    state: Array
+    given: Array
+    gates: Array
+    results: Array
+    constants: Array
+    sums: Array
 
 
 def run(
@@ -72,10 +84,9 @@ def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:
     assign_rows, own_row = row_functions(layout, group.rows, product.shared)
     deep, across, lanes = layout
     rows_at_once = layout.rows_at_once
-    keeps_row = deep == 1 and across <= FEW_CELLS
     units = group.units
     turns = group.turns
-    reads_ahead = keeps_row and turns == 1  # by a whole step
+    has_few_cells = deep == turns == 1 and across <= FEW_CELLS
     words = product.words
     each_state = (1,) * states
     each_sum = (sum_count,)
@@ -90,25 +101,86 @@ def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:
     all_sums, all_gates, all_results = (int(np.prod(shape)) for shape in (sums_shape, gates_shape, results_shape))
 
     @device_function
+    def row_of(first_row: OwnRow, j: int, shift: int) -> OwnRow:
+        """The thread's sequence j, in the shard that lies `shift` units after its first."""
+        own = first_row if has_few_cells else own_row(j)
+        return OwnRow(
+            own.row,
+            own.sequence,
+            own.batch,
+            own.origin,
+            own.direction,
+            own.steps,
+            own.head,
+            own.input_head,
+            own.unit + shift,
+        )
+
+    @device_function
     def time_of(own: OwnRow, step: int) -> Any:
         return int32(own.origin + own.direction * step)
 
     @device_function
-    def read(arrays: Arrays, own: OwnRow, step: int, unit: int, size: int) -> Run:
-        index = own.batch, time_of(own, step), own.input_head, unit
-        return load_fields(arrays.reads, reads, index, 3, size - unit if step < own.steps else 0, across, lanes)
+    def read(arrays: Arrays, own: OwnRow, step: int, size: int) -> Run:
+        index = own.batch, time_of(own, step), own.input_head, own.unit
+        return load_fields(arrays.reads, reads, index, 3, size - own.unit if step < own.steps else 0, across, lanes)
 
     @device_function
-    def prefetch(arrays: Arrays, own: OwnRow, step: int, unit: int, size: int) -> None:
-        """Each of a row's first lanes asks for one eight of its units."""
+    def prefetch(arrays: Arrays, own: OwnRow, step: int, size: int) -> None:
+        """Each of a row's first lanes asks for eight of its units."""
         lane = divmod32(cuda.threadIdx.x, lanes)[1]
-        first = unit + lane * (QUADS - 1)
+        first = own.unit + lane * (QUADS - 1)
         limit = size - first if (step < own.steps) & (lane < units // QUADS) else 0
         prefetch_fields(arrays.reads, reads, (own.batch, time_of(own, step), own.input_head, first), 3, limit)
 
     @device_function
-    def write_state(arrays: Arrays, own: OwnRow, unit: int, size: int, state: Array) -> None:
-        store_fields(arrays.finish, each_state, (own.sequence, own.head, unit), state, 2, size - unit, across, lanes)
+    def read_state(state: Array, arrays: Arrays, own: OwnRow, size: int) -> None:
+        limit = size - own.unit if own.steps >= 0 else 0
+        index = own.sequence, own.head, own.unit
+        unpack(state, load_fields(arrays.start, each_state, index, 2, limit, across, lanes))
+
+    @device_function
+    def write_state(arrays: Arrays, own: OwnRow, size: int, state: Array) -> None:
+        index = own.sequence, own.head, own.unit
+        store_fields(arrays.finish, each_state, index, state, 2, size - own.unit, across, lanes)
+
+    @device_function
+    def take_step(mine: Registers, j: int, arrays: Arrays, own: OwnRow, step: int, phase: int, size: int) -> None:
+        """Runs the cell on the thread's units of one sequence, with the block's product."""
+        lane = divmod32(cuda.threadIdx.x, lanes)[1]
+        state = mine.state[j]
+        gates = mine.gates[j]
+        results = mine.results[j]
+        if backward and step <= own.steps:
+            for i in unrolled(across):
+                state[i, 0] += product.result(phase, own.row, lane + i * lanes)
+            if step == own.steps:
+                write_state(arrays, own, size, state)
+        if step < own.steps:
+            for i in unrolled(across):
+                for gate in unrolled(0 if backward else gate_count):
+                    gates[i, gate] = product.result(phase, own.row, gate * units + lane + i * lanes)
+                advance(state[i], mine.given[j, i], gates[i], mine.constants[i], arrays.settings, results[i])
+                for n in unrolled(sum_count):
+                    mine.sums[i, n] += results[i, written + n]
+
+    @device_function
+    def post(mine: Registers, j: int, space: Workspace, shard: Shard, own: OwnRow, phase: int, size: int) -> None:
+        """A unit beyond the last may hold NaN, which no weight of 0 would hide."""
+        for i in unrolled(across):
+            unit = own.unit + i * lanes
+            for gate in unrolled(posted):
+                value = mine.gates[j, i, gate] if backward else mine.state[j, i, 0]
+                product.post(space, shard, size, phase, own.row, gate, unit, value if unit < size else real(0))
+
+    @device_function
+    def write(mine: Registers, j: int, arrays: Arrays, own: OwnRow, step: int, size: int) -> None:
+        if (step >= 0) & (step < own.steps):
+            index = own.batch, time_of(own, step), own.head, own.unit
+            limit = arrays.writes[0].shape[4] - own.unit
+            store_fields(arrays.writes, writes, index, mine.results[j], 3, limit, across, lanes)
+        if not backward and step + 1 == own.steps:
+            write_state(arrays, own, size, mine.state[j])
 
     def persistent_loop(arrays: Arrays, shares: Array, space: Workspace, sequences: Sequences, heads: Heads) -> None:
         """A group runs one *job* after another: one head of a few sequences. A thread keeps its state in registers.
@@ -117,7 +189,7 @@ def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:
         """
         size = heads.size
         group_id, member = divmod32(cuda.blockIdx.x, space.members)
-        rank, lane = divmod32(cuda.threadIdx.x, lanes)
+        shards = div32(space.weights.shape[1], space.members)  # `turns`, but a loop over this is not written out
         phase: Any = int32(0)
         weights = cuda.local.array(words, uint32)
         state = cuda.local.array(state_shape, real)
@@ -142,99 +214,47 @@ def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:
                 unit = first_row.unit + k * space.members * units
                 run = load_fields(arrays.constants, constant_counts, (head, unit), 1, size - unit, across, lanes)
                 unpack(constants[k], run)
+            if has_few_cells:
+                following = read(arrays, first_row, 0, size)
 
-            if reads_ahead:
-                following = read(arrays, first_row, 0, first_row.unit, size)
             for step in range(-1, steps):
                 posts = step + 1 < steps
-                for k in range(turns):
+                for k in range(shards if turns > 1 else 1):
                     shift = k * space.members * units
                     shard = Shard(group_id, weight_head, member + k * space.members)
+                    mine = Registers(state[k], given, gates, results, constants[k], sums[k])
                     clear(gates, all_gates)
                     clear(results, all_results)
                     if step < 0:
                         for j in unrolled(deep):
-                            own = own_row(j)
-                            index = own.sequence, own.head, own.unit + shift
-                            limit = size - own.unit - shift if own.steps >= 0 else 0
-                            unpack(state[k, j], load_fields(arrays.start, each_state, index, 2, limit, across, lanes))
+                            read_state(state[k, j], arrays, row_of(first_row, j, shift), size)
                     else:
                         # The product leaves registers for one sequence's inputs. The others' wait in the L2 cache.
-                        own = first_row if keeps_row else own_row(0)
-                        if reads_ahead:
+                        if has_few_cells:
                             unpack(given[0], following)
-                            following = read(arrays, own, step + 1, own.unit, size)
+                            following = read(arrays, first_row, step + 1, size)
                         else:
-                            early = read(arrays, own, step, own.unit + shift, size)
+                            early = read(arrays, row_of(first_row, 0, shift), step, size)
                         for j in unrolled(0 if ahead else 1, deep):
-                            own = first_row if keeps_row else own_row(j)
-                            prefetch(arrays, own, step + ahead, own.unit + shift, size)
+                            prefetch(arrays, row_of(first_row, j, shift), step + ahead, size)
                         product.wait(weights, space, shard, phase)
-                        if not reads_ahead:
+                        if not has_few_cells:
                             unpack(given[0], early)
                         for j in unrolled(1, deep):
-                            own = own_row(j)
-                            unpack(given[j], read(arrays, own, step, own.unit + shift, size))
-
+                            unpack(given[j], read(arrays, row_of(first_row, j, shift), step, size))
                         for j in unrolled(deep):
-                            own = first_row if keeps_row else own_row(j)
-                            if backward and step <= own.steps:
-                                for i in unrolled(across):
-                                    state[k, j, i, 0] += product.result(phase, own.row, lane + i * lanes)
-                                if step == own.steps:
-                                    write_state(arrays, own, own.unit + shift, size, state[k, j])
-                            if step < own.steps:
-                                for i in unrolled(across):
-                                    own_gates = gates[j, i]
-                                    outcome = results[j, i]
-                                    for gate in unrolled(0 if backward else gate_count):
-                                        own_gates[gate] = product.result(
-                                            phase, own.row, gate * units + lane + i * lanes
-                                        )
-                                    advance(
-                                        state[k, j, i],
-                                        given[j, i],
-                                        own_gates,
-                                        constants[k, i],
-                                        arrays.settings,
-                                        outcome,
-                                    )
-                                    for n in unrolled(sum_count):
-                                        sums[k, i, n] += outcome[written + n]
+                            take_step(mine, j, arrays, row_of(first_row, j, shift), step, phase, size)
 
-                    if posts:
+                    if posts:  # before the writes, which the group need not wait for
                         for j in unrolled(deep):
-                            own = first_row if keeps_row else own_row(j)
-                            for i in unrolled(across):
-                                unit = own.unit + shift + i * lanes
-                                for gate in unrolled(posted):
-                                    value = gates[j, i, gate] if backward else state[k, j, i, 0]
-                                    product.post(
-                                        space,
-                                        shard,
-                                        size,
-                                        phase + 1,
-                                        own.row,
-                                        gate,
-                                        unit,
-                                        value if unit < size else real(0),
-                                    )
+                            post(mine, j, space, shard, row_of(first_row, j, shift), phase + 1, size)
                         if k == turns - 1:
-                            product.arrive(
-                                weights, space, shard, phase + 1
-                            )  # before the stores below, which the group need not wait for
-
+                            product.arrive(weights, space, shard, phase + 1)
                     for j in unrolled(deep):
-                        own = first_row if keeps_row else own_row(j)
-                        unit = own.unit + shift
-                        if (step >= 0) & (step < own.steps):
-                            site = own.batch, time_of(own, step), own.head, unit
-                            limit = arrays.writes[0].shape[4] - unit
-                            store_fields(arrays.writes, writes, site, results[j], 3, limit, across, lanes)
-                        if not backward and step + 1 == own.steps:
-                            write_state(arrays, own, unit, size, state[k, j])
+                        write(mine, j, arrays, row_of(first_row, j, shift), step, size)
                 phase = int32(phase + int32(posts))
 
+            rank = div32(cuda.threadIdx.x, lanes)
             rows = min(rows_at_once, space.batch)
             for k in range(turns):
                 unit = first_row.unit + k * space.members * units

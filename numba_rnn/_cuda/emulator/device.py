@@ -58,7 +58,7 @@ class Emulator:
             raise KernelError(f"{name} needs {shared} bytes of shared memory, but the card has {self.shared_bytes}")
         if kernel.cooperative and blocks > self.multiprocessors:
             raise KernelError(f"{name} needs {blocks} blocks resident, but the card holds {self.multiprocessors}")
-        if blocks % kernel.cluster or not self.resident_clusters(kernel.cluster):
+        if kernel.cluster > 1 and (blocks % kernel.cluster or not self.resident_clusters(kernel.cluster)):
             raise KernelError(f"{name} cannot run {blocks} blocks in clusters of {kernel.cluster} on this card")
 
         self.launch_grid(kernel, (blocks,), (warps * WARP,), 0, arguments)

@@ -64,6 +64,7 @@ def op_for(states: int) -> Op:
     names = "x", "weight", "parameters", *(f"initial_{j}" for j in range(states))
     return Op(
         name=f"recurrence_{states}",
+        public_name="recurrence",
         package=__name__.rpartition(".")[0],
         inputs=collections.namedtuple("Inputs", names),
         optional=names[1:],

@@ -55,7 +55,7 @@ def spread(call: Call, gradients: Sequence[torch.Tensor]) -> list[Any]:
 
 
 def no_second_derivative(op: Op) -> NotImplementedError:
-    return NotImplementedError(f"numba_rnn.{op.name} has no second derivative")
+    return NotImplementedError(f"numba_rnn.{op.public_name or op.name} has no second derivative")
 
 
 def looped(

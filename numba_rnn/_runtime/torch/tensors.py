@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ..._core.checks import Spec, as_integers
-from ..._core.op import Call
+from ..._core.op import Call, Op
 from ..._core.sequences import describe
 from .. import boundaries
 from ..libraries import refuse_stranger, whereabouts
@@ -82,9 +82,9 @@ def wants_gradient(tensors: Iterable[torch.Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])
 
 
-def no_forward_mode(name: str) -> NotImplementedError:
+def no_forward_mode(op: Op) -> NotImplementedError:
     return NotImplementedError(
-        f"numba_rnn.{name} has no forward-mode derivative, which jvp, jacfwd and hessian need; "
+        f"numba_rnn.{op.public_name or op.name} has no forward-mode derivative, which jvp, jacfwd and hessian need; "
         "use reverse mode: backward, grad, vjp or jacrev"
     )
 
@@ -92,7 +92,7 @@ def no_forward_mode(name: str) -> NotImplementedError:
 def refuse_tangents(call: Call) -> None:
     """A registered op would drop them without a word."""
     if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in call.inputs):
-        raise no_forward_mode(call.op.name)
+        raise no_forward_mode(call.op)
 
 
 def boundaries_beside(x: torch.Tensor, cu_seqlens: Any, lengths: Any) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ class _Looped(torch.autograd.Function):
 
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> Any:
-        raise no_forward_mode(context.op.name)
+        raise no_forward_mode(context.op)
 
 
 class _Forward(_Looped):

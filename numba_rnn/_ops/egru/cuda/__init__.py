@@ -43,7 +43,7 @@ class Operands:
 
     def for_each_step(self, columns: int) -> Array:
         shape = *self.inputs.x.shape[:2], columns
-        return self.device.scratch(shape, self.stored, zeroed=self.sequences.lengths is not None)
+        return self.device.scratch(shape, self.stored, zeroed=self.sequences.lengths is not None or not self.hidden)
 
     def by_gate(self, array: Array, gates: int = 3) -> Array:
         return unflattened(self.device, array, len(array.shape) - 1, gates, array.shape[-1] // gates)
