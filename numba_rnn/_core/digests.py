@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -49,8 +50,10 @@ def _describe(value: Any, names: tuple[str, ...], seen: dict[int, Any]) -> Itera
         yield value.dtype, value.shape, value.tobytes()
     elif hasattr(value, "__wrapped__"):  # a function under a decorator of numba's or ours
         yield from _describe(value.__wrapped__, names, seen)
+    elif isinstance(value, threading.local):  # the emulator's running thread, which is no part of the code
+        yield type(value).__name__
     elif hasattr(value, "__dict__") and not _is_from_library(type(value).__module__):
-        yield from _describe((type(value), vars(value)), names, seen)
+        yield from _describe_object(value, names, seen)
     else:
         yield repr(value)
 
@@ -69,6 +72,16 @@ def _describe_function(function: types.FunctionType, seen: dict[int, Any]) -> It
     named = tuple((name, function.__globals__[name]) for name in names if name in function.__globals__)
     enclosed = tuple(cell.cell_contents for cell in function.__closure__ or ())
     yield from _describe((named, enclosed, function.__defaults__, vars(function)), names, seen)
+
+
+def _describe_object(value: Any, names: tuple[str, ...], seen: dict[int, Any]) -> Iterator[Any]:
+    """It is marked only while its own attributes are read, since other code may read more of the modules in them."""
+    if id(value) in seen:
+        yield list(seen).index(id(value))
+        return
+    seen[id(value)] = value
+    yield from _describe((type(value), vars(value)), names, seen)
+    del seen[id(value)]
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -157,3 +157,27 @@ os.replace = refuse
 """
     result = run_python(code)
     assert result.stdout == "[0.5, 0.5]\n" and "Set NUMBA_CACHE_DIR" in result.stderr
+
+
+def test_a_kernel_s_key_is_the_same_after_the_emulator_has_run():
+    code = """
+import numpy as np, numba_rnn as nr
+from numba_rnn._cuda.tiles.lanes import sum_over_lanes
+from numba_rnn._core.digests import reach_digest
+before = reach_digest(sum_over_lanes)
+nr.cumsum(np.ones((1, 3)), backend="emulator")
+print(before == reach_digest(sum_over_lanes))
+"""
+    result = run_python(code)
+    assert result.stdout == "True\n", result.stderr[-300:]
+
+
+def test_a_kernel_may_name_an_object_that_refers_to_itself():
+    class Settings:
+        def __init__(self, size):
+            self.size, self.owner = size, self
+
+    first, same, other = (
+        reach_digest(lambda settings=settings: settings.size) for settings in map(Settings, (1, 1, 2))
+    )
+    assert first == same != other

@@ -1,11 +1,13 @@
 """Cards and assemblers that are newer or older than the compiler."""
 
+import math
 import re
 
 import numpy as np
 import pytest
 
 from numba_rnn._cuda.compiler import assembler, ptx
+from numba_rnn._cuda.driver.cublas import Matrix
 from numba_rnn._cuda.language import Kernel, cuda
 
 pytest.importorskip("numba_cuda")
@@ -36,3 +38,14 @@ def test_ptx_of_a_version_that_the_assembler_does_not_know():
 def test_other_faults_of_ptx_are_reported():
     with pytest.raises(RuntimeError, match="Assembling a kernel with -arch=sm_80 failed"):
         assembler.assemble(ptx.compile_ptx(Kernel(triple), ARGUMENTS, (8, 0)).replace("ret;", "rest;"), (8, 0))
+
+
+@pytest.mark.parametrize("shape", [(1, 27), (27, 1), (1, 1), (3, 5)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_cublas_is_given_a_pitch_that_it_accepts(shape, transposed):
+    values = np.arange(math.prod(shape), dtype="float32")
+    array = values.reshape(shape[::-1]).T if transposed else values.reshape(shape)
+    matrix = Matrix.of(array)
+    assert matrix.pitch >= shape[not matrix.transposed]
+    strides = (4, 4 * matrix.pitch) if matrix.transposed else (4 * matrix.pitch, 4)
+    assert np.array_equal(np.lib.stride_tricks.as_strided(array, strides=strides), array)

@@ -12,6 +12,7 @@ import numba_rnn as nr
 from numba_rnn._bench.accuracy import compare, results
 from numba_rnn._core.dtypes import numpy_dtype
 from numba_rnn._ops.selective_scan import cuda as scan_kernels
+from numba_rnn._ops.selective_scan.cuda import totals
 from numba_rnn._runtime import caches
 
 FULL = dict(gated=True, initial_state=True)
@@ -163,3 +164,11 @@ def test_states_split_over_warps(backend, shape, options, card, monkeypatch):
     monkeypatch.setattr(scan_kernels, "_launch_split", lambda *given: used.append(launch(*given)))
     assert_passes(compare(SCAN, SCAN.arguments(*shape, **options), backend))
     assert len(used) == 2 or (backend == "cuda" and used)  # backward needs a card with much shared memory
+
+
+def test_the_sums_of_very_many_blocks_get_subtotals(monkeypatch):
+    monkeypatch.setattr(totals, "LONGEST_SUM", 1)
+    monkeypatch.setattr(totals, "add_groups", lambda *given, add=totals.add_groups: calls.append(add(*given)))
+    calls = []
+    assert_passes(compare(SCAN, SCAN.arguments(2, 3, 264, 16, groups=(2, 1), lengths=[3, 2]), "emulator"))
+    assert len(calls) == 2

@@ -70,7 +70,9 @@ class Matrix(NamedTuple):
     @classmethod
     def of(cls, array: Array) -> "Matrix":
         transposed = array.strides[1] != array.itemsize
-        return cls(transposed, _TYPES[array.dtype.name], array.strides[transposed] // array.itemsize)
+        # The stride of an axis with one entry may be anything, but cuBLAS wants a pitch of at least a line's length.
+        pitch = max(array.strides[transposed] // array.itemsize, array.shape[not transposed])
+        return cls(transposed, _TYPES[array.dtype.name], pitch)
 
 
 class Product(NamedTuple):

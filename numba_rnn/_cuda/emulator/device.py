@@ -39,6 +39,9 @@ class Emulator:
 
     @np.errstate(all="ignore")
     def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
+        for matrix in (out, left, right):
+            if matrix.itemsize not in matrix.strides[matrix is out :]:
+                raise KernelError(f"cuBLAS cannot take a matrix of shape {matrix.shape} and strides {matrix.strides}")
         left, right = ((to_tf32(factor) if operand == "tf32" else factor).astype(float) for factor in (left, right))
         out[...] = left @ right + (out if adds else 0)
 

@@ -14,6 +14,12 @@ def sliced(device: Device, array: Array, axis: int, start: int, stop: int) -> Ar
     return device.view(array, shape, array.strides, start * array.strides[axis])
 
 
+def indexed(device: Device, array: Array, axis: int, index: int) -> Array:
+    """One entry of an axis, without that axis."""
+    shape, strides = (each[:axis] + each[axis + 1 :] for each in (array.shape, array.strides))
+    return device.view(array, shape, strides, index * array.strides[axis])
+
+
 def unflattened(device: Device, array: Array, axis: int, *sizes: int) -> Array:
     """With one axis divided into several, whose sizes multiply to its own."""
     strides = [array.strides[axis] * math.prod(sizes[i + 1 :]) for i in range(len(sizes))]

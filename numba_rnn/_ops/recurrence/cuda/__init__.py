@@ -11,7 +11,7 @@ from ...._core.dtypes import name_of
 from ...._core.sequences import Sequences
 from ...._cuda.language import Array, Device
 from ...._cuda.language.matrix import KINDS, operand_type, stored_type
-from ...._cuda.language.views import permuted, sliced, unflattened
+from ...._cuda.language.views import indexed, permuted, sliced, unflattened
 from ...._steps.derivatives import derive
 from ..contract import Options
 from .cell import cell_of
@@ -157,10 +157,11 @@ def _weight_gradient_of_small_heads(call: Pass, gradient: Array, y: Array, d_r: 
     def by_head(array: Array) -> Array:
         return None if array is None else unflattened(device, array, len(array.shape) - 1, call.heads, call.size)
 
-    def of_gate(array: Array, axis: int, gate: int) -> Array:
-        shape, strides = (each[:axis] + each[axis + 1 :] for each in (array.shape, array.strides))
-        return device.view(array, shape, strides, gate * array.strides[axis])
-
     for gate in range(call.gates):
-        arrays = of_gate(gradient, 0, gate), by_head(y), by_head(of_gate(d_r, 2, gate)), by_head(call.inputs[3])
+        arrays = (
+            indexed(device, gradient, 0, gate),
+            by_head(y),
+            by_head(indexed(device, d_r, 2, gate)),
+            by_head(call.inputs[3]),
+        )
         sum_outer_products(device, *arrays, call.sequences, call.operand, call.acc_dtype)

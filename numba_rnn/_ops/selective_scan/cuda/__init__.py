@@ -88,7 +88,7 @@ def backward(
         _launch(device, kernel, variant, backward_pass.table_kinds(variant), grid, warps, *arguments)
 
     blocks = ceil_div(channels * (variant.states + 2) + batch * time * variant.states, totals.WARPS * WARP)
-    arguments_of_totals = (gradients, step_partials, channel_partials)
+    arguments_of_totals = (gradients, totals.fewer(device, step_partials, grid, acc_dtype), channel_partials)
     device.launch(totals.totals_kernel, variant, blocks, totals.WARPS, *arguments_of_totals)
 
 

@@ -1,13 +1,28 @@
 """Adds up the backward kernel's partial sums in a fixed order, so that gradients repeat bit for bit."""
 
-from ...._cuda.language import Array, Index, Kernel, Scalar, cuda, device_function
+from ...._algorithms.sums import add_groups
+from ...._cuda.language import Array, Device, Index, Kernel, Scalar, cuda, device_function
 from ...._cuda.language.primitives import load_run, store, unpack
+from ...._cuda.language.views import indexed
 from ...._cuda.tiles.indices import div32
 from ..contract import Inputs
-from .parts import Variant
+from .parts import Grid, Variant
 
 WARPS = 8
+LONGEST_SUM = 1024  # of like terms, added in a row in float32, that stays well within the accuracy rule
 BATCH = 16  # partial sums that a thread reads at once
+
+
+def fewer(device: Device, step_partials: Array, grid: Grid, acc_dtype: str) -> Array:
+    """As they are, unless the blocks are so many that their sum needs subtotals: then one sum for each span."""
+    kinds, blocks, *rest = step_partials.shape
+    if grid.blocks_per_span <= LONGEST_SUM:
+        return step_partials
+    by_span = device.scratch((kinds, blocks // grid.blocks_per_span, *rest), acc_dtype)
+    for kind in range(kinds):
+        totals, parts = (indexed(device, array, 0, kind) for array in (by_span, step_partials))
+        add_groups(device, totals, parts, 0, acc_dtype)
+    return by_span
 
 
 def totals_kernel(variant: Variant) -> Kernel:
