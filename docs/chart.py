@@ -63,8 +63,8 @@ def draw(source: Path, target: Path) -> None:
                 axes.text(1.06 * max(ratios), height, " to ".join(ends), va="center", fontsize=8)
 
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set(title=report["hardware"], xscale="log", xlim=(0.5, 45))
-    axes.set_xticks([0.5, 1, 2, 4, 8, 16, 32], ["0.5", "1", "2", "4", "8", "16", "32"])
+    axes.set(title=report["hardware"], xscale="log", xlim=(0.25, 64))
+    axes.set_xticks([0.25, 0.5, 1, 2, 4, 8, 16, 32], ["0.25", "0.5", "1", "2", "4", "8", "16", "32"])
     axes.set_xlabel("times as fast as the peer; a dot is a workload (* recorded in another run)")
     axes.set_yticks(range(len(rows)), [f"{name}\nagainst {', '.join(sorted(row.peers))}" for name, row in rows.items()])
     axes.minorticks_off()

@@ -76,7 +76,7 @@ def _explained(error: Exception, step: Callable[..., Any], counts: Counts) -> Ex
     if frames[-1].filename in (__file__, Graph.add.__code__.co_filename):
         return (ValueError if isinstance(error, IndexError) else TypeError)(f"{place}: {error}")
     if isinstance(error, IndexError | ValueError):
-        lengths = ", ".join(f"{name} has {count}" for name, count in zip(Counts._fields, counts, strict=True))
+        lengths = "; ".join(f"{name} has {count}, from {_ARRAYS[name]}" for name, count in counts._asdict().items())
         return ValueError(f"{place}: {error}. The arrays' shapes set the lengths: {lengths}")
     return TypeError(f"{place}: {str(error).splitlines()[0]}. {_ALLOWED}")
 
