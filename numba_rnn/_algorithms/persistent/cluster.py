@@ -33,14 +33,12 @@ def cluster_product(cluster: Cluster) -> Product:
     piece_values = QUAD * vector
     octets = cluster.octets
     tiles = strips * pieces
-    together = (
-        1 if members > 1 and backward else strips
-    )  # a strip whose sums have far to go is finished and sent before the next
+    gathers = members > 1 and not backward
+    scatters = members > 1 and backward
+    together = 1 if scatters else strips  # sums that have far to go are sent as soon as their strip is done
     chains = 2 if together * octets == 1 else 1  # of `mma`s, that need not wait for each other
     sum_count = together * chains * 2 * octets * 4
     rows_a_lane = ceil_div(rows, QUAD)
-    gathers = members > 1 and not backward
-    scatters = members > 1 and backward
     row_bytes = cluster.row_bytes
     _, all_pieces, slots, piece_words = cluster.operands_shape
     operand_words = 2 * all_pieces * slots * piece_words
@@ -154,7 +152,7 @@ def cluster_product(cluster: Cluster) -> Product:
     @device_function
     def multiply(weights: Array, space: Workspace, member: int, phase: int) -> None:
         lane = lane_id()
-        team, split = divmod32(warp_id(), splits)
+        warp_group, split = divmod32(warp_id(), splits)
         state = cuda.local.array((octets, 4), uint32)
         sums = cuda.local.array((together, chains, 2, octets, 4), float32)
         for first in unrolled(0, strips, together):
@@ -166,7 +164,7 @@ def cluster_product(cluster: Cluster) -> Product:
                 for i in unrolled(together):
                     add_tile(sums[i], weights, (first + i) * pieces + piece, state)
             for i in unrolled(together):
-                send_sums(sums[i], space, phase, member, split, team * strips + first + i)
+                send_sums(sums[i], space, phase, member, split, warp_group * strips + first + i)
 
     @device_function
     def arrive(weights: Array, space: Workspace, shard: Shard, phase: int) -> None:

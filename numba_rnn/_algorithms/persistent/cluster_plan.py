@@ -145,8 +145,8 @@ def arranging_kernel(variant: tuple[str, bool]) -> Kernel:
         lane = lane_id()
         shard, tile = divmod32(cuda.blockIdx.x, tiles)
         head, member = divmod32(shard, members)
-        team, split = divmod32(warp, splits)
-        strip, piece = divmod32(team * tiles + tile, pieces)
+        warp_group, split = divmod32(warp, splits)
+        strip, piece = divmod32(warp_group * tiles + tile, pieces)
         depth = ((split * pieces + piece) * QUAD + lane % QUAD) * vector
 
         columns = cuda.local.array((QUAD, vector), float32)

@@ -68,7 +68,7 @@ def _declare(states: int, step: Callable[..., Any]) -> Any:
         x: Any, weight: Any, parameters: Any, initial_state: Any, layout: tuple[Any, ...], backend: Any, **options: Any
     ) -> tuple[Any, tuple[Any, ...]]:
         inputs = op.inputs(x, weight, parameters, *as_parts("initial_state", initial_state, *part_names))
-        ranks = zip(inputs, (4, 4, 2), strict=False)
+        ranks = (x, 4), (weight, 4), (parameters, 2)
         well_formed = x is not None and all([each is None or getattr(each, "ndim", 0) == rank for each, rank in ranks])
         # Anything else is refused by the checks that all ops share, before they look at the step.
         text = traced(operator.index(x.shape[2]), _length(weight), _length(parameters)) if well_formed else ""

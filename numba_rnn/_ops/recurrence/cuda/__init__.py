@@ -68,14 +68,9 @@ def forward(
     y, *final_state = outputs
     if final_state[0].size:
         call = Pass(device, inputs, sequences, options, acc_dtype)
+        cell = cell_of(options.step, False, acc_dtype, call.rounds)
         writes = call.fields(y), call.fields(saved[0], 2)
-        call.run(
-            cell_of(options.step, False, acc_dtype, call.rounds),
-            (call.fields(inputs.x, 2),),
-            writes,
-            inputs[3:],
-            final_state,
-        )
+        call.run(cell, (call.fields(inputs.x, 2),), writes, inputs[3:], final_state)
 
 
 def backward(
@@ -102,9 +97,8 @@ def backward(
 
     reads = call.fields(inputs.x, 2), call.fields(values, 2), call.fields(cotangents[0])
     writes = as_fields(device, gradients.x, 2, call.heads), call.fields(d_r, 2)
-    sums = call.run(
-        cell_of(options.step, True, acc_dtype, call.rounds, writes_d_r), reads, writes, cotangents[1:], gradients[3:]
-    )
+    cell = cell_of(options.step, True, acc_dtype, call.rounds, writes_d_r)
+    sums = call.run(cell, reads, writes, cotangents[1:], gradients[3:])
     if sums is not None:
         add_groups(device, as_fields(device, gradients.parameters, heads=None), sums, 0, acc_dtype)
     if not y.size:
@@ -143,12 +137,8 @@ def _weight_gradient_by_library(call: Pass, gradient: Array, y: Array, d_r: Arra
             right = columns(d_r, gate * hidden + own[0], together * size)
             sum_over_steps(device, out, columns(earlier, 0, size), right, call.operand)
     by_gate = permuted(device, unflattened(device, found, 1, gates, size), 1, 0, 2)
-    copy(
-        device,
-        device.view(gradient, by_gate.shape, (gradient.strides[0], *gradient.strides[2:])),
-        by_gate,
-        call.acc_dtype,
-    )
+    heads_as_rows = device.view(gradient, by_gate.shape, (gradient.strides[0], *gradient.strides[2:]))
+    copy(device, heads_as_rows, by_gate, call.acc_dtype)
 
 
 def _weight_gradient_of_small_heads(call: Pass, gradient: Array, y: Array, d_r: Array) -> None:
@@ -157,11 +147,8 @@ def _weight_gradient_of_small_heads(call: Pass, gradient: Array, y: Array, d_r: 
     def by_head(array: Array) -> Array:
         return None if array is None else unflattened(device, array, len(array.shape) - 1, call.heads, call.size)
 
+    start = by_head(call.inputs[3])
     for gate in range(call.gates):
-        arrays = (
-            indexed(device, gradient, 0, gate),
-            by_head(y),
-            by_head(indexed(device, d_r, 2, gate)),
-            by_head(call.inputs[3]),
-        )
-        sum_outer_products(device, *arrays, call.sequences, call.operand, call.acc_dtype)
+        target = indexed(device, gradient, 0, gate)
+        d_gate = by_head(indexed(device, d_r, 2, gate))
+        sum_outer_products(device, target, by_head(y), d_gate, start, call.sequences, call.operand, call.acc_dtype)
