@@ -3,6 +3,7 @@ import functools
 
 import pytest
 
+import numba_rnn as nr
 from numba_rnn._bench.system import why_no_gpu
 
 pytest.register_assert_rewrite("helpers")
@@ -34,6 +35,33 @@ def card(monkeypatch):
 
     original = emulator.Emulator
     return lambda **traits: monkeypatch.setattr(emulator, "Emulator", lambda tf32: original(**dict(tf32=tf32) | traits))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Gives the launches of a forward and backward pass on a card, without running them."""
+    from helpers import CARDS
+
+    from numba_rnn._cuda.emulator import device as emulator
+
+    def record(arguments, capability=(9, 0), backward=True, op=nr.selective_scan, **options):
+        seen = []
+
+        class Recorder(emulator.Emulator):
+            def launch(self, factory, variant, blocks, warps, *arguments):
+                assert factory(variant).shared_bytes(warps) <= self.shared_bytes
+                seen.append((factory, variant, warps, arguments))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(emulator, "Emulator", lambda tf32: Recorder(*CARDS[capability], capability, tf32))
+            if backward:
+                result, pullback = nr.vjp(op, **arguments, backend="emulator", **options)
+                pullback(result[0] if isinstance(result, tuple) else result)
+            else:
+                op(**arguments, backend="emulator", **options)
+        return seen
+
+    return record
 
 
 @pytest.fixture

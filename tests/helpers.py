@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import numba_rnn as nr
@@ -14,6 +15,13 @@ CUMSUM, LOGCUMSUMEXP = TABLE["cumsum"], TABLE["logcumsumexp"]
 RNN, SLOTS, EGRU = TABLE["rnn"], TABLE["gated_slot_attention"], TABLE["egru"]
 CONV, LSTM, SRU = TABLE["causal_conv1d"], TABLE["lstm"], TABLE["sru"]
 LAYERS = [getattr(nn, name) for name in nn.__all__ if name != "GraphedStep"]
+CARDS = {  # multiprocessors, and shared memory for a block
+    (7, 5): (40, 64 * 1024),
+    (8, 0): (108, 163 * 1024),
+    (8, 6): (82, 99 * 1024),
+    (9, 0): (132, 227 * 1024),
+    (12, 0): (170, 99 * 1024),
+}
 KERNEL_BACKENDS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 # Every way that the shipped code can compute an op: (backend, algorithm).
 PATHS = [
@@ -44,6 +52,14 @@ def every_function(state, x, r, p):
     bent = m.sigmoid(a) + m.logsigmoid(b) + m.softplus(a) + m.silu(b) + m.relu(a) + m.maximum(a, b) - m.minimum(a, 0.1)
     chosen = m.where(((a > 0) & ~(b >= 1)) | (a == b), a**2, 2**-b) + (a < b) * m.with_gradient_of(a, m.tanh(b))
     return (m.tanh((smooth + bent + chosen) / 8),)
+
+
+def shaped(batch, time, channels, states, **options):
+    """Arguments of any size that take no memory."""
+    sizes = {2: batch, 3: time, 5: channels, 7: states}
+    small = SCAN.arguments(*sizes, **options)
+    arrays = {name: value for name, value in small.items() if isinstance(value, np.ndarray)}
+    return small | {name: np.broadcast_to(a.flat[0], [sizes[n] for n in a.shape]) for name, a in arrays.items()}
 
 
 def small_case(entry, device="cpu", time=20, seed=0):

@@ -11,7 +11,7 @@ from ...._core.dtypes import name_of
 from ...._core.sequences import Sequences
 from ...._cuda.language import VECTOR_BYTES, Array, Device
 from ...._cuda.language.matrix import operand_type, stored_type
-from ...._cuda.language.views import in_vectors, permuted, sliced, unflattened
+from ...._cuda.language.views import in_vectors, indexed, permuted, sliced, unflattened
 from ..contract import Inputs, Options
 from .cell import SAVED, SUMS, backward_cell, forward_cell
 from .clipping import clipping_factor
@@ -124,7 +124,7 @@ def backward(
             reads=(call.gate_fields(gates, SAVED), *call.fields(h, output_gate, inputs.zoneout_mask, *cotangents[:4])),
             writes=(call.gate_fields(d_gates, 4),),
             start=call.fields(*cotangents[4:]),
-            finish=tuple(as_fields(device, sliced(device, d_state, 0, part, part + 1), 0) for part in range(3)),
+            finish=call.fields(*(indexed(device, d_state, 0, part) for part in range(3))),
             constants=call.fields(inputs.thr),
             settings=(_kept(inputs, options), *options[:2]),
         )
@@ -171,7 +171,7 @@ def _deliver(
         return sliced(device, sums, 1, first, end)
 
     if limit > 0:  # the two biases share their first two gradients, which count twice
-        counted = [device.view(each, each.shape[1:], each.strides[1:]) for each in (sums, summed(0, 2), d_state)]
+        counted = [indexed(device, each, 0, 0) for each in (sums, summed(0, 2), d_state)]
         factor = clipping_factor(device, [d_kernel, d_recurrent, *counted], limit, call.acc_dtype)
 
     d_recurrent_bias = call.by_gate(gradients.recurrent_bias)
