@@ -43,6 +43,7 @@ def cluster_product(cluster: Cluster) -> Product:
     _, all_pieces, slots, piece_words = cluster.operands_shape
     operand_words = 2 * all_pieces * slots * piece_words
     terms = cluster.partials_shape[1]
+    alternates = cluster.partials_shape[0] == 2
 
     shared = SharedMemory(per_warp=False)
     barriers = shared.array((2, 2), int32)
@@ -147,7 +148,7 @@ def cluster_product(cluster: Cluster) -> Product:
                     index = phase & 1, member * splits + split, row, within
                     st_async(partials(), index, 4, values, owner, barriers(), phase & 1)
                 else:
-                    write_vector(partials(), (phase & 1 if backward else 0, split, row, column), 4, values)
+                    write_vector(partials(), (phase & 1 if alternates else 0, split, row, column), 4, values)
 
     @device_function
     def multiply(weights: Array, space: Workspace, member: int, phase: int) -> None:
@@ -184,7 +185,7 @@ def cluster_product(cluster: Cluster) -> Product:
     @device_function
     def result(phase: int, row: int, column: int) -> Scalar:
         """A shard's columns are its units for the first gate, then for the second, and so on."""
-        own = partials()[phase & 1 if backward else 0]
+        own = partials()[phase & 1 if alternates else 0]
         totals = cuda.local.array(4, float32)
         for term in unrolled(terms):
             totals[term % 4] = own[term, row, column] + totals[term % 4] if term >= 4 else own[term, row, column]

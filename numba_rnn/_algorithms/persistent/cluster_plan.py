@@ -61,7 +61,8 @@ class Cluster(NamedTuple):
         """Phases, the terms of each sum, rows, and columns with padding against bank conflicts."""
         if self.backward:
             return 2, self.members * self.splits, self.rows, ceil_div(self.units, STRIP) * STRIP + QUADS
-        return 1, self.splits, self.rows, WARPS // self.splits * self.strips * STRIP + QUADS
+        phases = min(self.members, 2)  # a lone block has a barrier between one step's sums and the next's
+        return phases, self.splits, self.rows, WARPS // self.splits * self.strips * STRIP + QUADS
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
