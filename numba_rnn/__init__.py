@@ -10,12 +10,14 @@ from . import cells as cells
 from . import math as math
 from ._ops.causal_conv1d import causal_conv1d
 from ._ops.egru import egru
+from ._ops.linear_attention import gated_delta_rule, gated_linear_attention
 from ._ops.recurrence import recurrence
 from ._ops.rnn import rnn
 from ._ops.scans import cumsum, linear_scan, logcumsumexp
 from ._ops.selective_scan import selective_scan
 from ._ops.slot_attention import gated_slot_attention
 from ._ops.softmax import softmax
+from ._ops.ssd import ssd
 from ._runtime.vjp import vjp
 
 if _sys.modules.get("torch"):  # so that a saved program finds the ops
@@ -26,6 +28,8 @@ __all__ = [
     "causal_conv1d",
     "cumsum",
     "egru",
+    "gated_delta_rule",
+    "gated_linear_attention",
     "gated_slot_attention",
     "linear_scan",
     "logcumsumexp",
@@ -33,5 +37,6 @@ __all__ = [
     "rnn",
     "selective_scan",
     "softmax",
+    "ssd",
     "vjp",
 ]

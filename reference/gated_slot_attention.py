@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import logcumsumexp, softmax
+from ._heads import scale_of
 from ._sequences import filled, walks
 
 Array = np.ndarray
@@ -33,7 +34,7 @@ def forward(
     """Returns `(o, (hk, hv))`. The arguments are those of `numba_rnn.gated_slot_attention`."""
     sequences = walks(len(q), q.shape[1], cu_seqlens, lengths, reverse)
     o, (hk, hv) = np.zeros((*q.shape[:3], v.shape[3])), _states(len(sequences), k, v, s, initial_state)
-    queries = _by_head(q, k) * _scale(scale, q)
+    queries = _by_head(q, k) * scale_of(scale, q)
 
     for sequence, (row, positions) in enumerate(sequences):
         written = _along(row, positions, k, v, s, g)
@@ -59,7 +60,7 @@ def backward(
     reverse: bool = False,
 ) -> dict[str, Any]:
     """The gradient of each array argument, by name; that of `initial_state` is a pair. A cotangent of None is zeros."""
-    sequences, scale = walks(len(q), q.shape[1], cu_seqlens, lengths, reverse), _scale(scale, q)
+    sequences, scale = walks(len(q), q.shape[1], cu_seqlens, lengths, reverse), scale_of(scale, q)
     start, (d_hk, d_hv) = (_states(len(sequences), k, v, s, state) for state in (initial_state, d_final_state))
     queries, d_o = _by_head(q, k) * scale, _by_head(filled((*q.shape[:3], v.shape[3]), d_o), k)
     d_q, d_k, d_v, d_s, d_g = (np.zeros(array.shape) for array in (q, k, v, s, s))
@@ -132,10 +133,6 @@ def _by_head(array: Array, k: Array) -> Array:
     """Splits the query heads into (heads, group)."""
     batch, time, query_heads, size = array.shape
     return array.astype(np.float64).reshape(batch, time, k.shape[2], query_heads // max(k.shape[2], 1), size)
-
-
-def _scale(scale: float | None, q: Array) -> float:
-    return max(q.shape[3], 1) ** -0.5 if scale is None else scale
 
 
 def _states(seqs: int, k: Array, v: Array, s: Array, given: State) -> tuple[Array, Array]:

@@ -55,6 +55,19 @@ def check_shape(name: str, spec: Spec | None, **sizes: int) -> None:
         raise ValueError(f"{name} has shape {spec.shape}; expected ({', '.join(sizes)}) = {tuple(sizes.values())}")
 
 
+def check_at_most(name: str, size: int, axis: str, most: int) -> None:
+    if size > most:
+        raise ValueError(f"{name} has {size} {axis}; expected at most {most}")
+
+
+def check_served(name: str, heads: int, other: str, count: int, axis: str) -> None:
+    """That each of the other array's `count` heads or groups can serve as many of `heads`."""
+    if heads != count and (heads == 0 or count == 0 or heads % count):
+        raise ValueError(
+            f"{name} has {heads} heads and {other} has {count} {axis}; expected a number that divides {heads}"
+        )
+
+
 def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
     if not (value is None or isinstance(value, str)) or value not in choices:
         raise ValueError(f"{name} is {value!r}; expected {_either([repr(choice) for choice in choices])}")

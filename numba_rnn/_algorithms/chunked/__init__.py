@@ -1,11 +1,16 @@
 """Recurrences on a matrix of state, in chunks of 64 steps, after Yang et al., "Gated Linear Attention" (2024).
 
-Each step decays the rows of the state H, and adds the outer product of its `weights` and its `channels`. A reader p
-then gets `p @ H`. With D[t, j] the decay of a row from step j to step t of a chunk, and H the state before the chunk:
+Each step decays the rows of the state H, and adds the outer product of a key and a value. A query q then reads `q @ H`.
+With D[t, j] the decay from step j to step t of a chunk, and H the state before the chunk:
 
-    next H = D[end, start] * H + (weights * D[end, :]).T @ channels                                      `states`
-    out    = (p * D[:, start]) @ H + A @ channels,  where A[t, j] = sum of p[t] * D[t, j] * weights[j]   `outputs`
+    next H = D[end, start] * H + (keys * D[end, :]).T @ values
+    out    = (q * D[:, start]) @ H + A @ values,  where A[t, j] = sum of q[t] * D[t, j] * keys[j]
 
-The state's gradient, and from it that of the channels, follow the same two lines from the other end. An op supplies
-the decayed weights and readers, and A, its *mixing* matrix; `decays` helps where each row has a decay of its own.
+A is the *mixing* matrix. The state's gradient, and from it that of the values, follow the same two lines from the other
+end. `decays` helps where each row has a decay of its own. There are two ways through:
+
+- `passes` keeps the state on the chip, and runs both lines in one kernel, `walk`. It serves every op that is a
+  `problem.Problem`: Mamba-2's scan, gated linear attention and the gated delta rule.
+- `launches` runs them as two kernels, `states` and `outputs`. Slot attention needs that, since its softmax stands
+  between two such recurrences. It calls its keys *weights*, and its values *channels*.
 """

@@ -131,3 +131,25 @@ def write_mixing(mixing: GlobalTile, step: int, reader: Array, weights: Array, d
         halve_over_lanes(sums, 4, 2)
         halve_over_lanes(sums, 2, 1)
         _write_eight(mixing, step, first, sums)
+
+
+@device_function
+def decayed_sums_back(sums: Array, pairs: Array, weights: Array, decays: Array, column: int, first: int) -> None:
+    """For the run of steps j from `first`: the sum over t > j of `pairs[t, j] * weights[t] * D[t, j]`."""
+    row = cuda.local.array(RUN, float32)
+    decay = float32(1)
+    clear(sums, RUN)
+    for start in range(first + RUN, TILE, 4):
+        for t in unrolled(4):
+            decay *= decays[start + t, column]
+            weight = weights[start + t, column] * decay
+            read_vector(row, pairs, (start + t, first), RUN)
+            for j in range(RUN):
+                sums[j] += weight * row[j]
+    for t in unrolled(RUN - 1, 0, -1):
+        decay = decays[first + t, column]
+        weight = weights[first + t, column]
+        read_vector(row, pairs, (first + t, first), RUN)
+        for j in range(RUN):
+            if j < t:
+                sums[j] = (sums[j] + weight * row[j]) * decay

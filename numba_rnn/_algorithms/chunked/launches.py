@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from ..._core.dtypes import name_of
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Device
-from ..._cuda.language.matrix import operand_type, stored_type
-from ..._cuda.language.views import in_vectors
+from ..._cuda.language.matrix import stored_type
 from ..._cuda.tiles.accumulators import TILE, WARPS
 from ..._cuda.tiles.indices import ceil_div
 from ..._cuda.tiles.operands import VECTOR, TileType
@@ -27,10 +26,8 @@ class Chunks:
         self.count = sequences.chunks(TILE)
         self.down = ceil_div(self.rows, TILE)
 
-        operand = operand_type(name_of(operands[0].dtype), "float32", device)
-        self.stored = stored_type(operand)
-        alike = all(name_of(array.dtype) == self.stored for array in operands)
-        self.tile_type = TileType(operand, alike and in_vectors(device, VECTOR, *operands))
+        self.tile_type = TileType.of(device, name_of(operands[0].dtype), operands)
+        self.stored = stored_type(self.tile_type.operand)
 
         self.weights = self.for_each_step(self.heads, self.rows, self.stored)
         self.decays = device.scratch((self.count, self.heads, self.rows), "float32")

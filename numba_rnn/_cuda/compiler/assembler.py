@@ -31,7 +31,8 @@ def assemble(ptx: str, capability: Capability) -> Binary:
 def _assemble(ptx: str, capability: Capability) -> Binary:
     from cuda.bindings import nvjitlink
 
-    options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v"]
+    only_this_card = "a" if ".target sm_90a" in ptx else ""
+    options = ["-arch=sm_{}{}{}".format(*capability, only_this_card), "-Xptxas=-v"]
     linker = nvjitlink.create(len(options), options)
     source = ptx.encode() + b"\0"
 

@@ -6,7 +6,7 @@ from typing import Any
 from numba.cuda import cgutils, types
 
 from ..language.matrix import BFLOAT16, FLOAT16, TF32
-from .emitter import F32, I32, I64, Emitter, Lowered, Type, Value, constants, lowered, registers
+from .emitter import F32, I32, I64, Emitter, Lowered, Type, Value, constants, lowered, registers, vector_part
 
 _HALVES = {BFLOAT16: types.bfloat16, FLOAT16: types.float16}
 _SHAPES = {BFLOAT16: ("k16", "bf16"), FLOAT16: ("k16", "f16"), TF32: ("k8", "tf32")}
@@ -40,6 +40,24 @@ def pack(typing: Any, kind: Type, words: Type, values: Type, count: Type) -> Low
         _assign(code, 1, 0, packed)
 
     return lowered(types.none(kind, words, values, count), emit) if constants(kind, count) else None
+
+
+def widen(typing: Any, kind: Type, values: Type, words: Type, count: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        pair = vector_part(_HALVES[kind.literal_value])
+        given = _values(code, 2, 0, count.literal_value // 2)
+        _assign(code, 1, 0, [value for word in given for value in code.unpacked(word, pair, types.float32)])
+
+    return lowered(types.none(kind, values, words, count), emit) if constants(kind, count) else None
+
+
+def movmatrix(typing: Any, words: Type, count: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        text = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
+        given = _values(code, 0, 0, count.literal_value)
+        _assign(code, 0, 0, [code.ptx(text, I32, word, ordered=True) for word in given])
+
+    return lowered(types.none(words, count), emit) if constants(count) else None
 
 
 def ldmatrix(typing: Any, words: Type, shared: Type, index: Type, transposed: Type) -> Lowered:

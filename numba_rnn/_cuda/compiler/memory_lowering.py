@@ -345,7 +345,7 @@ def shared_array(array: SharedArray, dtype: Type) -> Callable[..., Lowered]:
         memory = builder.module.globals.get(name)
         if memory is None:
             memory = ir.GlobalVariable(builder.module, ir.ArrayType(BYTE, 0), name, addrspace=3)
-            memory.linkage, memory.align = "external", 16
+            memory.linkage, memory.align = "external", array.memory.alignment
         warp = code.argument(0, types.int32) if array.memory.per_warp else I32(0)
         offset = builder.add(builder.mul(warp, I32(array.memory.bytes)), I32(array.offset))
         start = builder.gep(builder.addrspacecast(memory, BYTE.as_pointer()), [offset], inbounds=True)

@@ -48,7 +48,8 @@ def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capabili
         )
     # numba's name for the kernel spells out every argument's type; profilers read better with the function's own.
     [mangled] = re.findall(r"\.entry (\w+)", ptx)
-    return ptx.replace(mangled, entry_name(kernel))
+    ptx = ptx.replace(mangled, entry_name(kernel))
+    return ptx.replace(".target sm_90", ".target sm_90a") if "wgmma." in ptx else ptx
 
 
 def entry_name(kernel: Kernel) -> str:
@@ -104,13 +105,27 @@ def _meaning(capability: Capability, value: Any) -> Any:
 
 @functools.cache
 def _callable(value: Any, capability: Capability) -> Any:
-    from . import arithmetic_lowering, cluster_lowering, field_lowering, matrix_lowering, memory_lowering
+    from . import (
+        arithmetic_lowering,
+        cluster_lowering,
+        field_lowering,
+        matrix_lowering,
+        memory_lowering,
+        warpgroup_lowering,
+    )
     from .emitter import with_signature_of
 
     if isinstance(value, SharedArray):
         return numba_cuda.intrinsic(memory_lowering.shared_array(value, _scalar_type(value.dtype)))
     if value.kernel_role == "primitive":
-        modules = memory_lowering, arithmetic_lowering, matrix_lowering, field_lowering, cluster_lowering
+        modules = (
+            memory_lowering,
+            arithmetic_lowering,
+            matrix_lowering,
+            field_lowering,
+            cluster_lowering,
+            warpgroup_lowering,
+        )
         lowering = next(vars(module)[value.__name__] for module in modules if value.__name__ in vars(module))
         return numba_cuda.intrinsic(with_signature_of(value, lowering))
     return numba_cuda.load().jit(_rebound(value, capability), device=True, forceinline=True)

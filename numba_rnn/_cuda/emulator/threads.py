@@ -186,8 +186,11 @@ class Block:
         other = self.cluster[member]
         if other.has_ended or self.launch.shared not in other._memory:
             raise IndexError(f"it writes to block {other.index}, which is not running")
-        offset = values.ctypes.data - self._memory[self.launch.shared].ctypes.data
-        return np.ndarray(values.shape, values.dtype, other._memory[self.launch.shared], offset)
+        return np.ndarray(values.shape, values.dtype, other._memory[self.launch.shared], self.offset_of(values))
+
+    def offset_of(self, values: np.ndarray) -> int:
+        """In this block's `SharedMemory`, in bytes."""
+        return values.ctypes.data - self._memory[self.launch.shared].ctypes.data
 
     def pause_until(self, condition: Callable[[], bool], name: str) -> None:
         if self.scheduler is None:

@@ -77,10 +77,14 @@ class SharedMemory:
 
     def __init__(self, per_warp: bool = True) -> None:
         self.per_warp, self.bytes = per_warp, 0
+        self.alignment = VECTOR_BYTES
 
-    def array(self, shape: Index, dtype: Any, over: SharedArray | None = None) -> SharedArray:
+    def array(
+        self, shape: Index, dtype: Any, over: SharedArray | None = None, alignment: int = VECTOR_BYTES
+    ) -> SharedArray:
         """With `over`, it reuses the memory of that array, which must be the last so far."""
-        array = SharedArray(self, over.offset if over else self.bytes, shape, dtype)
+        self.alignment = max(self.alignment, alignment)
+        array = SharedArray(self, over.offset if over else -(-self.bytes // alignment) * alignment, shape, dtype)
         end = array.offset + math.prod(shape) * array.dtype.itemsize
         self.bytes = max(self.bytes, -(-end // VECTOR_BYTES) * VECTOR_BYTES)
         return array

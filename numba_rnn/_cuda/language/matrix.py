@@ -59,6 +59,22 @@ def pack(kind: Constant, words: Array, values: Array, count: Constant) -> None:
 
 
 @primitive
+def widen(kind: Constant, values: Array, words: Array, count: Constant) -> None:
+    """The reverse of `pack`, for the two kinds of halves."""
+    values.reshape(-1)[:count] = numbers_in(kind, words.reshape(-1)[: count // 2])
+
+
+@primitive
+def movmatrix(words: Array, count: Constant) -> None:
+    """Transposes `count` matrices of 8 by 8 halves, each a word in every lane. All lanes must make the call."""
+    offers = emulation.thread.meet("movmatrix", words.reshape(-1)[:count].copy())
+    if len(offers) == WARP:
+        halves = np.array(offers).T.copy().view(np.uint16).reshape(count, 8, 8)
+        offers.append(halves.mT.copy().view(np.uint32).reshape(count, WARP).T)
+    words.reshape(-1)[:count] = offers[WARP][emulation.thread.lane]
+
+
+@primitive
 def ldmatrix(words: Array, shared: Array, index: Index, transposed: Constant = 0) -> None:
     """Reads four matrices of 8 by 8 halves from shared memory. All lanes of the warp must make the call.
 
@@ -84,8 +100,8 @@ def mma(
     offers = emulation.thread.meet("mma", mine)
     if len(offers) == WARP:  # the first lane to go on computes for all
         words = np.array(offers)
-        tall = _numbers(kind, words[:, : 4 * rows]).reshape(QUADS, QUAD, rows, 2, 2, -1)
-        wide = _numbers(kind, words[:, 4 * rows :]).reshape(QUADS, QUAD, columns, 2, -1)
+        tall = numbers_in(kind, words[:, : 4 * rows]).reshape(QUADS, QUAD, rows, 2, 2, -1)
+        wide = numbers_in(kind, words[:, 4 * rows :]).reshape(QUADS, QUAD, columns, 2, -1)
         tall = tall.transpose(0, 2, 4, 1, 3, 5).reshape(16 * rows, -1)
         wide = wide.transpose(1, 3, 4, 0, 2).reshape(-1, 8 * columns)
         product = (tall @ wide).reshape(QUADS, rows, 2, QUAD, 2, columns)
@@ -118,7 +134,7 @@ def multiply_add(
     accumulator += left.reshape(rows, depth) @ right.reshape(columns, depth).T
 
 
-def _numbers(kind: int, words: np.ndarray) -> np.ndarray:
+def numbers_in(kind: int, words: np.ndarray) -> np.ndarray:
     words = np.ascontiguousarray(words)
     if kind == FLOAT16:
         return words.view(np.float16).astype(np.float64)

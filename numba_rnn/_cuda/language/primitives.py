@@ -240,6 +240,12 @@ def reciprocal(x: Scalar) -> Scalar:
 
 
 @primitive
+def rsqrt(x: Scalar) -> Scalar:
+    """1 / sqrt(x), good to 2 ulp."""
+    return 1 / np.sqrt(x)
+
+
+@primitive
 def conjugate(x: Scalar) -> Scalar:
     """The complex conjugate; a real number is left alone."""
     return x.conjugate() if isinstance(x, np.complexfloating) else x

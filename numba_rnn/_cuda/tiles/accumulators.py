@@ -6,11 +6,11 @@ of two rows, in a local float32 array of shape `FRAGMENT`. Tiles in global memor
 
 from typing import Any, NamedTuple
 
-from numpy import int32
+from numpy import float32, int32
 
-from ..language import WARP, Array, Index, Scalar, device_function, unrolled
+from ..language import WARP, Array, Index, Scalar, cuda, device_function, unrolled
 from ..language.matrix import QUAD, QUADS
-from ..language.primitives import clear, load, load_patch, store_patch, unpack, write_vector
+from ..language.primitives import clear, load, load_patch, read_vector, store_patch, unpack, write_vector
 from .chunks import Chunk
 from .indices import ceil_div, lane_id, warp_id
 from .lanes import QUAD_LEVELS, max_over_lanes, sum_over_lanes
@@ -20,6 +20,7 @@ WARPS = 4
 THREADS = WARPS * WARP
 WARP_ROWS = TILE // WARPS
 FRAGMENT = (TILE // QUADS, 4)
+OWN_COLUMNS = (TILE // QUADS, 2)
 PITCH = TILE + 8  # of a tile's rows in shared memory, in values, so that neighbours start in other banks
 
 
@@ -149,3 +150,63 @@ def row_maxima(accumulator: Array) -> tuple[Scalar, Scalar]:
         upper = max(upper, accumulator[i, 0], accumulator[i, 1])
         lower = max(lower, accumulator[i, 2], accumulator[i, 3])
     return max_over_lanes(upper, QUAD_LEVELS), max_over_lanes(lower, QUAD_LEVELS)
+
+
+@device_function
+def row_dots(left: Array, right: Array) -> tuple[Scalar, Scalar]:
+    """The `row_sums` of the product of two accumulators, value by value."""
+    upper = lower = float32(0)
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(2):
+            upper += left[i, j] * right[i, j]
+            lower += left[i, j + 2] * right[i, j + 2]
+    return sum_over_lanes(upper, QUAD_LEVELS), sum_over_lanes(lower, QUAD_LEVELS)
+
+
+@device_function
+def add_scaled_rows(total: Array, term: Array, factors: tuple[Scalar, Scalar]) -> None:
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            total[i, j] += term[i, j] * (factors[0] if j < 2 else factors[1])
+
+
+@device_function
+def own_rows(vector: Array) -> tuple[Scalar, Scalar]:
+    """Of a vector with an entry for each row, those of this lane's two."""
+    return vector[fragment_row(0)], vector[fragment_row(2)]
+
+
+@device_function
+def set_own_rows(vector: Array, values: tuple[Scalar, Scalar]) -> None:
+    """The reverse of `own_rows`. The lanes of a quad have the same values."""
+    if lane_id() % QUAD == 0:
+        vector[fragment_row(0)] = values[0]
+        vector[fragment_row(2)] = values[1]
+
+
+@device_function
+def read_own_columns(values: Array, vector: Array) -> None:
+    """Of a vector in shared memory with an entry for each column, `values[i, j % 2]` is that of `fragment[i, j]`."""
+    for i in unrolled(FRAGMENT[0]):
+        read_vector(values[i], vector, (fragment_column(i, 0),), 2)
+
+
+@device_function
+def scale_columns_by_shared(accumulator: Array, vector: Array) -> None:
+    """As `scale_columns`, in half as many reads."""
+    factors = cuda.local.array(OWN_COLUMNS, float32)
+    read_own_columns(factors, vector)
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            accumulator[i, j] *= factors[i, j % 2]
+
+
+@device_function
+def is_above_diagonal(i: int, j: int) -> bool:
+    """Of `fragment[i, j]`. Only constants are on the right, so that it takes one instruction."""
+    return fragment_row(0) - fragment_column(0, 0) < (i - j // 2) * QUADS + j % 2
+
+
+@device_function
+def is_below_diagonal(i: int, j: int) -> bool:
+    return fragment_row(0) - fragment_column(0, 0) > (i - j // 2) * QUADS + j % 2

@@ -1,7 +1,10 @@
 """Reductions over lanes. With `levels`, every lane in a group of `2 ** levels` adjacent ones gets the result."""
 
+from numpy import float32
+
 from ..language import Array, Scalar, cuda, device_function, unrolled
 from ..language.primitives import shuffle
+from .indices import lane_id
 
 QUAD_LEVELS, WARP_LEVELS = 2, 5
 
@@ -27,3 +30,14 @@ def halve_over_lanes(values: Array, half: int, bit: int) -> None:
     for j in unrolled(half):
         kept, given = (values[j + half], values[j]) if upper else (values[j], values[j + half])
         values[j] = kept + shuffle(given, cuda.threadIdx.x ^ bit)
+
+
+@device_function
+def sum_before_lane(value: Scalar) -> Scalar:
+    """The sum of the values of the warp's earlier lanes."""
+    lane = lane_id()
+    for level in range(WARP_LEVELS):
+        earlier = shuffle(value, lane - (1 << level))
+        value = value + earlier if lane >= 1 << level else value
+    before = shuffle(value, lane - 1)
+    return before if lane else float32(0)

@@ -1,14 +1,29 @@
 """Tiles in shared memory, as the operands of products: on tensor cores, where their type allows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from numpy import float32, uint32
 
-from ..language import Array, Constant, cuda, device_function, unrolled
-from ..language.matrix import KINDS, QUAD, QUADS, ldmatrix, mma, multiply_add, pack, per_word, read_rows
+from ..._core.dtypes import name_of
+from ..language import VECTOR_BYTES, Array, Constant, Device, SharedArray, SharedMemory, cuda, device_function, unrolled
+from ..language.matrix import (
+    KINDS,
+    QUAD,
+    QUADS,
+    ldmatrix,
+    mma,
+    multiply_add,
+    operand_type,
+    pack,
+    per_word,
+    read_rows,
+    stored_type,
+)
 from ..language.primitives import cp_async, load_patch, read_vector, store_patch, unpack, write_vector
+from ..language.views import in_vectors
+from ..language.warpgroups import TILE_ALIGNMENT, wgmma
 from .accumulators import (
     PITCH,
     THREADS,
@@ -30,6 +45,15 @@ VECTOR = 8  # arrays count as aligned if they divide into pieces of this many va
 class TileType(NamedTuple):
     operand: str  # see `matrix.operand_type`; not float64
     aligned: bool  # whether every array is, and has the operands' type
+    warpgroup: bool = False  # whether products are Hopper's, on swizzled tiles of halves
+
+    @classmethod
+    def of(cls, device: Device, dtype: str, arrays: Sequence[Array], warpgroup: bool = False) -> "TileType":
+        """For an op whose output has that type, and the arrays that tiles are read from or written to."""
+        operand = operand_type(dtype, "float32", device)
+        alike = all(name_of(array.dtype) == stored_type(operand) for array in arrays)
+        aligned = alike and in_vectors(device, VECTOR, *arrays)
+        return cls(operand, aligned, warpgroup and device.capability == (9, 0) and per_word(operand) == 2)
 
     def stages(self, float_pairs: int) -> int:
         """How many pairs of tiles fit the room of this many pairs in float32."""
@@ -44,6 +68,11 @@ class Tiles(NamedTuple):
     load: Callable[..., None]
     mma: Callable[..., None]
     store: Callable[..., None]
+    alignment: int
+
+    def array(self, shared: SharedMemory, *counts: int, over: SharedArray | None = None) -> SharedArray:
+        """Room for one tile, or for an array of them."""
+        return shared.array((*counts, *self.shape), self.dtype, over, self.alignment)
 
 
 @functools.cache
@@ -51,16 +80,23 @@ def tiles_of(tile_type: TileType) -> Tiles:
     per = per_word(tile_type.operand)
     product = _in_halves if per == 2 else _in_tf32 if tile_type.operand == "tf32" else _in_singles
     return Tiles(
-        shape=(TILE, PITCH // per),
+        shape=(TILE, (TILE if tile_type.warpgroup else PITCH) // per),
         dtype=uint32 if per == 2 else float32,
         load=_loader(tile_type),
-        mma=product(KINDS.get(tile_type.operand, 0)),
+        mma=(_by_warpgroup if tile_type.warpgroup else product)(KINDS.get(tile_type.operand, 0)),
         store=storer(VECTOR if tile_type.aligned else 1),
+        alignment=TILE_ALIGNMENT if tile_type.warpgroup else VECTOR_BYTES,
     )
 
 
+@device_function
+def word_at(row: int, word: int, swizzled: bool) -> int:
+    """Where a word of a row of a tile lies."""
+    return word ^ (row & 7) << 2 if swizzled else word
+
+
 def _loader(tile_type: TileType) -> Callable[..., None]:
-    aligned = tile_type.aligned
+    _, aligned, swizzled = tile_type
     kind = KINDS.get(tile_type.operand, 0)
     per = per_word(tile_type.operand)
     width = 4 * per
@@ -77,8 +113,9 @@ def _loader(tile_type: TileType) -> Callable[..., None]:
         down = rows_apart * source.rows.direction
         rows = ceil_div(source.rows.steps - row, rows_apart)
         columns = columns_from(source, column)
+        word = word_at(row, column // per, swizzled)
         if aligned:
-            cp_async(source.array, index, down, rows, columns, height, width, target[row:], column // per, rows_apart)
+            cp_async(source.array, index, down, rows, columns, height, width, target[row:], word, rows_apart)
         else:
             values = cuda.local.array((height, width), float32)
             words = cuda.local.array(4, uint32)
@@ -86,7 +123,7 @@ def _loader(tile_type: TileType) -> Callable[..., None]:
             for i in unrolled(height):
                 if per == 2:
                     pack(kind, words, values[i], width)
-                    write_vector(target, (row + i * rows_apart, column // per), 4, words)
+                    write_vector(target, (row + i * rows_apart, word), 4, words)
                 else:
                     write_vector(target, (row + i * rows_apart, column), 4, values[i])
 
@@ -116,7 +153,24 @@ def storer(vector: Constant) -> Callable[..., None]:
     return store
 
 
-# Each of the three gives `accumulator += left @ right`, where either operand may be transposed first.
+# Each of the four gives `accumulator += left @ right`, where either operand may be transposed first.
+
+
+def _by_warpgroup(kind: Constant) -> Callable[..., None]:
+    @device_function
+    def product(
+        accumulator: Array, left: Array, right: Array, transpose_left: bool = False, transpose_right: bool = False
+    ) -> None:
+        if transpose_left and transpose_right:
+            wgmma(kind, accumulator, left, right, transpose_left=1, transpose_right=1)
+        elif transpose_left:
+            wgmma(kind, accumulator, left, right, transpose_left=1)
+        elif transpose_right:
+            wgmma(kind, accumulator, left, right, transpose_right=1)
+        else:
+            wgmma(kind, accumulator, left, right)
+
+    return product
 
 
 def _in_halves(kind: Constant) -> Callable[..., None]:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..language import Array, SharedMemory, cuda, device_function
+from ..language import Array, SharedArray, SharedMemory, cuda, device_function
 from ..language.primitives import cp_async_commit, cp_async_wait
+from ..language.warpgroups import TILE_ALIGNMENT, wgmma_fence
 from .accumulators import TILE, GlobalTile
 from .indices import ceil_div
 from .operands import Tiles
@@ -13,9 +14,9 @@ from .operands import Tiles
 class Pipeline:
     """Room in shared memory for `stages` pairs of tiles."""
 
-    def __init__(self, tiles: Tiles, shared: SharedMemory, stages: int) -> None:
+    def __init__(self, tiles: Tiles, shared: SharedMemory, stages: int, over: SharedArray | None = None) -> None:
         self.tiles = tiles
-        self.buffer = shared.array((stages, 2, *tiles.shape), tiles.dtype)
+        self.buffer = tiles.array(shared, stages, 2, over=over)
 
     def loop(self, fetch: Callable[..., None]) -> Callable[..., tuple[Array, Array]]:
         """Given the device function `fetch(work, step, left, right)`, which loads a step's two tiles, a kernel writes
@@ -26,6 +27,7 @@ class Pipeline:
         buffer = self.buffer
         stages = buffer.shape[0]
         ahead = stages - 1
+        warpgroup = self.tiles.alignment == TILE_ALIGNMENT
 
         @device_function
         def advance(work: Any, step: int, steps: int) -> tuple[Array, Array]:
@@ -35,6 +37,8 @@ class Pipeline:
                     fetch(work, coming, buffer()[coming % stages, 0], buffer()[coming % stages, 1])
                 cp_async_commit()
             cp_async_wait(ahead)
+            if warpgroup:
+                wgmma_fence()
             cuda.syncthreads()
             return buffer()[step % stages, 0], buffer()[step % stages, 1]
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ..._core.checks import Spec, check_rank, check_shape, checked_working_type
+from ..._core.checks import Spec, check_at_most, check_rank, check_shape, checked_working_type
 from ..._core.op import Op
 from ..._core.sequences import Sequences
 
@@ -65,13 +65,9 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
         raise ValueError(f"q has {query_heads} heads and k has {heads}; expected q's to be a multiple of k's")
     check_shape("initial_state's hk", inputs.initial_hk, seqs=seqs, heads=heads, keys=keys, slots=slots)
     check_shape("initial_state's hv", inputs.initial_hv, seqs=seqs, heads=heads, slots=slots, values=values)
-    for name, axis, size, most in (
-        ("q", "keys", keys, MOST_CHANNELS),
-        ("v", "values", values, MOST_CHANNELS),
-        ("s", "slots", slots, MOST_SLOTS),
-    ):
-        if size > most:
-            raise ValueError(f"{name} has {size} {axis}; expected at most {most}")
+    check_at_most("q", keys, "keys", MOST_CHANNELS)
+    check_at_most("v", values, "values", MOST_CHANNELS)
+    check_at_most("s", slots, "slots", MOST_SLOTS)
 
     acc_dtype = checked_working_type(inputs)
     o = Spec((batch, time, query_heads, values), inputs.q.dtype)

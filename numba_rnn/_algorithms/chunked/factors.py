@@ -1,0 +1,107 @@
+"""Turns the gates into each chunk's factors, and those into the decay between any two steps.
+
+A decay is the exponential of a difference of two sums of logs, which would lose a gate of -0.001 after one of -100. So
+each log is split into a multiple of 1/256, whose sums are exact, and a small rest.
+"""
+
+from typing import Any
+
+from numpy import float32
+
+from ..._core.numerics import LOG2_E
+from ..._core.sequences import Sequences
+from ..._cuda.language import WARP, Array, Kernel, Scalar, cuda, device_function, unrolled
+from ..._cuda.language.primitives import exp2, shuffle
+from ..._cuda.tiles.accumulators import (
+    FRAGMENT,
+    OWN_COLUMNS,
+    TILE,
+    WARPS,
+    is_above_diagonal,
+    is_below_diagonal,
+    own_rows,
+    read_own_columns,
+)
+from ..._cuda.tiles.chunks import chunk_by_id
+from ..._cuda.tiles.indices import divmod32, lane_id, warp_id
+from ..._cuda.tiles.lanes import sum_before_lane
+from .plan import HIGH, LOW, PREDICT, READ, STRENGTH, WRITE
+from .problem import Rule
+
+STEPS = TILE // WARP  # of a lane
+_FLOOR = float32(-200)  # 2 to that power is 0 already
+_ROUNDER = float32(1.5 * 2**15)
+
+
+@device_function
+def accumulate(values: Array) -> Scalar:
+    """Turns each lane's two adjacent values into running sums over the warp, and returns the total."""
+    before = sum_before_lane(values[0] + values[1])
+    values[0] += before
+    values[1] += values[0]
+    return shuffle(values[1], WARP - 1)
+
+
+def factors_kernel(rule: Rule) -> Kernel:
+    gate = rule.gate("float32")
+    delta = rule.delta
+
+    def chunk_factors(gates: Any, factors: Array, sequences: Sequences, scale: float) -> None:
+        """A warp owns a chunk of one head. Steps beyond the chunk's end neither decay nor write."""
+        chunk_id, head = divmod32(cuda.blockIdx.x * WARPS + warp_id(), factors.shape[2])
+        if chunk_id >= factors.shape[0]:
+            return
+        chunk = chunk_by_id(sequences, chunk_id, TILE)
+        high = cuda.local.array(STEPS, float32)
+        low = cuda.local.array(STEPS, float32)
+        strength = cuda.local.array(STEPS, float32)
+        first = lane_id() * STEPS
+        for i in unrolled(STEPS):
+            within = first + i < chunk.steps
+            g, b = gate(gates, (chunk.row, chunk.origin + chunk.direction * (first + i), head), within)
+            log = g * float32(LOG2_E) if within else float32(0)
+            log = _FLOOR if log < _FLOOR else log
+            high[i] = log + _ROUNDER - _ROUNDER
+            low[i] = log - high[i]
+            strength[i] = b if within else float32(0)
+        all_high = accumulate(high)
+        all_low = accumulate(low)
+
+        own = factors[chunk_id, :, head]
+        for i in unrolled(STEPS):
+            from_start = exp2(high[i] + low[i])
+            own[HIGH, first + i] = high[i]
+            own[LOW, first + i] = low[i]
+            own[STRENGTH, first + i] = strength[i]
+            own[READ, first + i] = float32(scale) * from_start
+            own[WRITE, first + i] = strength[i] * exp2((all_high - high[i]) + (all_low - low[i]))
+            if delta:
+                own[PREDICT, first + i] = from_start
+
+    return Kernel(chunk_factors, max_warps=WARPS)
+
+
+@device_function
+def chunk_decay(factors: Array) -> Scalar:
+    return exp2(factors[HIGH, TILE - 1] + factors[LOW, TILE - 1])
+
+
+@device_function
+def decay_pairs(pairs: Array, factors: Array, readers_down: bool, decays: bool) -> None:
+    """Multiplies each entry by the decay from its writing step to its reading step, or by 0 if that is earlier.
+
+    `factors` are in shared memory. Without `decays`, they are known to be 1.
+    """
+    highs = cuda.local.array(OWN_COLUMNS, float32)
+    lows = cuda.local.array(OWN_COLUMNS, float32)
+    read_own_columns(highs, factors[HIGH])
+    read_own_columns(lows, factors[LOW])
+    row_highs = own_rows(factors[HIGH])
+    row_lows = own_rows(factors[LOW])
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            high, low = (row_highs[0], row_lows[0]) if j < 2 else (row_highs[1], row_lows[1])
+            log = (high - highs[i, j % 2]) + (low - lows[i, j % 2])
+            decay = exp2(log if readers_down else -log) if decays else float32(1)
+            causal = not is_above_diagonal(i, j) if readers_down else not is_below_diagonal(i, j)
+            pairs[i, j] = pairs[i, j] * decay if causal else float32(0)

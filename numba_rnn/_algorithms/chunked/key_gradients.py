@@ -1,0 +1,118 @@
+"""The gradients of the queries and keys, where each head has one decay."""
+
+from numpy import float32
+
+from ..._core.sequences import Sequences
+from ..._cuda.language import Array, Kernel, Scalar, SharedMemory, cuda, device_function
+from ..._cuda.language.primitives import clear
+from ..._cuda.tiles.accumulators import FRAGMENT, WARPS, add_scaled_rows, own_rows, row_dots, set_own_rows, zero
+from ..._cuda.tiles.indices import divmod32
+from ..._cuda.tiles.operands import tiles_of
+from ..._cuda.tiles.registers import registers_of
+from ..._cuda.tiles.stages import Source, Stages
+from .backward import (
+    Backward,
+    find_d_out,
+    find_d_state,
+    find_d_values,
+    find_errors,
+    find_factors,
+    find_state,
+    find_work,
+    key_tile_of,
+)
+from .plan import ENTERING, LEAVING, PASSING, PREDICT, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
+
+STAGES = 2
+
+
+def state_stages(variant: Variant, shared: SharedMemory) -> Stages:
+    """Each step has a tile of values, and of the state and its gradient: (values, keys)."""
+    finders = find_d_out, find_state, find_errors, find_d_state
+    sources = *map(Source, finders), Source(find_d_values, int(variant.delta))
+    return Stages(variant.tile_type, shared, sources, Source(find_factors, variant.step_factors), variant.room, STAGES)
+
+
+@device_function
+def add_pair(sums: Array, values: tuple[Scalar, Scalar], factors: tuple[Scalar, Scalar]) -> None:
+    sums[0] += values[0] * factors[0]
+    sums[1] += values[1] * factors[1]
+
+
+def key_gradients_kernel(variant: Variant) -> Kernel:
+    tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
+    delta, key_tiles = variant.delta, variant.key_tiles
+    shared = SharedMemory(per_warp=False)
+    queries, keys = tiles.array(shared, 2).parts()
+    stages = state_stages(variant, shared)
+    advance, spare = stages.advance, stages.buffer
+    d_out_at, state_at, errors_at, d_state_at, d_values_at = stages.readers
+    ones = float32(1), float32(1)
+
+    @device_function
+    def add_term(total: Array, steps: Array, state: Array, factors: tuple[Scalar, Scalar], own: Array) -> Scalar:
+        """Adds `factors * (steps @ state)`. Returns the dot product of each row of that product with one of `own`."""
+        term = cuda.local.array(FRAGMENT, float32)
+        rows = cuda.local.array(FRAGMENT, float32)
+        zero(term)
+        tiles.mma(term, steps, state)
+        add_scaled_rows(total, term, factors)
+        registers.read(rows, own, False)
+        return row_dots(term, rows)
+
+    def chunk_key_gradients(arrays: Backward, sequences: Sequences) -> None:
+        """A block owns a tile of keys in a chunk of one share."""
+        block, key_tile = divmod32(cuda.blockIdx.x, key_tiles)
+        work = find_work(arrays, sequences, block, key_tile)
+        if work.chunk.steps == 0:
+            return
+        tiles.load(queries(), key_tile_of(arrays.q, work, work.key_head))
+        tiles.load(keys(), key_tile_of(arrays.k, work, work.key_head))
+        d_q = cuda.local.array(FRAGMENT, float32)
+        d_k = cuda.local.array(FRAGMENT, float32)
+        one = cuda.local.array(FRAGMENT, float32)
+        other = cuda.local.array(FRAGMENT, float32)
+        paths = cuda.local.array((SUMS_A_TILE, 2), float32)
+        entering, leaving, passing = paths[0], paths[1], paths[2]
+        zero(d_q)
+        zero(d_k)
+
+        steps = work.heads * work.value_tiles
+        for done in range(work.heads):
+            clear(paths, 6)
+            for step in range(done * work.value_tiles, (done + 1) * work.value_tiles):
+                factors = advance(work, step, steps)
+                state = state_at(work, step, 0)
+                read = own_rows(factors[READ])
+                add_pair(entering, add_term(d_q, d_out_at(work, step, 0), state, read, queries()), read)
+                if delta:
+                    upper, lower = own_rows(factors[PREDICT])
+                    read = -upper, -lower
+                    add_pair(entering, add_term(d_k, d_values_at(work, step, 0), state, read, keys()), read)
+                registers.read(one, state, False)
+                d_state = d_state_at(work, step, 0)
+                registers.read(other, d_state, False)
+                add_pair(passing, row_dots(one, other), ones)
+                write = own_rows(factors[WRITE])
+                add_pair(leaving, add_term(d_k, errors_at(work, step, 0), d_state, write, keys()), ones)
+            sums = arrays.sums[work.chunk_id, key_tile * SUMS_A_TILE :, work.first_head + done]
+            set_own_rows(sums[ENTERING], (entering[0], entering[1]))
+            set_own_rows(sums[LEAVING], (leaving[0], leaving[1]))
+            set_own_rows(sums[PASSING], (passing[0], passing[1]))
+
+        cuda.syncthreads()
+        d_scores, d_system = spare()[0], spare()[1]
+        tiles.load(d_scores, whole_tile(arrays.d_scores, work.chunk_id, work.share))
+        if delta:
+            tiles.load(d_system, whole_tile(arrays.d_system, work.chunk_id, work.share))
+        registers.wait()
+        tiles.mma(d_q, d_scores, keys(), transpose_left=True)
+        tiles.mma(d_k, d_scores, queries())
+        if delta:
+            tiles.mma(d_k, d_system, keys(), transpose_left=True)
+            tiles.mma(d_k, d_system, keys())
+        cuda.syncthreads()
+        registers.store(key_tile_of(arrays.d_q, work, work.share), d_q, queries(), False)
+        registers.store(key_tile_of(arrays.d_k, work, work.share), d_k, keys(), False)
+
+    return Kernel(chunk_key_gradients, shared, WARPS, min_blocks=2)

@@ -1,0 +1,56 @@
+"""What the kernels that keep the state on the chip are compiled for, and the arrays that they share."""
+
+from typing import Any, NamedTuple
+
+from numpy import int32
+
+from ..._cuda.language import Array, device_function
+from ..._cuda.tiles.accumulators import TILE, GlobalTile
+from ..._cuda.tiles.chunks import Chunk
+from ..._cuda.tiles.operands import TileType
+
+# The *factors* of each chunk and head are vectors with an entry for each step.
+HIGH, LOW = 0, 1  # their sum is the log2 of the decay from the chunk's start
+STRENGTH = 2
+READ = 3  # what a query's reading of the state before the chunk is multiplied by
+WRITE = 4  # and a step's outer product, in the state after it
+PREDICT = 5  # as `READ`, for a key. This and the next two are the delta rule's alone.
+QUERY_SCALE, KEY_SCALE = 6, 7
+
+# So are the *sums* from which the gates' gradients are made. Each tile of keys has its own copy of the last three.
+D_STRENGTH_WITHIN, D_GATE_WITHIN = 0, 1  # by paths from a write to a read in the same chunk
+ENTERING = 2  # by paths from before the chunk to a read
+LEAVING = 3  # from a write to beyond the chunk, before the write's factor
+PASSING = 4  # from before to beyond, before the chunk's decay. Only the sum of its entries counts.
+SUMS_A_TILE = 3
+
+
+class Variant(NamedTuple):
+    tile_type: TileType
+    room: int  # bytes of shared memory
+    key_tiles: int
+    delta: bool
+    per_key: bool  # whether each key has its own decay. The gate's is then 0.
+    skips: bool
+
+    @property
+    def step_factors(self) -> int:
+        return KEY_SCALE + 1 if self.delta else WRITE + 1
+
+    @property
+    def factors(self) -> int:
+        """With a decay for each key, the whole chunk's follow the steps' vectors."""
+        return self.step_factors + self.per_key * self.key_tiles
+
+
+@device_function
+def whole_tile(array: Array, chunk_id: int, head: int, wanted: bool = True) -> GlobalTile:
+    """Of an array of (chunks, 64, heads, 64)."""
+    rows: Any = int32(TILE if wanted else 0)
+    return GlobalTile(array, Chunk(0, 0, rows, chunk_id, 0, 1), head, 0)
+
+
+@device_function
+def unless(skipped: bool, chunk: Chunk) -> Chunk:
+    steps: Any = int32(0 if skipped else chunk.steps)
+    return Chunk(chunk.sequence, chunk.first_step, steps, chunk.row, chunk.origin, chunk.direction)

@@ -1,0 +1,140 @@
+"""The gradient of the scores, and the gates' gradients by the paths that stay within a chunk.
+
+A gate's gradient is the sum over all paths from a write before it to a read at or after it. They are added up directly.
+All reads less all writes would be the same on paper, but leaves rounding errors where a strong gate leaves nothing.
+"""
+
+from numpy import float32
+
+from ..._core.sequences import Sequences
+from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
+from ..._cuda.tiles.accumulators import (
+    FRAGMENT,
+    WARPS,
+    add_scaled_rows,
+    is_above_diagonal,
+    is_below_diagonal,
+    own_rows,
+    row_dots,
+    row_sums,
+    scale_columns_by_shared,
+    scale_rows,
+    set_own_rows,
+    zero,
+)
+from ..._cuda.tiles.operands import tiles_of
+from ..._cuda.tiles.registers import registers_of
+from ..._cuda.tiles.stages import Source, Stages
+from .backward import Backward, Work, find_d_out, find_d_values, find_errors, find_factors, find_work
+from .factors import decay_pairs
+from .plan import D_GATE_WITHIN, D_STRENGTH_WITHIN, KEY_SCALE, QUERY_SCALE, STRENGTH, Variant, whole_tile
+
+STAGES = 2
+
+
+@device_function
+def _add_products(total: Array, left: Array, right: Array) -> None:
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            total[i, j] += left[i, j] * right[i, j]
+
+
+def score_gradients_kernel(variant: Variant) -> Kernel:
+    tile_type, room, _, delta, per_key, skips = variant
+    tiles, registers = tiles_of(tile_type), registers_of(tile_type)
+    shared = SharedMemory(per_warp=False)
+    scores_tile, paths_tile, staging = tiles.array(shared, 3).parts()
+    sources = Source(find_d_out), Source(find_errors), Source(find_d_values, int(delta))
+    stages = Stages(tile_type, shared, sources, Source(find_factors, variant.step_factors), room, STAGES)
+    advance = stages.advance
+    d_out_at, errors_at, d_values_at = stages.readers
+
+    @device_function
+    def add_gate_paths(sums: Array, paths: Array) -> None:
+        """Each gate t gets the paths whose write j is before t, and whose read is not."""
+        registers.write(paths_tile(), paths, False)
+        registers.barrier()
+        earlier = cuda.local.array(FRAGMENT, float32)
+        for i in unrolled(FRAGMENT[0]):
+            for j in unrolled(4):
+                earlier[i, j] = float32(is_below_diagonal(i, j))
+        zero(paths)
+        registers.mma(paths, earlier, paths_tile(), staging(), False)
+        for i in unrolled(FRAGMENT[0]):
+            for j in unrolled(4):
+                if is_below_diagonal(i, j):
+                    paths[i, j] = 0
+        set_own_rows(sums[D_GATE_WITHIN], row_sums(paths))
+
+    @device_function
+    def finish_head(
+        d_scores: Array, d_system: Array, by_query: Array, by_key: Array, factors: Array, sums: Array
+    ) -> None:
+        """`by_query[j, t]` is `errors[j] @ d_out[t]`, and `by_key` the same of the values' gradient."""
+        scores = cuda.local.array(FRAGMENT, float32)
+        paths = cuda.local.array(FRAGMENT, float32)
+        strength = own_rows(factors[STRENGTH])
+        zero(paths)
+        decay_pairs(by_query, factors, False, not per_key)
+        add_scaled_rows(d_scores, by_query, strength)
+        registers.read(scores, scores_tile(), True)
+        _add_products(paths, by_query, scores)
+        if delta:
+            decay_pairs(by_key, factors, False, not per_key)
+            for i in unrolled(FRAGMENT[0]):
+                for j in unrolled(4):
+                    by_key[i, j] = -by_key[i, j] if is_above_diagonal(i, j) else float32(0)
+            add_scaled_rows(d_system, by_key, strength)
+            registers.read(scores, scores_tile(), False)
+            _add_products(paths, by_key, scores)
+        set_own_rows(sums[D_STRENGTH_WITHIN], row_sums(paths))
+        if not per_key:
+            scale_rows(paths, strength)
+            add_gate_paths(sums, paths)
+
+    @device_function
+    def store_scaled(array: Array, work: Work, gradient: Array, factors: Array, reader: int, scale: float) -> None:
+        if delta:
+            scale_rows(gradient, own_rows(factors[KEY_SCALE]))
+            scale_columns_by_shared(gradient, factors[reader])
+        else:
+            scale_rows(gradient, (float32(scale), float32(scale)))
+        registers.store(whole_tile(array, work.chunk_id, work.share), gradient, staging(), False)
+
+    def chunk_score_gradients(arrays: Backward, d_skip: Array, sequences: Sequences, scale: float) -> None:
+        """A block owns a chunk of one share. `d_skip` is (chunks, tiles of values, heads, 64)."""
+        work = find_work(arrays, sequences, cuda.blockIdx.x, 0)
+        if work.chunk.steps == 0:
+            return
+        tiles.load(scores_tile(), whole_tile(arrays.scores, work.chunk_id, work.share if per_key else work.key_head))
+        d_scores = cuda.local.array(FRAGMENT, float32)
+        d_system = cuda.local.array(FRAGMENT, float32)
+        by_query = cuda.local.array(FRAGMENT, float32)
+        by_key = cuda.local.array(FRAGMENT, float32)
+        one = cuda.local.array(FRAGMENT, float32)
+        other = cuda.local.array(FRAGMENT, float32)
+        zero(d_scores)
+        zero(d_system)
+        heads = 1 if delta else work.heads
+        steps = heads * work.value_tiles
+        for done in range(heads):
+            head = work.first_head + done
+            zero(by_query)
+            zero(by_key)
+            for down in range(work.value_tiles):
+                step = done * work.value_tiles + down
+                factors = advance(work, step, steps)
+                errors, d_out = errors_at(work, step, 0), d_out_at(work, step, 0)
+                tiles.mma(by_query, errors, d_out, transpose_right=True)
+                if skips:
+                    registers.read(one, errors, True)
+                    registers.read(other, d_out, True)
+                    set_own_rows(d_skip[work.chunk_id, down, head], row_dots(one, other))
+                if delta:
+                    tiles.mma(by_key, errors, d_values_at(work, step, 0), transpose_right=True)
+            finish_head(d_scores, d_system, by_query, by_key, factors, arrays.sums[work.chunk_id, :, head])
+        store_scaled(arrays.d_scores, work, d_scores, factors, QUERY_SCALE, scale)
+        if delta:
+            store_scaled(arrays.d_system, work, d_system, factors, KEY_SCALE, scale)
+
+    return Kernel(chunk_score_gradients, shared, WARPS, min_blocks=3)

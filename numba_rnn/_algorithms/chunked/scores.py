@@ -1,0 +1,161 @@
+"""The *scores* of each chunk: the products of its queries and keys, which no state enters.
+
+One tile holds them. On and below its diagonal is `q[t] @ k[j]`, and above it, for the delta rule, `k[t] @ k[j]`. Both
+include the scale and the norms. A decay for each key is included too; one for each head is left to those who read the
+tile, so that a group's heads can share it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numpy import float32
+
+from ..._core.sequences import Sequences
+from ..._cuda.language import Array, Kernel, SharedArray, SharedMemory, cuda, device_function, unrolled
+from ..._cuda.language.primitives import clear, rsqrt
+from ..._cuda.tiles.accumulators import (
+    FRAGMENT,
+    THREADS,
+    TILE,
+    WARPS,
+    GlobalTile,
+    is_above_diagonal,
+    own_rows,
+    row_dots,
+    scale_columns_by_shared,
+    scale_rows,
+    set_own_rows,
+    zero,
+)
+from ..._cuda.tiles.chunks import chunk_by_id
+from ..._cuda.tiles.indices import ceil_div, div32, divmod32
+from ..._cuda.tiles.operands import tiles_of
+from ..._cuda.tiles.pipeline import Pipeline
+from ..._cuda.tiles.registers import registers_of
+from .factors import decay_pairs
+from .inverse import ROOM, invert
+from .plan import KEY_SCALE, PREDICT, QUERY_SCALE, READ, STRENGTH, WRITE, Variant, whole_tile
+from .problem import NORM_EPSILON
+
+
+class Scoring(NamedTuple):
+    q: Array
+    k: Array
+    factors: Array
+    scores: Array  # (chunks, 64, key heads or heads, 64)
+    inverses: Array  # the same for each head, or None
+    scale: float
+    normalize: bool
+
+
+@device_function
+def add_squares(squares: Array, which: int, rows: Array) -> None:
+    upper, lower = row_dots(rows, rows)
+    squares[which, 0] += upper
+    squares[which, 1] += lower
+
+
+def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None], SharedArray]:
+    """Returns `finish(scoring, chunk_id, head, scores, squares)`, and memory that is free until that is called."""
+    tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
+    store = registers.store
+    decays = not variant.per_key
+    vectors = shared.array((variant.step_factors, TILE), float32)
+    staging = tiles.array(shared)
+    room = shared.array(ROOM if variant.delta else (0,), float32, over=staging)
+
+    @device_function
+    def finish_plainly(scoring: Scoring, chunk_id: int, head: int, scores: Array, squares: Array) -> None:
+        scale_rows(scores, (float32(scoring.scale), float32(scoring.scale)))
+        cuda.syncthreads()
+        store(whole_tile(scoring.scores, chunk_id, head), scores, staging())
+
+    @device_function
+    def add_norms(scoring: Scoring, factors: Array, squares: Array) -> None:
+        """To the factors, in global memory and in `vectors`."""
+        for which in unrolled(2):
+            scales = rsqrt(squares[which, 0] + float32(NORM_EPSILON)), rsqrt(squares[which, 1] + float32(NORM_EPSILON))
+            set_own_rows(vectors()[QUERY_SCALE + which], scales if scoring.normalize else (float32(1), float32(1)))
+        cuda.syncthreads()
+        step = cuda.threadIdx.x
+        if step < TILE:
+            own = vectors()[:, step]
+            own[READ] *= own[QUERY_SCALE]
+            own[WRITE] *= own[KEY_SCALE]
+            own[PREDICT] *= own[KEY_SCALE]
+            own[QUERY_SCALE] *= float32(scoring.scale)
+            for vector in unrolled(READ, KEY_SCALE + 1):
+                factors[vector, step] = own[vector]
+        cuda.syncthreads()
+
+    @device_function
+    def finish_for_delta(scoring: Scoring, chunk_id: int, head: int, scores: Array, squares: Array) -> None:
+        factors = scoring.factors[chunk_id, :, head]
+        for place in unrolled(0, QUERY_SCALE * TILE, THREADS):
+            vector, step = divmod32(place + cuda.threadIdx.x, TILE)
+            vectors()[vector, step] = factors[vector, step]
+        add_norms(scoring, factors, squares)
+
+        queries = own_rows(vectors()[QUERY_SCALE])
+        keys = own_rows(vectors()[KEY_SCALE])
+        for i in unrolled(FRAGMENT[0]):
+            for j in unrolled(4):
+                query, key = (queries[0], keys[0]) if j < 2 else (queries[1], keys[1])
+                scores[i, j] *= key if is_above_diagonal(i, j) else query
+        scale_columns_by_shared(scores, vectors()[KEY_SCALE])
+        owner, member = divmod32(head, div32(scoring.factors.shape[2], scoring.scores.shape[2]))
+        store(whole_tile(scoring.scores, chunk_id, owner, member == 0), scores, staging())
+
+        decay_pairs(scores, vectors(), False, decays)
+        scale_rows(scores, own_rows(vectors()[STRENGTH]))
+        invert(whole_tile(scoring.inverses, chunk_id, head), scores, room())
+
+    return finish_for_delta if variant.delta else finish_plainly, staging
+
+
+def scores_kernel(variant: Variant) -> Kernel:
+    tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
+    delta = variant.delta
+    shared = SharedMemory(per_warp=False)
+    finish, free = finisher(variant, shared)
+    pipeline = Pipeline(tiles, shared, variant.tile_type.stages(1), over=free)
+
+    @device_function
+    def fetch(pair: Any, step: int, queries: Array, keys: Array) -> None:
+        q, k, chunk, key_head = pair
+        tiles.load(queries, GlobalTile(q, chunk, key_head, step * TILE))
+        tiles.load(keys, GlobalTile(k, chunk, key_head, step * TILE))
+
+    advance = pipeline.loop(fetch)
+
+    def chunk_scores(scoring: Scoring, sequences: Sequences, heads: int) -> None:
+        """A block owns a chunk of one of `heads`: the key heads, or under the delta rule the heads."""
+        chunk_id, head = divmod32(cuda.blockIdx.x, heads)
+        chunk = chunk_by_id(sequences, chunk_id, TILE)
+        if chunk.steps == 0:
+            return
+        pair = scoring.q, scoring.k, chunk, div32(head, div32(heads, scoring.q.shape[2]))
+        scores = cuda.local.array(FRAGMENT, float32)
+        among_keys = cuda.local.array(FRAGMENT, float32)
+        rows = cuda.local.array(FRAGMENT, float32)
+        squares = cuda.local.array((2, 2), float32)
+        zero(scores)
+        zero(among_keys)
+        clear(squares, 4)
+        steps = ceil_div(scoring.q.shape[3], TILE)
+        for step in range(steps):
+            queries, keys = advance(pair, step, steps)
+            tiles.mma(scores, queries, keys, transpose_right=True)
+            if delta:
+                tiles.mma(among_keys, keys, keys, transpose_right=True)
+                registers.read(rows, queries)
+                add_squares(squares, 0, rows)
+                registers.read(rows, keys)
+                add_squares(squares, 1, rows)
+        for i in unrolled(FRAGMENT[0]):
+            for j in unrolled(4):
+                if is_above_diagonal(i, j):
+                    scores[i, j] = among_keys[i, j]
+        finish(scoring, chunk_id, head, scores, squares)
+
+    return Kernel(chunk_scores, shared, WARPS, min_blocks=4)

@@ -1,0 +1,49 @@
+"""Hopper's product by a *warpgroup* of four warps, on compute capability 9.0 alone. See `warpgroup_lowering`.
+
+It reads its operands straight from shared memory. A tile there is 64 rows of 64 halves, aligned to `TILE_ALIGNMENT`,
+and *swizzled* against bank conflicts: the 16 bytes that belong at place p of row r lie at place `p ^ r % 8`.
+The accumulator, and a left operand in registers, are laid out as for `mma`, with 16 rows in each warp.
+"""
+
+import numpy as np
+
+from . import WARP, Array, Constant, emulation, primitive
+from .matrix import QUAD, QUADS, numbers_in
+
+TILE_ALIGNMENT = 1024
+_ROWS = np.arange(64)[:, None]
+_UNSWIZZLED = _ROWS, np.arange(32) ^ _ROWS % 8 * 4
+
+
+@primitive
+def wgmma(
+    kind: Constant, accumulator: Array, left: Array, right: Array,
+    transpose_left: Constant = 0, transpose_right: Constant = 0,
+) -> None:  # fmt: skip
+    """Adds the product of two tiles to `accumulator`, and waits for it. All the block's 128 threads must make the call.
+
+    `left` is a tile, or a local array of 16 words: this lane's four fragments. `right` is a tile.
+    """
+    thread = emulation.thread
+    offers = thread.meet("wgmma", left.copy() if left.ndim == 1 else None)
+    if len(offers) == WARP:  # the first lane to go on computes for all
+        if left.ndim == 1:
+            fragments = numbers_in(kind, np.array(offers)).reshape(QUADS, QUAD, QUADS, 2, 2)
+            rows = fragments.transpose(3, 0, 2, 1, 4).reshape(16, 64)
+        else:
+            rows = _matrix(kind, left, transpose_left)[thread.index // WARP * 16 :][:16]
+        product = (rows @ _matrix(kind, right, transpose_right)).reshape(2, QUADS, QUADS, QUAD, 2)
+        offers.append(product.transpose(1, 3, 2, 0, 4).reshape(WARP, QUADS, 4))
+    accumulator += offers[WARP][thread.lane]
+
+
+@primitive
+def wgmma_fence() -> None:
+    """Comes between a thread's writes to a tile and the barrier after which `wgmma` reads it."""
+
+
+def _matrix(kind: int, tile: Array, transposed: int) -> np.ndarray:
+    if emulation.thread.block.offset_of(tile.values) % TILE_ALIGNMENT:
+        raise IndexError(f"a tile of wgmma is not aligned to {TILE_ALIGNMENT} bytes")
+    matrix = numbers_in(kind, tile.values[_UNSWIZZLED])
+    return matrix.T if transposed else matrix

@@ -1,0 +1,194 @@
+"""Moves between accumulators and tiles in shared memory, and products whose left operand is an accumulator.
+
+`staging` is a tile of which a warp uses only its own 16 rows, so that it needs no barrier.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numpy import float32, uint32
+
+from ..language import Array, cuda, device_function, unrolled
+from ..language.matrix import KINDS, QUAD, QUADS, ldmatrix, mma, movmatrix, pack, per_word, widen
+from ..language.primitives import cp_async_commit, cp_async_wait, read_vector, store_patch, write_vector
+from ..language.warpgroups import wgmma, wgmma_fence
+from .accumulators import (
+    FRAGMENT,
+    TILE,
+    WARP_ROWS,
+    GlobalTile,
+    columns_from,
+    fragment_column,
+    fragment_row,
+    index_in,
+)
+from .indices import lane_id, warp_id
+from .operands import VECTOR, TileType, tiles_of, word_at
+
+WORDS = 16  # that hold a fragment of halves
+HALF_ROW = TILE // 2
+
+
+class Registers(NamedTuple):
+    read: Callable[..., None]  # (accumulator, tile, transposed=False)
+    write: Callable[..., None]  # (tile, accumulator, transposed=False)
+    write_half_row: Callable[..., None]  # (tile, row, half, 32 values): a thread's own, and no accumulator
+    mma: Callable[..., None]  # (accumulator, left accumulator, right tile, staging, transpose_right=False)
+    store: Callable[..., None]  # (global tile, accumulator, staging, transposed=False)
+    barrier: Callable[[], None]  # after which products may read what was written before it
+    wait: Callable[[], None]  # that barrier, after all of the block's copies have arrived
+
+
+@functools.cache
+def registers_of(tile_type: TileType) -> Registers:
+    halves = per_word(tile_type.operand) == 2
+    read, write, write_half_row, read_piece, product = (_of_halves if halves else _of_singles)(tile_type)
+    vector = VECTOR if tile_type.aligned else 1
+    warpgroup = tile_type.warpgroup
+
+    @device_function
+    def barrier() -> None:
+        if warpgroup:
+            wgmma_fence()
+        cuda.syncthreads()
+
+    @device_function
+    def wait() -> None:
+        cp_async_commit()
+        cp_async_wait(0)
+        barrier()
+
+    @device_function
+    def store(target: GlobalTile, accumulator: Array, staging: Array, transposed: bool = False) -> None:
+        """Writes whole rows at a time, in the operands' precision. If `transposed`, all threads must make the call."""
+        if transposed:
+            cuda.syncthreads()
+        write(staging, accumulator, transposed)
+        if transposed:
+            cuda.syncthreads()
+        cuda.syncwarp()
+        values = cuda.local.array((4, VECTOR), float32)
+        row = warp_id() * WARP_ROWS + lane_id() // 8
+        column = lane_id() % 8 * VECTOR
+        for i in unrolled(4):
+            read_piece(values[i], staging, row + 4 * i, column)
+        cuda.syncwarp()
+        index = index_in(target, row, column)
+        down = 4 * target.rows.direction
+        rows = (target.rows.steps - row + 3) >> 2
+        columns = columns_from(target, column)
+        store_patch(target.array, index, values, down, rows, columns, height=4, width=VECTOR, vector=vector)
+
+    return Registers(read, write, write_half_row, product, store, barrier, wait)
+
+
+def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
+    kind = KINDS[tile_type.operand]
+    swizzled = tile_type.warpgroup
+
+    @device_function
+    def quarters(top: int, left: int, down_first: bool) -> tuple[int, int]:
+        """`ldmatrix` reads the quarters of 16 by 16 values; each lane points at one row of one of them."""
+        lane = lane_id()
+        row = top + (lane % 16 if down_first else lane // 16 * 8 + lane % 8)
+        word = left // 2 + (lane // 16 if down_first else lane // 8 % 2) * 4
+        return row, word_at(row, word, swizzled)
+
+    @device_function
+    def read(accumulator: Array, tile: Array, transposed: bool = False) -> None:
+        words = cuda.local.array((4, 4), uint32)
+        top = warp_id() * WARP_ROWS
+        for i in unrolled(4):
+            if transposed:
+                ldmatrix(words[i], tile, quarters(16 * i, top, False), transposed=1)
+            else:
+                ldmatrix(words[i], tile, quarters(top, 16 * i, True))
+        widen(kind, accumulator, words, 32)
+
+    @device_function
+    def write(tile: Array, accumulator: Array, transposed: bool = False) -> None:
+        words = cuda.local.array(WORDS, uint32)
+        pack(kind, words, accumulator, 32)
+        if transposed:
+            movmatrix(words, WORDS)
+        quad, place = lane_id() // QUAD, lane_id() % QUAD
+        top = warp_id() * WARP_ROWS
+        for i in unrolled(WORDS):
+            down, across = top + i % 2 * QUADS, i // 2 * QUADS
+            row, column = (across, down) if transposed else (down, across)
+            tile[row + quad, word_at(quad, column // 2 + place, swizzled)] = words[i]
+
+    @device_function
+    def write_half_row(tile: Array, row: int, half: int, values: Array) -> None:
+        words = cuda.local.array((4, 4), uint32)
+        pack(kind, words, values, HALF_ROW)
+        for i in unrolled(4):
+            write_vector(tile, (row, word_at(row, half * WORDS + 4 * i, swizzled)), 4, words[i])
+
+    @device_function
+    def read_piece(values: Array, tile: Array, row: int, column: int) -> None:
+        words = cuda.local.array(4, uint32)
+        read_vector(words, tile, (row, word_at(row, column // 2, swizzled)), 4)
+        widen(kind, values, words, VECTOR)
+
+    @device_function
+    def by_warpgroup(accumulator: Array, left: Array, right: Array, _: Array, transpose_right: bool = False) -> None:
+        words = cuda.local.array(WORDS, uint32)
+        pack(kind, words, left, 32)
+        if transpose_right:
+            wgmma(kind, accumulator, words, right, transpose_right=1)
+        else:
+            wgmma(kind, accumulator, words, right)
+
+    @device_function
+    def by_warp(accumulator: Array, left: Array, right: Array, _: Array, transpose_right: bool = False) -> None:
+        words = cuda.local.array((4, 4), uint32)
+        right_fragments = cuda.local.array((4, 4), uint32)
+        pack(kind, words, left, 32)
+        for depth in unrolled(0, TILE, 16):
+            for i in unrolled(4):
+                if transpose_right:
+                    ldmatrix(right_fragments[i], right, quarters(16 * i, depth, False))
+                else:
+                    ldmatrix(right_fragments[i], right, quarters(depth, 16 * i, True), transposed=1)
+            mma(kind, accumulator, words[depth // 16], right_fragments, columns=8)
+
+    return read, write, write_half_row, read_piece, by_warpgroup if tile_type.warpgroup else by_warp
+
+
+def _of_singles(tile_type: TileType) -> tuple[Callable[..., None], ...]:
+    tiles = tiles_of(tile_type)
+
+    @device_function
+    def read(accumulator: Array, tile: Array, transposed: bool = False) -> None:
+        top, left = fragment_row(0), fragment_column(0, 0)
+        for i in unrolled(FRAGMENT[0]):
+            for j in unrolled(4):
+                row, column = top + j // 2 * QUADS, left + i * QUADS + j % 2
+                accumulator[i, j] = tile[column, row] if transposed else tile[row, column]
+
+    @device_function
+    def write(tile: Array, accumulator: Array, transposed: bool = False) -> None:
+        top, left = fragment_row(0), fragment_column(0, 0)
+        for i in unrolled(FRAGMENT[0]):
+            for j in unrolled(4):
+                row, column = top + j // 2 * QUADS, left + i * QUADS + j % 2
+                tile[(column, row) if transposed else (row, column)] = accumulator[i, j]
+
+    @device_function
+    def write_half_row(tile: Array, row: int, half: int, values: Array) -> None:
+        write_vector(tile, (row, half * HALF_ROW), HALF_ROW, values)
+
+    @device_function
+    def read_piece(values: Array, tile: Array, row: int, column: int) -> None:
+        read_vector(values, tile, (row, column), VECTOR)
+
+    @device_function
+    def product(accumulator: Array, left: Array, right: Array, staging: Array, transpose_right: bool = False) -> None:
+        write(staging, left)
+        cuda.syncwarp()
+        tiles.mma(accumulator, staging, right, False, transpose_right)
+        cuda.syncwarp()
+
+    return read, write, write_half_row, read_piece, product

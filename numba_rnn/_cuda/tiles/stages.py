@@ -1,0 +1,144 @@
+"""A pipelined loop whose steps each read many tiles, and a few vectors of 64 values.
+
+It keeps as many steps in shared memory as there is room for. With room for none, it loads each tile when it is asked
+for, so that a kernel needs no second form for wide heads or small cards.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from numpy import dtype, float32
+
+from ..language import Array, SharedMemory, cuda, device_function, unrolled
+from ..language.primitives import cp_async, cp_async_commit, cp_async_wait
+from .accumulators import THREADS, TILE
+from .indices import divmod32
+from .operands import TileType, tiles_of
+from .registers import registers_of
+
+_VECTOR_LANES = TILE // 4
+
+
+class Source(NamedTuple):
+    """`find(work, step, i)` gives the `GlobalTile` of each of `count` tiles. One with no rows is not loaded."""
+
+    find: Callable[..., Any]
+    count: int = 1
+
+
+class Stages:
+    """Takes the rest of the first `room` bytes of `shared`, or as much as `most` steps need. A kernel writes
+
+        for step in range(steps):
+            vectors = advance(work, step, steps)
+            tile = first_source(work, step, 0)
+
+    where `first_source` is `readers[0]`. Only two tiles may be in use at once: one of an even source and one of an odd.
+    `vectors.find(work, step)` gives an array of (chunks, vectors, heads, 64), a chunk and a head.
+    """
+
+    def __init__(
+        self,
+        tile_type: TileType,
+        shared: SharedMemory,
+        sources: Sequence[Source],
+        vectors: Source,
+        room: int,
+        most: int,
+    ) -> None:
+        self._tiles = tiles = tiles_of(tile_type)
+        self._registers = registers_of(tile_type)
+        count = sum(source.count for source in sources)
+        size = count * math.prod(tiles.shape) * dtype(tiles.dtype).itemsize + 4 * vectors.count * TILE
+        self.count = min((room - shared.bytes - tiles.alignment) // size, most)
+        self._vectors = shared.array((max(self.count, 1), vectors.count, TILE), float32)
+        self.buffer = tiles.array(shared, max(self.count * count, 2))
+
+        fetch = self._vector_fetcher(vectors)
+        self.readers = []
+        first = 0
+        for position, source in enumerate(sources):
+            if source.count and not self.count:
+                self.readers.append(self._on_demand(source, position % 2))
+            else:
+                fetch = self._then_fetching(fetch, source, first, count) if source.count else fetch
+                self.readers.append(self._resident(first, count))
+            first += source.count
+        self.advance = self._advancer(fetch)
+
+    def _vector_fetcher(self, source: Source) -> Callable[..., None]:
+        find, count = source
+        vectors = self._vectors
+
+        @device_function
+        def fetch_vectors(work: Any, step: int, stage: int) -> None:
+            array, chunk_id, head = find(work, step)
+            column = cuda.threadIdx.x % _VECTOR_LANES * 4
+            for first in unrolled(0, count, THREADS // _VECTOR_LANES):
+                row = first + cuda.threadIdx.x // _VECTOR_LANES
+                if row < count:
+                    cp_async(array, (chunk_id, row, head, column), 1, 1, 4, 1, 4, vectors()[stage, row:], column, 1)
+
+        return fetch_vectors
+
+    def _then_fetching(self, before: Any, source: Source, first: int, per_stage: int) -> Callable[..., None]:
+        find, count = source
+        load, buffer = self._tiles.load, self.buffer
+
+        @device_function
+        def fetch(work: Any, step: int, stage: int) -> None:
+            before(work, step, stage)
+            for i in unrolled(count):
+                tile = find(work, step, i)
+                if tile.rows.steps > 0:
+                    load(buffer()[stage * per_stage + first + i], tile)
+
+        return fetch
+
+    def _resident(self, first: int, per_stage: int) -> Callable[..., Array]:
+        buffer, stages = self.buffer, max(self.count, 1)
+
+        @device_function
+        def resident(work: Any, step: int, i: int) -> Array:
+            return buffer()[_stage_of(step, stages) * per_stage + first + i]
+
+        return resident
+
+    def _on_demand(self, source: Source, slot: int) -> Callable[..., Array]:
+        find, load, wait, buffer = source.find, self._tiles.load, self._registers.wait, self.buffer
+
+        @device_function
+        def on_demand(work: Any, step: int, i: int) -> Array:
+            cuda.syncthreads()
+            load(buffer()[slot], find(work, step, i))
+            wait()
+            return buffer()[slot]
+
+        return on_demand
+
+    def _advancer(self, fetch: Callable[..., None]) -> Callable[..., Array]:
+        vectors, barrier, wait = self._vectors, self._registers.barrier, self._registers.wait
+        stages = max(self.count, 1)
+        ahead = stages - 1
+        pending = max(ahead - 1, 0)
+
+        @device_function
+        def advance(work: Any, step: int, steps: int) -> Array:
+            for coming in range(step + ahead if step else 0, step + ahead + 1):
+                if coming == step + ahead:  # this step has arrived, and all warps have finished with the last
+                    cp_async_wait(pending)
+                    barrier()
+                if coming < steps:
+                    fetch(work, coming, _stage_of(coming, stages))
+                cp_async_commit()
+            if not ahead:
+                wait()
+            return vectors()[_stage_of(step, stages)]
+
+        return advance
+
+
+@device_function
+def _stage_of(step: int, stages: int) -> int:
+    return divmod32(step, stages)[1]

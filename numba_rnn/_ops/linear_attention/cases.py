@@ -1,0 +1,122 @@
+"""The two ops' rows of the table of ops: random arguments, checks, workloads and peers."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import numba_rnn_reference as references
+
+from ..._core import samples
+from ..._core.cases import Arguments, Entry, Peer, Workload
+from ..._core.dtypes import numpy_dtype, working_type
+from . import gated_delta_rule, gated_linear_attention
+
+
+def arguments(
+    batch: int,
+    time: int,
+    heads: int,
+    keys: int,
+    *,
+    dtype: str = "float32",
+    seed: int = 0,
+    values: int | None = None,
+    group: int = 1,
+    gate: str | None = "key",
+    gate_dtype: str | None = None,
+    initial_state: bool = False,
+    **layout: Any,
+) -> Arguments:
+    """Random arguments, with gates like a fresh layer's. `gate` is "head", "key" or None, and `heads` counts key heads.
+
+    `layout` is any of `cu_seqlens`, `lengths` and `reverse`.
+    """
+    rng = np.random.default_rng(seed)
+    values = keys if values is None else values
+    each = batch, time, heads * group
+    made: Arguments = {name: samples.normal(rng, (batch, time, heads, keys), dtype) for name in "qk"}
+    made |= dict(v=samples.normal(rng, (*each, values), dtype), g=None)
+    if gate:
+        logits = samples.normal(rng, (*each, keys) if gate == "key" else each, "float32")
+        made["g"] = (-np.log1p(np.exp(logits)) / 16).astype(numpy_dtype(gate_dtype or dtype))
+    if initial_state:
+        shape = samples.seqs_of(batch, layout), heads * group, keys, values
+        made["initial_state"] = samples.normal(rng, shape, working_type([dtype]))
+    return made | samples.sequence_layout(layout)
+
+
+def delta_arguments(
+    *shape: int,
+    dtype: str = "float32",
+    seed: int = 0,
+    gate: str | None = "head",
+    normalize_qk: bool = True,
+    **options: Any,
+) -> Arguments:
+    """As `arguments`. The gates are in the working type, and the keys no longer than 1 by the time they are used."""
+    made = arguments(*shape, dtype=dtype, seed=seed, gate=gate, gate_dtype=working_type([dtype]), **options)
+    made["beta"] = np.random.default_rng(seed + 1).random(made["v"].shape[:3]).astype(numpy_dtype(dtype))
+    if not normalize_qk:
+        k = made["k"].astype(np.float64)
+        made["k"] = (k / np.sqrt((k**2).sum(3, keepdims=True) + 1)).astype(numpy_dtype(dtype))
+    return made | dict(normalize_qk=normalize_qk)
+
+
+def _transformers(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+    def chunked(q: Any, k: Any, v: Any, g: Any, beta: Any, normalize_qk: bool) -> Any:
+        return inspect.unwrap(torch_chunk_gated_delta_rule)(q, k, v, g, beta, use_qk_l2norm_in_kernel=normalize_qk)
+
+    return chunked, given
+
+
+def _fla(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
+    from fla.ops import gated_delta_rule, gla, kda
+
+    tensors = {name: value for name, value in given.items() if name != "normalize_qk"}
+    if "beta" not in given:
+        return gla.chunk_gla, tensors
+    function = kda.chunk_kda if given["g"].ndim == 4 else gated_delta_rule.chunk_gated_delta_rule
+    return functools.partial(function, use_qk_l2norm_in_kernel=given["normalize_qk"]), tensors
+
+
+_FLA = Peer("fla", "fla", ("cuda",), _fla, serves=lambda workload: workload.shape[1] > 1)
+_BOTH: Arguments = dict(
+    algorithms=("recurrent", "chunked"),
+    exponentials=lambda workload: math.prod(workload.shape[:3]),
+    channel_axis=3,
+    rounds_operands=True,
+)
+ENTRIES = (
+    Entry(
+        function=gated_linear_attention,
+        reference=references.gated_linear_attention,
+        arguments=arguments,
+        activations=("q", "k", "v", "g"),
+        checks=(((1, 13, 1, 8), dict(dtype="float16", initial_state=True, reverse=True)),),
+        workloads=(Workload("cuda", (4, 4096, 32, 128), "bfloat16"), Workload("cpu", (2, 512, 4, 64), "float32")),
+        peers=(_FLA,),
+        **_BOTH,
+    ),
+    Entry(
+        function=gated_delta_rule,
+        reference=references.gated_delta_rule,
+        arguments=delta_arguments,
+        activations=("q", "k", "v", "g", "beta"),
+        checks=(((1, 13, 1, 8), dict(dtype="float16", initial_state=True, lengths=[11])),),
+        workloads=(
+            Workload("cuda", (4, 4096, 32, 128), "bfloat16"),
+            Workload("cuda", (1, 32768, 32, 128), "bfloat16"),
+            Workload("cuda", (4, 4096, 32, 128), "bfloat16", dict(gate="key")),
+            Workload("cuda", (64, 1, 32, 128), "bfloat16", dict(initial_state=True)),
+            Workload("cpu", (2, 512, 4, 64), "float32"),
+        ),
+        peers=(Peer("transformers", "transformers", ("cpu",), _transformers), _FLA),
+        **_BOTH,
+    ),
+)

@@ -1,0 +1,93 @@
+"""What gated linear attention and the gated delta rule take and give, for every back end."""
+
+import math
+from typing import Any, NamedTuple
+
+from ..._algorithms.chunked.problem import ALGORITHMS, MOST_KEYS, MOST_VALUES, Problem
+from ..._core.checks import (
+    Spec,
+    as_flag,
+    as_number,
+    check_at_most,
+    check_choice,
+    check_rank,
+    check_served,
+    check_shape,
+    checked_working_type,
+)
+from ..._core.dtypes import name_of
+from ..._core.op import Op
+from ..._core.sequences import Sequences
+
+
+class Inputs(NamedTuple):
+    """The arrays of a call, or their gradients."""
+
+    q: Any
+    k: Any
+    v: Any
+    g: Any
+    beta: Any  # only the delta rule has it
+    initial_state: Any
+
+
+class Options(NamedTuple):
+    given_scale: float
+    default_scale: bool
+    normalize_qk: bool
+    algorithm: str
+
+    def scale(self, keys: int) -> float:
+        return max(keys, 1) ** -0.5 if self.default_scale else self.given_scale
+
+
+def options_of(scale: Any, normalize_qk: Any, algorithm: Any) -> Options:
+    check_choice("algorithm", algorithm, ALGORITHMS)
+    given = 0.0 if scale is None else as_number("scale", scale)
+    return Options(given, scale is None, as_flag("normalize_qk", normalize_qk), algorithm)
+
+
+def extent(inputs: Inputs, options: Options) -> tuple[int, int]:
+    check_rank("q", inputs.q, "batch", "time", "key_heads", "keys")
+    return inputs.q.shape[:2]
+
+
+def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+    batch, time, key_heads, keys = inputs.q.shape
+    check_shape("k", inputs.k, batch=batch, time=time, key_heads=key_heads, keys=keys)
+    check_rank("v", inputs.v, "batch", "time", "heads", "values")
+    heads, values = inputs.v.shape[2:]
+    check_shape("v", inputs.v, batch=batch, time=time, heads=heads, values=values)
+    check_served("v", heads, "k", key_heads, "heads")
+    per_key = dict(keys=keys) if inputs.g is not None and len(inputs.g.shape) > 3 else {}
+    check_shape("g", inputs.g, batch=batch, time=time, heads=heads, **per_key)
+    check_shape("beta", inputs.beta, batch=batch, time=time, heads=heads)
+    state = dict(seqs=sequences.seqs, heads=heads, keys=keys, values=values)
+    check_shape("initial_state", inputs.initial_state, **state)
+    check_at_most("q", keys, "keys", MOST_KEYS)
+    check_at_most("v", values, "values", MOST_VALUES)
+    return (Spec(inputs.v.shape, inputs.q.dtype), Spec(tuple(state.values()), checked_working_type(inputs))), ()
+
+
+def problem_of(inputs: Inputs, options: Options) -> Problem:
+    q, k, v, g, beta, initial_state = inputs
+    head_gates, key_gates = (None, g) if g is not None and len(g.shape) == 4 else (g, None)
+    return Problem(q, k, v, (head_gates, beta), key_gates, initial_state, options.scale(q.shape[3]), name_of(q.dtype))
+
+
+def flops(shapes: Inputs) -> int:
+    return (4 if shapes.beta is None else 6) * math.prod(shapes.v) * shapes.k[3]
+
+
+_BOTH: dict[str, Any] = dict(
+    package=__name__.rpartition(".")[0],
+    inputs=Inputs,
+    options=Options,
+    outputs=("output", "state"),
+    saved=(),
+    extent=extent,
+    layout=layout,
+    flops=flops,
+)
+LINEAR_ATTENTION = Op(name="gated_linear_attention", optional=("g", "beta", "initial_state"), **_BOTH)
+DELTA_RULE = Op(name="gated_delta_rule", optional=("g", "initial_state"), **_BOTH)
