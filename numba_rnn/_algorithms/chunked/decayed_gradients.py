@@ -44,15 +44,15 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
     decayed_sums = decayed_summer(from_state=True)
     runs = runs_of(RUN)
     shared = SharedMemory(per_warp=False)
-    diagonal, passing = shared.array((2, TILE), float32).parts()
+    diagonal, passing, write = shared.array((3, TILE), float32).parts()
     stages = state_stages(variant, shared)
     advance = stages.advance
     d_out_at, state_at, errors_at, d_state_at, d_values_at = stages.readers
     queries, keys, decays, pairs, beyond = shared.array((5, TILE, PITCH), float32, over=stages.buffer).parts()
 
     @device_function
-    def multiply_states(by_query: Array, by_key: Array, written: Array, work: Work) -> Array:
-        """The gradients by the paths that enter and leave the chunk, before their decays. Returns the factors."""
+    def multiply_states(by_query: Array, by_key: Array, written: Array, work: Work) -> None:
+        """The gradients by the paths that enter and leave the chunk, before their decays."""
         one = cuda.local.array(FRAGMENT, float32)
         other = cuda.local.array(FRAGMENT, float32)
         through = cuda.local.array(2, float32)
@@ -76,7 +76,8 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
         if delta:
             upper, lower = own_rows(factors[PREDICT])
             scale_rows(by_key, (-upper, -lower))
-        return factors
+        if cuda.threadIdx.x < TILE:
+            write()[cuda.threadIdx.x] = factors[WRITE, cuda.threadIdx.x]
 
     @device_function
     def add_reader(d_reader: Array, d_k: Array, paths: Array, reader: Array, entering: Array, d_pairs: Array) -> None:
@@ -106,7 +107,7 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
                 paths[late, i] += own * read[i] - key * wrote[i]
 
     @device_function
-    def sum_paths(d_g: Array, work: Work, write: Array, d_k: Array, paths: Array, written: Array) -> None:
+    def sum_paths(d_g: Array, work: Work, d_k: Array, paths: Array, written: Array) -> None:
         """A thread owns a key. It goes through the chunk from its end, and back again."""
         column = cuda.threadIdx.x
         key = work.key_tile * TILE + column
@@ -117,7 +118,7 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
             for i in unrolled(RUN - 1, -1, -1):
                 t = first + i
                 leaving = written[t, column] * decay
-                run[i] = d_k[t, column] + write[t] * leaving
+                run[i] = d_k[t, column] + write()[t] * leaving
                 later += paths[t, column]
                 paths[t, column] = later
                 written[t, column] = leaving * keys()[t, column]
@@ -127,7 +128,7 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
         for first in range(0, TILE, RUN):
             for i in unrolled(RUN):
                 run[i] = paths[first + i, column] + earlier
-                earlier += write[first + i] * written[first + i, column]
+                earlier += write()[first + i] * written[first + i, column]
             runs.store(d_g, work.chunk, first, work.share, key, run)
 
     def chunk_decayed_gradients(arrays: Backward, g: Array, d_g: Array, sequences: Sequences) -> None:
@@ -140,7 +141,7 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
         by_key = cuda.local.array(FRAGMENT, float32)
         written = cuda.local.array(FRAGMENT, float32)
         d_pairs = cuda.local.array(FRAGMENT, float32)
-        factors = multiply_states(by_query, by_key, written, work)
+        multiply_states(by_query, by_key, written, work)
 
         cuda.syncthreads()
         load_accumulator(d_pairs, whole_tile(arrays.d_scores, work.chunk_id, work.share))
@@ -170,7 +171,7 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
                 pairs()[first + i, column] = paths[late, i]
         cuda.syncthreads()
         if cuda.threadIdx.x < TILE:
-            sum_paths(d_g, work, factors[WRITE], queries(), pairs(), beyond())
+            sum_paths(d_g, work, queries(), pairs(), beyond())
         if delta:
             cuda.syncthreads()
             read_singles(written, beyond())

@@ -4,6 +4,8 @@ A decay is the exponential of a difference of two sums of logs, which would lose
 each log is split into a multiple of 1/256, whose sums are exact, and a small rest.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from numpy import float32
@@ -11,6 +13,7 @@ from numpy import float32
 from ..._core.numerics import LOG2_E
 from ..._core.sequences import Sequences
 from ..._cuda.language import WARP, Array, Kernel, Scalar, cuda, device_function, unrolled
+from ..._cuda.language.matrix import per_word
 from ..._cuda.language.primitives import exp2, shuffle
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
@@ -25,6 +28,7 @@ from ..._cuda.tiles.accumulators import (
 from ..._cuda.tiles.chunks import chunk_by_id
 from ..._cuda.tiles.indices import divmod32, lane_id, warp_id
 from ..._cuda.tiles.lanes import sum_before_lane
+from ..._cuda.tiles.operands import TileType
 from .plan import HIGH, LOW, PREDICT, READ, STRENGTH, WRITE
 from .problem import Rule
 
@@ -69,9 +73,10 @@ def factors_kernel(rule: Rule) -> Kernel:
 
         own = factors[chunk_id, :, head]
         for i in unrolled(STEPS):
-            from_start = exp2(high[i] + low[i])
-            own[HIGH, first + i] = high[i]
-            own[LOW, first + i] = low[i]
+            rounded = high[i] + low[i]
+            from_start = exp2(rounded)
+            own[HIGH, first + i] = rounded
+            own[LOW, first + i] = (high[i] - rounded) + low[i]
             own[STRENGTH, first + i] = strength[i]
             own[READ, first + i] = float32(scale) * from_start
             own[WRITE, first + i] = strength[i] * exp2((all_high - high[i]) + (all_low - low[i]))
@@ -83,25 +88,29 @@ def factors_kernel(rule: Rule) -> Kernel:
 
 @device_function
 def chunk_decay(factors: Array) -> Scalar:
-    return exp2(factors[HIGH, TILE - 1] + factors[LOW, TILE - 1])
+    return exp2(factors[HIGH, TILE - 1])
 
 
-@device_function
-def decay_pairs(pairs: Array, factors: Array, readers_down: bool, decays: bool) -> None:
-    """Multiplies each entry by the decay from its writing step to its reading step, or by 0 if that is earlier.
+@functools.cache
+def pair_decayer(tile_type: TileType, per_key: bool) -> Callable[..., None]:
+    exact = per_word(tile_type.operand) == 1  # `HIGH` alone is off by 0.0003 at worst, less than a half's rounding
 
-    `factors` are in shared memory. Without `decays`, they are known to be 1.
-    """
-    highs = cuda.local.array(OWN_COLUMNS, float32)
-    lows = cuda.local.array(OWN_COLUMNS, float32)
-    read_own_columns(highs, factors[HIGH])
-    read_own_columns(lows, factors[LOW])
-    row_highs = own_rows(factors[HIGH])
-    row_lows = own_rows(factors[LOW])
-    for i in unrolled(FRAGMENT[0]):
-        for j in unrolled(4):
-            high, low = (row_highs[0], row_lows[0]) if j < 2 else (row_highs[1], row_lows[1])
-            log = (high - highs[i, j % 2]) + (low - lows[i, j % 2])
-            decay = exp2(log if readers_down else -log) if decays else float32(1)
-            causal = not is_above_diagonal(i, j) if readers_down else not is_below_diagonal(i, j)
-            pairs[i, j] = pairs[i, j] * decay if causal else float32(0)
+    @device_function
+    def decay_pairs(pairs: Array, factors: Array, readers_down: bool) -> None:
+        """Multiplies each entry by the decay from its writing step to its reading step, or by 0 if that is earlier."""
+        highs = cuda.local.array(OWN_COLUMNS, float32)
+        lows = cuda.local.array(OWN_COLUMNS, float32)
+        read_own_columns(highs, factors[HIGH])
+        read_own_columns(lows, factors[LOW])
+        row_highs = own_rows(factors[HIGH])
+        row_lows = own_rows(factors[LOW])
+        for i in unrolled(FRAGMENT[0]):
+            for j in unrolled(4):
+                log = (row_highs[0] if j < 2 else row_highs[1]) - highs[i, j % 2]
+                if exact:
+                    log += (row_lows[0] if j < 2 else row_lows[1]) - lows[i, j % 2]
+                decay = float32(1) if per_key else exp2(log if readers_down else -log)
+                acausal = is_above_diagonal(i, j) if readers_down else is_below_diagonal(i, j)
+                pairs[i, j] = float32(0) if acausal else pairs[i, j] * decay
+
+    return decay_pairs

@@ -10,7 +10,7 @@ from ..._cuda.tiles.chunks import Chunk
 from ..._cuda.tiles.operands import TileType
 
 # The *factors* of each chunk and head are vectors with an entry for each step.
-HIGH, LOW = 0, 1  # their sum is the log2 of the decay from the chunk's start
+HIGH, LOW = 0, 1  # the log2 of the decay from the chunk's start, and what its rounding lost
 STRENGTH = 2
 READ = 3  # what a query's reading of the state before the chunk is multiplied by
 WRITE = 4  # and a step's outer product, in the state after it

@@ -26,7 +26,7 @@ from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.stages import Source, Stages
 from .backward import Backward, Work, find_d_out, find_d_values, find_errors, find_factors, find_work
-from .factors import decay_pairs
+from .factors import pair_decayer
 from .plan import D_GATE_WITHIN, D_STRENGTH_WITHIN, KEY_SCALE, QUERY_SCALE, STRENGTH, Variant, whole_tile
 
 STAGES = 2
@@ -42,6 +42,7 @@ def _add_products(total: Array, left: Array, right: Array) -> None:
 def score_gradients_kernel(variant: Variant) -> Kernel:
     tile_type, room, _, delta, per_key, skips = variant
     tiles, registers = tiles_of(tile_type), registers_of(tile_type)
+    decay_pairs = pair_decayer(tile_type, per_key)
     shared = SharedMemory(per_warp=False)
     scores_tile, paths_tile, staging = tiles.array(shared, 3).parts()
     sources = Source(find_d_out), Source(find_errors), Source(find_d_values, int(delta))
@@ -75,12 +76,12 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
         paths = cuda.local.array(FRAGMENT, float32)
         strength = own_rows(factors[STRENGTH])
         zero(paths)
-        decay_pairs(by_query, factors, False, not per_key)
+        decay_pairs(by_query, factors, False)
         add_scaled_rows(d_scores, by_query, strength)
         registers.read(scores, scores_tile(), True)
         _add_products(paths, by_query, scores)
         if delta:
-            decay_pairs(by_key, factors, False, not per_key)
+            decay_pairs(by_key, factors, False)
             for i in unrolled(FRAGMENT[0]):
                 for j in unrolled(4):
                     by_key[i, j] = -by_key[i, j] if is_above_diagonal(i, j) else float32(0)

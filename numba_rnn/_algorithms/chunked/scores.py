@@ -32,7 +32,7 @@ from ..._cuda.tiles.indices import ceil_div, div32, divmod32
 from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.pipeline import Pipeline
 from ..._cuda.tiles.registers import registers_of
-from .factors import decay_pairs
+from .factors import pair_decayer
 from .inverse import ROOM, invert
 from .plan import KEY_SCALE, PREDICT, QUERY_SCALE, READ, STRENGTH, WRITE, Variant, whole_tile
 from .problem import NORM_EPSILON
@@ -59,7 +59,7 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
     """Returns `finish(scoring, chunk_id, head, scores, squares)`, and memory that is free until that is called."""
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     store = registers.store
-    decays = not variant.per_key
+    decay_pairs = pair_decayer(variant.tile_type, variant.per_key)
     vectors = shared.array((variant.step_factors, TILE), float32)
     staging = tiles.array(shared)
     room = shared.array(ROOM if variant.delta else (0,), float32, over=staging)
@@ -106,7 +106,7 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
         owner, member = divmod32(head, div32(scoring.factors.shape[2], scoring.scores.shape[2]))
         store(whole_tile(scoring.scores, chunk_id, owner, member == 0), scores, staging())
 
-        decay_pairs(scores, vectors(), False, decays)
+        decay_pairs(scores, vectors(), False)
         scale_rows(scores, own_rows(vectors()[STRENGTH]))
         invert(whole_tile(scoring.inverses, chunk_id, head), scores, room())
 

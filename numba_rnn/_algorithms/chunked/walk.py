@@ -32,7 +32,7 @@ from ..._cuda.tiles.indices import ceil_div, div32, divmod32
 from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.stages import Source, Stages
-from .factors import chunk_decay, decay_pairs
+from .factors import chunk_decay, pair_decayer
 from .plan import PREDICT, READ, STRENGTH, WRITE, Variant, unless, whole_tile
 
 STAGES = 2
@@ -75,6 +75,7 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
     tile_type, _, key_tiles, delta, per_key, skips = variant
     step_factors = variant.step_factors
     registers = registers_of(tile_type)
+    decay_pairs = pair_decayer(tile_type, per_key)
     state_shape = key_tiles, *FRAGMENT
     state_size = 32 * key_tiles
     shared = SharedMemory(per_warp=False)
@@ -118,17 +119,17 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
                 scale_rows(state[i], (whole, whole))
 
     @device_function
-    def mixing_at(work: Work, step: int, factors: Array) -> Array:
-        """Turns the scores into this head's mixing matrix, where they lie."""
+    def mix(total: Array, values: Array, work: Work, step: int, factors: Array) -> None:
+        """Turns the scores into this head's mixing matrix, where they lie, and multiplies by it."""
         tile = scores_at(work, step, 0)
         mixing = cuda.local.array(FRAGMENT, float32)
         registers.read(mixing, tile, False)
-        decay_pairs(mixing, factors, True, not per_key)
+        decay_pairs(mixing, factors, True)
         scale_columns_by_shared(mixing, factors[STRENGTH])
         cuda.syncwarp()
         registers.write(tile, mixing, False)
         registers.barrier()
-        return tile
+        registers.mma(total, values, tile, staging(), not back)
 
     @device_function
     def store_steps(array: Array, work: Work, step: int, steps_across: Array) -> None:
@@ -147,7 +148,7 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
                 store_steps(work.walk.errors, work, step, values)
         if work.walk.out.shape[0]:
             read(out, state, work, step, factors[READ])  # out = queries @ state
-            registers.mma(out, values, mixing_at(work, step, factors), staging(), True)  # out += mixing @ values
+            mix(out, values, work, step, factors)  # out += mixing @ values
             if skips:
                 add_scaled_rows(out, values, skip)
             if gated:
@@ -164,7 +165,7 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
         d_values = cuda.local.array(FRAGMENT, float32)
         if work.walk.out.shape[0]:
             read(d_errors, d_state, work, step, factors[WRITE])  # d_errors = keys @ d_state
-            registers.mma(d_errors, d_out, mixing_at(work, step, factors), staging(), False)  # += mixing.T @ d_out
+            mix(d_errors, d_out, work, step, factors)  # d_errors += mixing.T @ d_out
             if delta:
                 zero(d_values)
                 registers.mma(d_values, d_errors, inverse_at(work, step, 0), staging(), False)  # inverse.T @ d_errors

@@ -212,6 +212,19 @@ def store_patch(
     return _writing(array, signature, emit) if constants(height, width, vector) else None
 
 
+def store_words(
+    typing: Any, array: Type, index: Type, direction: Type, rows: Type, columns: Type, height: Type, width: Type,
+    words: Type,
+) -> Lowered:  # fmt: skip
+    def emit(code: Emitter) -> None:
+        for i, (address, valid) in enumerate(_patch(code, width.literal_value)):
+            given = [code.builder.load(code.element(-1, 4 * i + j)) for j in range(4)]
+            code.guarded(f"st.global.v4.b32 [$0], {registers(1, 4)};", valid, VOID, address, *given)
+
+    signature = types.none(array, index, direction, rows, columns, height, width, words)
+    return lowered(signature, emit) if constants(height, width) else None
+
+
 def cp_async(
     typing: Any, array: Type, index: Type, direction: Type, rows: Type, columns: Type, height: Type, width: Type,
     shared: Type, column: Type, rows_apart: Type,
@@ -219,12 +232,14 @@ def cp_async(
     def emit(code: Emitter) -> None:
         builder = code.builder
         target = code.array(7)
+        site = [I64(0), code.argument(8, types.int64)]
+        first = code.shared_address(cgutils.get_item_pointer(code.context, builder, shared, target, site))
+        down = builder.trunc(builder.extract_value(target.strides, 0), I32)
         for i, (address, valid) in enumerate(_patch(code, width.literal_value)):
-            site = [I64(i * rows_apart.literal_value), code.argument(8, types.int64)]
-            pointer = cgutils.get_item_pointer(code.context, builder, shared, target, site)
+            place = builder.add(first, builder.mul(down, I32(i * rows_apart.literal_value)))
             size = builder.select(valid, I32(VECTOR_BYTES), I32(0))  # the rest is filled with zeros
             text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
-            code.ptx(text, VOID, code.shared_address(pointer), address, size, ordered=True)
+            code.ptx(text, VOID, place, address, size, ordered=True)
 
     signature = types.none(array, index, direction, rows, columns, height, width, shared, column, rows_apart)
     return lowered(signature, emit) if constants(height, width, rows_apart) else None

@@ -128,4 +128,5 @@ def _callable(value: Any, capability: Capability) -> Any:
         )
         lowering = next(vars(module)[value.__name__] for module in modules if value.__name__ in vars(module))
         return numba_cuda.intrinsic(with_signature_of(value, lowering))
-    return numba_cuda.load().jit(_rebound(value, capability), device=True, forceinline=True)
+    inline = "always" if value.kernel_role == "viewing_function" else "never"
+    return numba_cuda.load().jit(_rebound(value, capability), device=True, forceinline=True, inline=inline)

@@ -68,3 +68,12 @@ def wgmma_fence(typing: Any) -> Lowered:
         code.builder.asm(ir.FunctionType(VOID, []), "fence.proxy.async.shared::cta;", "~{memory}", [], True)
 
     return lowered(types.none(), emit)
+
+
+def stmatrix(typing: Any, shared: Type, index: Type, words: Type, transposed: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed.literal_value}.shared.b16 [$0], {registers(1, 4)};"
+        given = [code.builder.load(code.element(2, i)) for i in range(4)]
+        code.ptx(text, VOID, code.shared_address(code.pointer(0)), *given, ordered=True)
+
+    return lowered(types.none(shared, index, words, transposed), emit) if constants(transposed) else None

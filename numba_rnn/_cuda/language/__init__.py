@@ -31,6 +31,12 @@ def device_function(function: Function) -> Function:
     return function
 
 
+def viewing_function(function: Function) -> Function:
+    """Marks a short device function that returns an array. numba allows that only if it is pasted into its caller."""
+    function.__dict__["kernel_role"] = "viewing_function"
+    return function
+
+
 def numba_code(function: Function) -> Function:
     """Marks a user's function, which keeps numba's `range`, `math` and negative constants as indices."""
     function.__dict__["kernel_role"] = "numba_code"

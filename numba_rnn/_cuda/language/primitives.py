@@ -115,6 +115,15 @@ def store_patch(
 
 
 @primitive
+def store_words(
+    array: Array, index: Index, direction: int, rows: int, columns: int, height: Constant, width: Constant, words: Array
+) -> None:
+    """As `store_patch`, for rows of 16 aligned bytes that the local array `words` holds as they are to be stored."""
+    for i, line in enumerate(_patch(array, index, direction, min(rows, height), min(columns, width), width, True)):
+        line.view(np.uint32)[:] = words[i]
+
+
+@primitive
 def cp_async(
     array: Array, index: Index, direction: int, rows: int, columns: int, height: Constant, width: Constant,
     shared: Array, column: int, rows_apart: Constant,

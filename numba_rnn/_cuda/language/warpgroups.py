@@ -7,7 +7,7 @@ The accumulator, and a left operand in registers, are laid out as for `mma`, wit
 
 import numpy as np
 
-from . import WARP, Array, Constant, emulation, primitive
+from . import WARP, Array, Constant, Index, emulation, primitive
 from .matrix import QUAD, QUADS, numbers_in
 
 TILE_ALIGNMENT = 1024
@@ -35,6 +35,17 @@ def wgmma(
         product = (rows @ _matrix(kind, right, transpose_right)).reshape(2, QUADS, QUADS, QUAD, 2)
         offers.append(product.transpose(1, 3, 2, 0, 4).reshape(WARP, QUADS, 4))
     accumulator += offers[WARP][thread.lane]
+
+
+@primitive
+def stmatrix(shared: Array, index: Index, words: Array, transposed: Constant = 0) -> None:
+    """The reverse of `ldmatrix`, which Hopper has too."""
+    lane = emulation.thread.lane
+    offers = emulation.thread.meet("stmatrix", words[:4].copy())
+    if len(offers) == WARP:
+        halves = np.array(offers).T.copy().view(np.uint16).reshape(4, 8, 8)
+        offers.append((halves.mT if transposed else halves).copy().view(np.uint32).reshape(WARP, 4))
+    shared.vector(index, 4, True)[:] = offers[WARP][lane]
 
 
 @primitive

@@ -7,12 +7,12 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from numpy import float32, uint32
+from numpy import float32, int32, uint32
 
 from ..language import Array, cuda, device_function, unrolled
 from ..language.matrix import KINDS, QUAD, QUADS, ldmatrix, mma, movmatrix, pack, per_word, widen
-from ..language.primitives import cp_async_commit, cp_async_wait, read_vector, store_patch, write_vector
-from ..language.warpgroups import wgmma, wgmma_fence
+from ..language.primitives import cp_async_commit, cp_async_wait, read_vector, store_patch, store_words, write_vector
+from ..language.warpgroups import stmatrix, wgmma, wgmma_fence
 from .accumulators import (
     FRAGMENT,
     TILE,
@@ -60,6 +60,25 @@ def registers_of(tile_type: TileType) -> Registers:
         barrier()
 
     @device_function
+    def save_converted(target: GlobalTile, staging: Array, row: int, column: int, down: int, rows: int) -> None:
+        values = cuda.local.array((4, VECTOR), float32)
+        for i in unrolled(4):
+            read_piece(values[i], staging, row + 4 * i, column)
+        index, columns = index_in(target, row, column), columns_from(target, column)
+        store_patch(target.array, index, values, down, rows, columns, height=4, width=VECTOR, vector=vector)
+
+    @device_function
+    def save_words(target: GlobalTile, staging: Array, row: int, column: int, down: int, rows: int) -> None:
+        words = cuda.local.array((4, 4), uint32)
+        for i in unrolled(4):
+            read_vector(words[i], staging, (row + 4 * i, word_at(row + 4 * i, column // 2, warpgroup)), 4)
+        store_words(
+            target.array, index_in(target, row, column), down, rows, columns_from(target, column), 4, VECTOR, words
+        )
+
+    save = save_words if halves and tile_type.aligned else save_converted
+
+    @device_function
     def store(target: GlobalTile, accumulator: Array, staging: Array, transposed: bool = False) -> None:
         """Writes whole rows at a time, in the operands' precision. If `transposed`, all threads must make the call."""
         if transposed:
@@ -68,17 +87,10 @@ def registers_of(tile_type: TileType) -> Registers:
         if transposed:
             cuda.syncthreads()
         cuda.syncwarp()
-        values = cuda.local.array((4, VECTOR), float32)
         row = warp_id() * WARP_ROWS + lane_id() // 8
-        column = lane_id() % 8 * VECTOR
-        for i in unrolled(4):
-            read_piece(values[i], staging, row + 4 * i, column)
+        rows = int32(target.rows.steps - row + 3) >> 2
+        save(target, staging, row, lane_id() % 8 * VECTOR, 4 * target.rows.direction, rows)
         cuda.syncwarp()
-        index = index_in(target, row, column)
-        down = 4 * target.rows.direction
-        rows = (target.rows.steps - row + 3) >> 2
-        columns = columns_from(target, column)
-        store_patch(target.array, index, values, down, rows, columns, height=4, width=VECTOR, vector=vector)
 
     return Registers(read, write, write_half_row, product, store, barrier, wait)
 
@@ -93,7 +105,7 @@ def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
         lane = lane_id()
         row = top + (lane % 16 if down_first else lane // 16 * 8 + lane % 8)
         word = left // 2 + (lane // 16 if down_first else lane // 8 % 2) * 4
-        return row, word_at(row, word, swizzled)
+        return row, word_at(lane, word, swizzled)
 
     @device_function
     def read(accumulator: Array, tile: Array, transposed: bool = False) -> None:
@@ -107,7 +119,18 @@ def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
         widen(kind, accumulator, words, 32)
 
     @device_function
-    def write(tile: Array, accumulator: Array, transposed: bool = False) -> None:
+    def write_matrices(tile: Array, accumulator: Array, transposed: bool = False) -> None:
+        words = cuda.local.array((4, 4), uint32)
+        top = warp_id() * WARP_ROWS
+        pack(kind, words, accumulator, 32)
+        for i in unrolled(4):
+            if transposed:
+                stmatrix(tile, quarters(16 * i, top, False), words[i], transposed=1)
+            else:
+                stmatrix(tile, quarters(top, 16 * i, True), words[i])
+
+    @device_function
+    def write_words(tile: Array, accumulator: Array, transposed: bool = False) -> None:
         words = cuda.local.array(WORDS, uint32)
         pack(kind, words, accumulator, 32)
         if transposed:
@@ -117,7 +140,7 @@ def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
         for i in unrolled(WORDS):
             down, across = top + i % 2 * QUADS, i // 2 * QUADS
             row, column = (across, down) if transposed else (down, across)
-            tile[row + quad, word_at(quad, column // 2 + place, swizzled)] = words[i]
+            tile[row + quad, column // 2 + place] = words[i]
 
     @device_function
     def write_half_row(tile: Array, row: int, half: int, values: Array) -> None:
@@ -154,7 +177,8 @@ def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
                     ldmatrix(right_fragments[i], right, quarters(depth, 16 * i, True), transposed=1)
             mma(kind, accumulator, words[depth // 16], right_fragments, columns=8)
 
-    return read, write, write_half_row, read_piece, by_warpgroup if tile_type.warpgroup else by_warp
+    write, product = (write_matrices, by_warpgroup) if tile_type.warpgroup else (write_words, by_warp)
+    return read, write, write_half_row, read_piece, product
 
 
 def _of_singles(tile_type: TileType) -> tuple[Callable[..., None], ...]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy import dtype, float32
 
-from ..language import Array, SharedMemory, cuda, device_function, unrolled
+from ..language import Array, SharedMemory, cuda, device_function, unrolled, viewing_function
 from ..language.primitives import cp_async, cp_async_commit, cp_async_wait
 from .accumulators import THREADS, TILE
 from .indices import divmod32
@@ -99,7 +99,7 @@ class Stages:
     def _resident(self, first: int, per_stage: int) -> Callable[..., Array]:
         buffer, stages = self.buffer, max(self.count, 1)
 
-        @device_function
+        @viewing_function
         def resident(work: Any, step: int, i: int) -> Array:
             return buffer()[_stage_of(step, stages) * per_stage + first + i]
 
@@ -108,7 +108,7 @@ class Stages:
     def _on_demand(self, source: Source, slot: int) -> Callable[..., Array]:
         find, load, wait, buffer = source.find, self._tiles.load, self._registers.wait, self.buffer
 
-        @device_function
+        @viewing_function
         def on_demand(work: Any, step: int, i: int) -> Array:
             cuda.syncthreads()
             load(buffer()[slot], find(work, step, i))
@@ -124,7 +124,7 @@ class Stages:
         pending = max(ahead - 1, 0)
 
         @device_function
-        def advance(work: Any, step: int, steps: int) -> Array:
+        def move_on(work: Any, step: int, steps: int) -> None:
             for coming in range(step + ahead if step else 0, step + ahead + 1):
                 if coming == step + ahead:  # this step has arrived, and all warps have finished with the last
                     cp_async_wait(pending)
@@ -134,6 +134,10 @@ class Stages:
                 cp_async_commit()
             if not ahead:
                 wait()
+
+        @viewing_function
+        def advance(work: Any, step: int, steps: int) -> Array:
+            move_on(work, step, steps)
             return vectors()[_stage_of(step, stages)]
 
         return advance
