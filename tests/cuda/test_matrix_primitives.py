@@ -141,7 +141,8 @@ def copying_kernel(transposed):
             columns=8,
             height=1,
             width=8,
-            shared=rows()[lane:],
+            shared=rows(),
+            row=lane,
             column=0,
             rows_apart=1,
         )

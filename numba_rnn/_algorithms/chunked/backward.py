@@ -60,6 +60,12 @@ def find_work(arrays: Backward, sequences: Sequences, block: int, key_tile: int)
 
 
 @device_function
+def at_key_tile(work: Work, key_tile: int) -> Work:
+    arrays, chunk, chunk_id, share, key_head, first_head, heads, value_tiles, _ = work
+    return Work(arrays, chunk, chunk_id, share, key_head, first_head, heads, value_tiles, key_tile)
+
+
+@device_function
 def head_and_top(work: Work, step: int) -> tuple[int, int]:
     done, down = divmod32(step, work.value_tiles)
     return work.first_head + done, down * TILE

@@ -4,19 +4,20 @@ The paths within a chunk are not matrix products then; `decays` sums them. A gat
 the gate on, less all writes from the gate on. A step's reading of its own write would cancel there, and is kept out.
 """
 
+from collections.abc import Callable
+
 from numpy import float32
 
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
-from ..._cuda.language.primitives import clear
+from ..._cuda.language.primitives import clear, exp, read_vector, write_vector
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     PITCH,
     TILE,
     WARPS,
-    fragment_column,
-    fragment_row,
-    load_accumulator,
+    GlobalTile,
+    copy,
     own_rows,
     row_dots,
     row_sums,
@@ -28,23 +29,51 @@ from ..._cuda.tiles.accumulators import (
 from ..._cuda.tiles.indices import divmod32
 from ..._cuda.tiles.operands import TileType, tiles_of
 from ..._cuda.tiles.registers import registers_of
-from ..._cuda.tiles.steps import runs_of
+from ..._cuda.tiles.steps import PATCH, own_patch, patches_of
 from .backward import Backward, Work, find_work, key_tile_of
-from .decays import RUN, decayed_summer, decayed_sums_back, load_tile, own_run
+from .decays import RUN, decayed_summer, decayed_sums_back, own_run
 from .key_gradients import add_pair, state_stages
 from .plan import LEAVING, PREDICT, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
 
 _RUNS = 2, RUN  # of a thread
 
 
-def decayed_gradients_kernel(variant: Variant) -> Kernel:
+def _movers(aligned: bool) -> tuple[Callable[..., None], Callable[..., None]]:
+    """Between a global tile and one of float32 in shared memory."""
+    patches = patches_of(aligned)
+
+    @device_function
+    def fill(target: Array, source: GlobalTile, exponentiate: bool) -> None:
+        first, column = own_patch()
+        values = cuda.local.array(PATCH, float32)
+        patches.load(values, source.array, source.rows, first, source.head, source.column + column)
+        for i in unrolled(PATCH[0]):
+            for j in unrolled(PATCH[1]):
+                values[i, j] = exp(values[i, j]) if exponentiate else values[i, j]
+            write_vector(target, (first + i, column), 8, values[i])
+
+    @device_function
+    def empty(target: GlobalTile, source: Array) -> None:
+        first, column = own_patch()
+        values = cuda.local.array(PATCH, float32)
+        for i in unrolled(PATCH[0]):
+            read_vector(values[i], source, (first + i, column), 8)
+        patches.store(target.array, target.rows, first, target.head, target.column + column, values)
+
+    return fill, empty
+
+
+def decayed_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
+    variant, gates_aligned = settings
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     read_singles = registers_of(TileType("float32", aligned=False)).read
     delta, key_tiles = variant.delta, variant.key_tiles
-    decayed_sums = decayed_summer(from_state=True)
-    runs = runs_of(RUN)
+    decayed_sums = decayed_summer(from_state=True, diagonal=False)
+    patches = patches_of(variant.tile_type.aligned)
+    fill, empty = _movers(variant.tile_type.aligned)
+    fill_gates, empty_gates = _movers(gates_aligned)
     shared = SharedMemory(per_warp=False)
-    diagonal, passing, write = shared.array((3, TILE), float32).parts()
+    passing, write = shared.array((2, TILE), float32).parts()
     stages = state_stages(variant, shared)
     advance = stages.advance
     d_out_at, state_at, errors_at, d_state_at, d_values_at = stages.readers
@@ -80,20 +109,22 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
             write()[cuda.threadIdx.x] = factors[WRITE, cuda.threadIdx.x]
 
     @device_function
-    def add_reader(d_reader: Array, d_k: Array, paths: Array, reader: Array, entering: Array, d_pairs: Array) -> None:
-        """Adds all that follows from the queries' reading, or from the keys'. `d_pairs` is a triangle."""
+    def fill_pairs(triangle: GlobalTile) -> None:
+        """With the triangle and its transpose, which serve the sums forward and back."""
+        first, column = own_patch()
+        values = cuda.local.array(PATCH, float32)
+        patches.load(values, triangle.array, triangle.rows, first, triangle.head, column)
+        for i in unrolled(PATCH[0]):
+            write_vector(pairs(), (first + i, column), 8, values[i])
         cuda.syncthreads()
-        store_shared(beyond(), entering)
-        for i in unrolled(FRAGMENT[0]):
-            for j in unrolled(4):
-                row, column = fragment_row(j), fragment_column(i, j)
-                if column > row:
-                    pairs()[row, column] = d_pairs[i, j]
-                    pairs()[column, row] = d_pairs[i, j]
-                elif column == row:
-                    pairs()[row, row] = 0
-                    diagonal()[row] = d_pairs[i, j]
-        cuda.syncthreads()
+        for i in unrolled(PATCH[0]):
+            for j in unrolled(PATCH[1]):
+                if column - first > i - j:
+                    pairs()[column + j, first + i] = values[i, j]
+
+    @device_function
+    def add_reader(d_k: Array, paths: Array, reader: Array, is_key: bool) -> None:
+        """Adds what follows from the queries' reading, or the keys'. The reader's own gradient replaces `beyond`."""
         read = cuda.local.array(RUN, float32)
         wrote = cuda.local.array(RUN, float32)
         for late in range(2):
@@ -101,35 +132,43 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
             decayed_sums(read, pairs(), keys(), decays(), beyond(), column, first)
             decayed_sums_back(wrote, pairs(), reader, decays(), column, first)
             for i in unrolled(RUN):
-                own, key = reader[first + i, column], keys()[first + i, column]
-                d_reader[late, i] += read[i] + diagonal()[first + i] * key
-                d_k[late, i] += wrote[i] + diagonal()[first + i] * own
+                t = first + i
+                own, key, diagonal = reader[t, column], keys()[t, column], pairs()[t, t]
+                beyond()[t, column] = read[i] + diagonal * key
+                d_k[late, i] += wrote[i] + (read[i] if is_key else diagonal * own)
                 paths[late, i] += own * read[i] - key * wrote[i]
 
     @device_function
-    def sum_paths(d_g: Array, work: Work, d_k: Array, paths: Array, written: Array) -> None:
-        """A thread owns a key. It goes through the chunk from its end, and back again."""
+    def sum_paths(d_k: Array, paths: Array, written: Array) -> None:
+        """Completes `d_k`, and turns `paths` into the gates' gradients. A thread goes down one key, and up again."""
         column = cuda.threadIdx.x
-        key = work.key_tile * TILE + column
-        run = cuda.local.array(RUN, float32)
+        run = cuda.local.array((3, RUN), float32)
         decay = float32(1)
         later = float32(0)
         for first in range(TILE - RUN, -1, -RUN):
             for i in unrolled(RUN - 1, -1, -1):
                 t = first + i
                 leaving = written[t, column] * decay
-                run[i] = d_k[t, column] + write()[t] * leaving
                 later += paths[t, column]
-                paths[t, column] = later
-                written[t, column] = leaving * keys()[t, column]
+                run[0, i], run[1, i], run[2, i] = (
+                    d_k[t, column] + write()[t] * leaving,
+                    later,
+                    leaving * keys()[t, column],
+                )
                 decay *= decays()[t, column]
-            runs.store(work.arrays.d_k, work.chunk, first, work.share, key, run)
+            for i in unrolled(RUN):
+                d_k[first + i, column], paths[first + i, column], written[first + i, column] = (
+                    run[0, i],
+                    run[1, i],
+                    run[2, i],
+                )
         earlier = passing()[column] * decay
         for first in range(0, TILE, RUN):
             for i in unrolled(RUN):
-                run[i] = paths[first + i, column] + earlier
+                run[0, i] = paths[first + i, column] + earlier
                 earlier += write()[first + i] * written[first + i, column]
-            runs.store(d_g, work.chunk, first, work.share, key, run)
+            for i in unrolled(RUN):
+                paths[first + i, column] = run[0, i]
 
     def chunk_decayed_gradients(arrays: Backward, g: Array, d_g: Array, sequences: Sequences) -> None:
         """A block owns a tile of keys in a chunk of one head."""
@@ -137,32 +176,30 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
         work = find_work(arrays, sequences, block, key_tile)
         if work.chunk.steps == 0:
             return
-        by_query = cuda.local.array(FRAGMENT, float32)
+        entering = cuda.local.array(FRAGMENT, float32)
         by_key = cuda.local.array(FRAGMENT, float32)
         written = cuda.local.array(FRAGMENT, float32)
-        d_pairs = cuda.local.array(FRAGMENT, float32)
-        multiply_states(by_query, by_key, written, work)
+        multiply_states(entering, by_key, written, work)
 
         cuda.syncthreads()
-        load_accumulator(d_pairs, whole_tile(arrays.d_scores, work.chunk_id, work.share))
-        load_tile(queries(), key_tile_of(arrays.q, work, work.key_head))
-        load_tile(keys(), key_tile_of(arrays.k, work, work.key_head))
-        load_tile(decays(), key_tile_of(g, work, work.share), exponentiate=True)
-        d_q = cuda.local.array(_RUNS, float32)
+        fill(queries(), key_tile_of(arrays.q, work, work.key_head), False)
+        fill(keys(), key_tile_of(arrays.k, work, work.key_head), False)
+        fill_gates(decays(), key_tile_of(g, work, work.share), True)
         d_k = cuda.local.array(_RUNS, float32)
         paths = cuda.local.array(_RUNS, float32)
-        zero(d_q)
         zero(d_k)
         zero(paths)
-        add_reader(d_q, d_k, paths, queries(), by_query, d_pairs)
-        for late in range(2):
-            column, first = own_run(late)
-            runs.store(arrays.d_q, work.chunk, first, work.share, key_tile * TILE + column, d_q[late])
-        if delta:
-            load_accumulator(d_pairs, whole_tile(arrays.d_system, work.chunk_id, work.share))
-            add_reader(d_k, d_k, paths, keys(), by_key, d_pairs)
+        for is_key in range(2 if delta else 1):
+            store_shared(beyond(), entering)
+            fill_pairs(whole_tile(arrays.d_system if is_key else arrays.d_scores, work.chunk_id, work.share, True))
+            cuda.syncthreads()
+            add_reader(d_k, paths, keys() if is_key else queries(), is_key > 0)
+            cuda.syncthreads()
+            if not is_key:
+                empty(key_tile_of(arrays.d_q, work, work.share), beyond())
+            cuda.syncwarp()
+            copy(entering, by_key)
 
-        cuda.syncthreads()
         store_shared(beyond(), written)
         for late in range(2):
             column, first = own_run(late)
@@ -171,10 +208,12 @@ def decayed_gradients_kernel(variant: Variant) -> Kernel:
                 pairs()[first + i, column] = paths[late, i]
         cuda.syncthreads()
         if cuda.threadIdx.x < TILE:
-            sum_paths(d_g, work, queries(), pairs(), beyond())
+            sum_paths(queries(), pairs(), beyond())
+        cuda.syncthreads()
+        empty(key_tile_of(arrays.d_k, work, work.share), queries())
+        empty_gates(key_tile_of(d_g, work, work.share), pairs())
         if delta:
-            cuda.syncthreads()
-            read_singles(written, beyond())
+            read_singles(written, beyond(), False)
             set_own_rows(arrays.sums[work.chunk_id, key_tile * SUMS_A_TILE + LEAVING, work.share], row_sums(written))
 
     return Kernel(chunk_decayed_gradients, shared, WARPS, min_blocks=2)

@@ -41,14 +41,14 @@ def load_tile(target: Array, source: GlobalTile, exponentiate: bool = False) -> 
         target[first + i, column] = exp(values[i]) if exponentiate else values[i]
 
 
-def decayed_summer(from_state: bool) -> Callable[..., None]:
+def decayed_summer(from_state: bool, diagonal: bool = True) -> Callable[..., None]:
     @device_function
     def decayed_sums(
         sums: Array, pairs: Array, weights: Array, decays: Array, before: Array, column: int, first: int
     ) -> None:
         """For the run of steps t from `first`: the sum over j <= t of `pairs[j, t] * weights[j] * D[t, j]`.
 
-        With `from_state`, `before[t] * D[t, start]` as well.
+        With `from_state`, `before[t] * D[t, start]` as well. Without `diagonal`, j stops before t.
         """
         row = cuda.local.array(RUN, float32)
         decay = float32(1)
@@ -68,8 +68,10 @@ def decayed_summer(from_state: bool) -> Callable[..., None]:
             weight = weights[first + j, column]
             read_vector(row, pairs, (first + j, first), RUN)
             for t in range(RUN):
-                if t >= j:
+                if t > j or (diagonal and t == j):
                     sums[t] = sums[t] * decay + weight * row[t]
+                elif t == j:
+                    sums[t] *= decay
 
     return decayed_sums
 

@@ -10,41 +10,48 @@ from numpy import float32
 
 from ..._cuda.language import WARP, Array, cuda, device_function, unrolled
 from ..._cuda.language.primitives import read_vector
-from ..._cuda.tiles.accumulators import PITCH, TILE, GlobalTile, store_shared
-from ..._cuda.tiles.steps import runs_of
+from ..._cuda.tiles.accumulators import PITCH, THREADS, TILE, store_shared
+from ..._cuda.tiles.operands import TileType
+from ..._cuda.tiles.registers import registers_of
 
 BLOCK = 16
 ROOM = 2, TILE, PITCH
-_rows = runs_of(BLOCK)
+_read = registers_of(TileType("float32", aligned=False)).read
 
 
 @device_function
-def invert(target: GlobalTile, transposed: Array, room: Array) -> None:
-    """Writes the inverse, given `M.T` above the diagonal of an accumulator. A thread owns a column of it."""
-    system, solved = room[0], room[1]
-    cuda.syncthreads()
-    store_shared(system, transposed)
-    cuda.syncthreads()
-    column = cuda.threadIdx.x
-    if column >= TILE:
-        return
+def _substitute(solved: Array, system: Array, column: int) -> None:
     x = cuda.local.array(BLOCK, float32)
     weights = cuda.local.array(BLOCK, float32)
     top = column // WARP * WARP  # above it, all of this warp's columns are 0
     for first in range(0, TILE, BLOCK):
         for t in unrolled(BLOCK):
             x[t] = float32(first + t == column)
-        for earlier in range(top, first, 4):
-            for j in unrolled(4):
+        for earlier in range(top, first, 8):
+            for j in unrolled(8):
                 known = solved[earlier + j, column]
                 read_vector(weights, system, (earlier + j, first), BLOCK)
                 for t in unrolled(BLOCK):
                     x[t] -= weights[t] * known
         if first >= top:
             for j in unrolled(BLOCK):
-                solved[first + j, column] = x[j]
                 read_vector(weights, system, (first + j, first), BLOCK)
                 for t in unrolled(BLOCK):
                     if t > j:
                         x[t] -= weights[t] * x[j]
-        _rows.store(target.array, target.rows, first, target.head, column, x)
+        for t in unrolled(BLOCK):
+            solved[first + t, column] = x[t]
+
+
+@device_function
+def invert(matrix: Array, room: Array) -> None:
+    """Replaces an accumulator that has `M.T` above its diagonal by the inverse. A thread owns a column of that."""
+    system, solved = room[0], room[1]
+    cuda.syncthreads()
+    store_shared(system, matrix)
+    cuda.syncthreads()
+    column = (cuda.threadIdx.x + WARP * cuda.blockIdx.x) % THREADS  # so that the four schedulers share the work
+    if column < TILE:
+        _substitute(solved, system, column)
+    cuda.syncthreads()
+    _read(matrix, solved, False)

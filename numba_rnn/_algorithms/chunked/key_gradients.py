@@ -1,17 +1,33 @@
-"""The gradients of the queries and keys, where each head has one decay."""
+"""The gradients of the queries and keys, where each head has one decay.
+
+Where they were normalised, a gradient loses its part along the row, which is known only after the last tile of keys. If
+no other head shares them, the block goes back over the tiles that it has just written, which are still in the cache.
+"""
 
 from numpy import float32
 
 from ..._core.sequences import Sequences
-from ..._cuda.language import Array, Kernel, Scalar, SharedMemory, cuda, device_function
-from ..._cuda.language.primitives import clear
-from ..._cuda.tiles.accumulators import FRAGMENT, WARPS, add_scaled_rows, own_rows, row_dots, set_own_rows, zero
+from ..._cuda.language import Array, Kernel, Scalar, SharedMemory, cuda, device_function, unrolled
+from ..._cuda.language.primitives import clear, prefetch, reciprocal
+from ..._cuda.tiles.accumulators import (
+    FRAGMENT,
+    TILE,
+    WARPS,
+    GlobalTile,
+    add_scaled_rows,
+    own_rows,
+    row_dots,
+    set_own_rows,
+    zero,
+)
 from ..._cuda.tiles.indices import divmod32
 from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.stages import Source, Stages
 from .backward import (
     Backward,
+    Work,
+    at_key_tile,
     find_d_out,
     find_d_state,
     find_d_values,
@@ -21,7 +37,8 @@ from .backward import (
     find_work,
     key_tile_of,
 )
-from .plan import ENTERING, LEAVING, PASSING, PREDICT, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
+from .plan import ENTERING, PREDICT, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
+from .problem import NORM_EPSILON
 
 STAGES = 2
 
@@ -39,7 +56,8 @@ def add_pair(sums: Array, values: tuple[Scalar, Scalar], factors: tuple[Scalar, 
     sums[1] += values[1] * factors[1]
 
 
-def key_gradients_kernel(variant: Variant) -> Kernel:
+def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
+    variant, normalized = settings
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     delta, key_tiles = variant.delta, variant.key_tiles
     shared = SharedMemory(per_warp=False)
@@ -60,23 +78,13 @@ def key_gradients_kernel(variant: Variant) -> Kernel:
         registers.read(rows, own, False)
         return row_dots(term, rows)
 
-    def chunk_key_gradients(arrays: Backward, sequences: Sequences) -> None:
-        """A block owns a tile of keys in a chunk of one share."""
-        block, key_tile = divmod32(cuda.blockIdx.x, key_tiles)
-        work = find_work(arrays, sequences, block, key_tile)
-        if work.chunk.steps == 0:
-            return
-        tiles.load(queries(), key_tile_of(arrays.q, work, work.key_head))
-        tiles.load(keys(), key_tile_of(arrays.k, work, work.key_head))
-        d_q = cuda.local.array(FRAGMENT, float32)
-        d_k = cuda.local.array(FRAGMENT, float32)
+    @device_function
+    def add_states(d_q: Array, d_k: Array, work: Work) -> None:
+        """The gradients by the paths that enter or leave the chunk."""
         one = cuda.local.array(FRAGMENT, float32)
         other = cuda.local.array(FRAGMENT, float32)
         paths = cuda.local.array((SUMS_A_TILE, 2), float32)
         entering, leaving, passing = paths[0], paths[1], paths[2]
-        zero(d_q)
-        zero(d_k)
-
         steps = work.heads * work.value_tiles
         for done in range(work.heads):
             clear(paths, 6)
@@ -95,16 +103,20 @@ def key_gradients_kernel(variant: Variant) -> Kernel:
                 add_pair(passing, row_dots(one, other), ones)
                 write = own_rows(factors[WRITE])
                 add_pair(leaving, add_term(d_k, errors_at(work, step, 0), d_state, write, keys()), ones)
-            sums = arrays.sums[work.chunk_id, key_tile * SUMS_A_TILE :, work.first_head + done]
-            set_own_rows(sums[ENTERING], (entering[0], entering[1]))
-            set_own_rows(sums[LEAVING], (leaving[0], leaving[1]))
-            set_own_rows(sums[PASSING], (passing[0], passing[1]))
+            for i in unrolled(SUMS_A_TILE):
+                sums = work.arrays.sums[
+                    work.chunk_id, ENTERING + work.key_tile * SUMS_A_TILE + i, work.first_head + done
+                ]
+                set_own_rows(sums, (paths[i, 0], paths[i, 1]))
 
+    @device_function
+    def add_scores(d_q: Array, d_k: Array, work: Work) -> None:
+        """Those by the paths within it."""
         cuda.syncthreads()
         d_scores, d_system = spare()[0], spare()[1]
-        tiles.load(d_scores, whole_tile(arrays.d_scores, work.chunk_id, work.share))
+        tiles.load(d_scores, whole_tile(work.arrays.d_scores, work.chunk_id, work.share, True))
         if delta:
-            tiles.load(d_system, whole_tile(arrays.d_system, work.chunk_id, work.share))
+            tiles.load(d_system, whole_tile(work.arrays.d_system, work.chunk_id, work.share, True))
         registers.wait()
         tiles.mma(d_q, d_scores, keys(), transpose_left=True)
         tiles.mma(d_k, d_scores, queries())
@@ -112,7 +124,64 @@ def key_gradients_kernel(variant: Variant) -> Kernel:
             tiles.mma(d_k, d_system, keys(), transpose_left=True)
             tiles.mma(d_k, d_system, keys())
         cuda.syncthreads()
-        registers.store(key_tile_of(arrays.d_q, work, work.share), d_q, queries(), False)
-        registers.store(key_tile_of(arrays.d_k, work, work.share), d_k, keys(), False)
+
+    @device_function
+    def save(target: GlobalTile, gradient: Array, own: Array, along: Array, last: bool) -> None:
+        """`along` gathers each row's products with its gradient and with itself. The `last` tile is finished here."""
+        if normalized:
+            rows = cuda.local.array(FRAGMENT, float32)
+            registers.read(rows, own, False)
+            add_pair(along[0], row_dots(rows, gradient), ones)
+            add_pair(along[1], row_dots(rows, rows), ones)
+            if last:
+                for i in unrolled(2):
+                    along[0, i] *= -reciprocal(along[1, i] + float32(NORM_EPSILON))
+                add_scaled_rows(gradient, rows, (along[0, 0], along[0, 1]))
+            cuda.syncwarp()
+        registers.store(target, gradient, own, False)
+
+    @device_function
+    def revise(target: GlobalTile, source: GlobalTile, along: Array) -> None:
+        gradient = cuda.local.array(FRAGMENT, float32)
+        rows = cuda.local.array(FRAGMENT, float32)
+        cuda.syncthreads()
+        tiles.load(queries(), target)
+        tiles.load(keys(), source)
+        registers.wait()
+        registers.read(gradient, queries(), False)
+        registers.read(rows, keys(), False)
+        add_scaled_rows(gradient, rows, (along[0, 0], along[0, 1]))
+        cuda.syncwarp()
+        registers.store(target, gradient, queries(), False)
+
+    def chunk_key_gradients(arrays: Backward, sequences: Sequences) -> None:
+        """A block owns a tile of keys in a chunk of one share; if they were `normalized`, all its tiles."""
+        block, first_tile = divmod32(cuda.blockIdx.x, 1 if normalized else key_tiles)
+        found = find_work(arrays, sequences, block, 0)
+        if found.chunk.steps == 0:
+            return
+        d_q = cuda.local.array(FRAGMENT, float32)
+        d_k = cuda.local.array(FRAGMENT, float32)
+        along = cuda.local.array((2, 2, 2), float32)
+        clear(along, 8)
+        row, which = cuda.threadIdx.x % TILE, cuda.threadIdx.x // TILE
+        prefetch(arrays.d_system if which else arrays.d_scores, (found.chunk_id, row, found.share, 0), True)
+        for key_tile in range(first_tile, key_tiles if normalized else first_tile + 1):
+            work = at_key_tile(found, key_tile)
+            cuda.syncthreads()
+            tiles.load(queries(), key_tile_of(arrays.q, work, work.key_head))
+            tiles.load(keys(), key_tile_of(arrays.k, work, work.key_head))
+            zero(d_q)
+            zero(d_k)
+            add_states(d_q, d_k, work)
+            add_scores(d_q, d_k, work)
+            last = key_tile == key_tiles - 1
+            save(key_tile_of(arrays.d_q, work, work.share), d_q, queries(), along[0], last)
+            save(key_tile_of(arrays.d_k, work, work.share), d_k, keys(), along[1], last)
+        if normalized:
+            for key_tile in range(key_tiles - 1):
+                work = at_key_tile(found, key_tile)
+                revise(key_tile_of(arrays.d_q, work, work.share), key_tile_of(arrays.q, work, work.key_head), along[0])
+                revise(key_tile_of(arrays.d_k, work, work.share), key_tile_of(arrays.k, work, work.key_head), along[1])
 
     return Kernel(chunk_key_gradients, shared, WARPS, min_blocks=2)

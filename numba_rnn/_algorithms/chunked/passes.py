@@ -10,10 +10,10 @@ from ..._core.dtypes import name_of, numpy_dtype
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Device
 from ..._cuda.language.matrix import stored_type
-from ..._cuda.language.views import permuted, sliced
+from ..._cuda.language.views import in_vectors, permuted, sliced
 from ..._cuda.tiles.accumulators import TILE, WARPS
 from ..._cuda.tiles.indices import ceil_div
-from ..._cuda.tiles.operands import TileType
+from ..._cuda.tiles.operands import VECTOR, TileType
 from ..sums import add_many
 from .backward import Backward
 from .decayed_gradients import decayed_gradients_kernel
@@ -56,6 +56,8 @@ class Pass:
         self.stored = stored_type(tile_type.operand)
         traits = rule.delta, problem.key_gates is not None, problem.skip is not None
         self.variant = Variant(tile_type, device.shared_bytes, ceil_div(self.keys, TILE), *traits)
+        alone = self.heads == self.key_heads and not self.variant.per_key
+        self.norms_in_place = rule.normalize and alone and tile_type.aligned  # see `key_gradients`
         self.no_tiles = device.scratch((0, 0, 0, 0), self.stored)
         self.no_state = device.scratch((0, 0, 0, 0), "float32")
 
@@ -70,7 +72,9 @@ class Pass:
             self.rows = Decayed(
                 *(self.for_each_step(self.heads, self.keys) if wanted else None for wanted in (1, 1, rule.delta))
             )
-            self._launch(key_scores_kernel, self.count * self.heads, scoring, problem.key_gates, self.rows, sequences)
+            variant = self.variant, in_vectors(device, VECTOR, problem.key_gates)
+            arguments = scoring, problem.key_gates, self.rows, sequences
+            device.launch(key_scores_kernel, variant, self.count * self.heads, WARPS, *arguments)
         else:
             self.rows = Decayed(problem.q, problem.k, None)
             heads = self.heads if rule.delta else self.key_heads
@@ -113,27 +117,22 @@ class Pass:
         )
         variant = self.variant, back, walk.z is not None
         bands = len(heads) * ceil_div(self.values, TILE)
-        span = None if self.rule.delta else span_of(device, sequences, self.batch, sequences.seqs * bands)
+        # Backward's two walks fill the card together.
+        blocks = sequences.seqs * bands * (1 if walk.states is self.no_tiles else 2)
+        span = None if self.rule.delta else span_of(device, sequences, self.batch, blocks)
         if span is None:
-            device.launch(
-                walk_kernel,
-                variant,
-                sequences.seqs * bands,
-                WARPS,
-                walk,
-                sequences,
-                TILE * (sequences.time // TILE + 1),
-            )
+            whole = TILE * (sequences.time // TILE + 1)
+            device.launch(walk_kernel, variant, sequences.seqs * bands, WARPS, walk, sequences, whole, back)
             return
         count = sequences.chunks(span)
         shape = count, len(heads), self.keys, self.values
         added, starts = (permuted(device, device.scratch(shape, "float32"), 0, 3, 1, 2) for _ in range(2))
         from_nothing = walk._replace(start=self.no_state, finish=added, **unwanted)
-        device.launch(walk_kernel, variant, count * bands, WARPS, from_nothing, sequences, span)
+        device.launch(walk_kernel, variant, count * bands, WARPS, from_nothing, sequences, span, False)
         joining = added, starts, start, finish, walk.factors, sequences, span, back
         self._by_warps(segments_kernel, self.variant, sequences.seqs * bands * self.keys, *joining)
         from_starts = walk._replace(start=starts, finish=self.no_state)
-        device.launch(walk_kernel, variant, count * bands, WARPS, from_starts, sequences, span)
+        device.launch(walk_kernel, variant, count * bands, WARPS, from_starts, sequences, span, False)
 
     def rounds(self) -> Iterator[Heads]:
         """Divides the heads so that each round's states keep to the budget."""
@@ -196,8 +195,9 @@ class Pass:
             )
             self._round(which, arrays, d_final_state, gradients, d_skip)
 
-        add_parts(device, gradients.q, d_q, sequences, "float32", problem.q if self.rule.normalize else None)
-        add_parts(device, gradients.k, d_k, sequences, "float32", problem.k if self.rule.normalize else None)
+        normalized = problem[:2] if self.rule.normalize and not self.norms_in_place else (None, None)
+        add_parts(device, gradients.q, d_q, sequences, "float32", normalized[0])
+        add_parts(device, gradients.k, d_k, sequences, "float32", normalized[1])
         add_parts(device, gradients.v, d_values, sequences, "float32")
         if d_skip is not None:
             by_value = device.view(
@@ -218,10 +218,14 @@ class Pass:
         d_g, d_strength = self.of(gradients.g, heads), self.of(gradients.strength, heads)
         if variant.per_key:
             g = self.of(problem.key_gates, heads)
-            self._launch(decayed_gradients_kernel, blocks * variant.key_tiles, arrays, g, d_g, sequences)
+            settings = variant, in_vectors(self.device, VECTOR, g, d_g)
+            self.device.launch(
+                decayed_gradients_kernel, settings, blocks * variant.key_tiles, WARPS, arrays, g, d_g, sequences
+            )
             d_g = None
         else:
-            self._launch(key_gradients_kernel, blocks * variant.key_tiles, arrays, sequences)
+            blocks *= 1 if self.norms_in_place else variant.key_tiles
+            self.device.launch(key_gradients_kernel, (variant, self.norms_in_place), blocks, WARPS, arrays, sequences)
         if d_g is not None or d_strength is not None:
             gathering = arrays.sums, arrays.factors, d_g, d_strength, sequences
             self._by_warps(gate_gradients_kernel, variant, self.count * len(heads), *gathering)

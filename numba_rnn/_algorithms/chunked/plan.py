@@ -44,7 +44,7 @@ class Variant(NamedTuple):
 
 
 @device_function
-def whole_tile(array: Array, chunk_id: int, head: int, wanted: bool = True) -> GlobalTile:
+def whole_tile(array: Array, chunk_id: int, head: int, wanted: bool) -> GlobalTile:
     """Of an array of (chunks, 64, heads, 64)."""
     rows: Any = int32(TILE if wanted else 0)
     return GlobalTile(array, Chunk(0, 0, rows, chunk_id, 0, 1), head, 0)

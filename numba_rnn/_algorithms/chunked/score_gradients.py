@@ -100,14 +100,16 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
             scale_columns_by_shared(gradient, factors[reader])
         else:
             scale_rows(gradient, (float32(scale), float32(scale)))
-        registers.store(whole_tile(array, work.chunk_id, work.share), gradient, staging(), False)
+        registers.store(whole_tile(array, work.chunk_id, work.share, True), gradient, staging(), False)
 
     def chunk_score_gradients(arrays: Backward, d_skip: Array, sequences: Sequences, scale: float) -> None:
         """A block owns a chunk of one share. `d_skip` is (chunks, tiles of values, heads, 64)."""
         work = find_work(arrays, sequences, cuda.blockIdx.x, 0)
         if work.chunk.steps == 0:
             return
-        tiles.load(scores_tile(), whole_tile(arrays.scores, work.chunk_id, work.share if per_key else work.key_head))
+        tiles.load(
+            scores_tile(), whole_tile(arrays.scores, work.chunk_id, work.share if per_key else work.key_head, True)
+        )
         d_scores = cuda.local.array(FRAGMENT, float32)
         d_system = cuda.local.array(FRAGMENT, float32)
         by_query = cuda.local.array(FRAGMENT, float32)

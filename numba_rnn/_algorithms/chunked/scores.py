@@ -12,10 +12,9 @@ from numpy import float32
 
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Kernel, SharedArray, SharedMemory, cuda, device_function, unrolled
-from ..._cuda.language.primitives import clear, rsqrt
+from ..._cuda.language.primitives import clear, cp_async_commit, cp_async_wait, rsqrt
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
-    THREADS,
     TILE,
     WARPS,
     GlobalTile,
@@ -32,6 +31,7 @@ from ..._cuda.tiles.indices import ceil_div, div32, divmod32
 from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.pipeline import Pipeline
 from ..._cuda.tiles.registers import registers_of
+from ..._cuda.tiles.stages import fetch_vectors
 from .factors import pair_decayer
 from .inverse import ROOM, invert
 from .plan import KEY_SCALE, PREDICT, QUERY_SCALE, READ, STRENGTH, WRITE, Variant, whole_tile
@@ -55,20 +55,26 @@ def add_squares(squares: Array, which: int, rows: Array) -> None:
     squares[which, 1] += lower
 
 
-def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None], SharedArray]:
-    """Returns `finish(scoring, chunk_id, head, scores, squares)`, and memory that is free until that is called."""
+def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None], Callable[..., None], SharedArray]:
+    """What a kernel calls before and after its products, and memory that is free between the two."""
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
-    store = registers.store
+    store, delta = registers.store, variant.delta
     decay_pairs = pair_decayer(variant.tile_type, variant.per_key)
     vectors = shared.array((variant.step_factors, TILE), float32)
     staging = tiles.array(shared)
     room = shared.array(ROOM if variant.delta else (0,), float32, over=staging)
 
     @device_function
+    def start(scoring: Scoring, chunk_id: int, head: int) -> None:
+        if delta:
+            fetch_vectors(vectors(), scoring.factors, chunk_id, head, QUERY_SCALE)
+            cp_async_commit()
+
+    @device_function
     def finish_plainly(scoring: Scoring, chunk_id: int, head: int, scores: Array, squares: Array) -> None:
         scale_rows(scores, (float32(scoring.scale), float32(scoring.scale)))
         cuda.syncthreads()
-        store(whole_tile(scoring.scores, chunk_id, head), scores, staging())
+        store(whole_tile(scoring.scores, chunk_id, head, True), scores, staging(), False)
 
     @device_function
     def add_norms(scoring: Scoring, factors: Array, squares: Array) -> None:
@@ -76,6 +82,7 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
         for which in unrolled(2):
             scales = rsqrt(squares[which, 0] + float32(NORM_EPSILON)), rsqrt(squares[which, 1] + float32(NORM_EPSILON))
             set_own_rows(vectors()[QUERY_SCALE + which], scales if scoring.normalize else (float32(1), float32(1)))
+        cp_async_wait(0)
         cuda.syncthreads()
         step = cuda.threadIdx.x
         if step < TILE:
@@ -91,9 +98,6 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
     @device_function
     def finish_for_delta(scoring: Scoring, chunk_id: int, head: int, scores: Array, squares: Array) -> None:
         factors = scoring.factors[chunk_id, :, head]
-        for place in unrolled(0, QUERY_SCALE * TILE, THREADS):
-            vector, step = divmod32(place + cuda.threadIdx.x, TILE)
-            vectors()[vector, step] = factors[vector, step]
         add_norms(scoring, factors, squares)
 
         queries = own_rows(vectors()[QUERY_SCALE])
@@ -104,20 +108,21 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
                 scores[i, j] *= key if is_above_diagonal(i, j) else query
         scale_columns_by_shared(scores, vectors()[KEY_SCALE])
         owner, member = divmod32(head, div32(scoring.factors.shape[2], scoring.scores.shape[2]))
-        store(whole_tile(scoring.scores, chunk_id, owner, member == 0), scores, staging())
+        store(whole_tile(scoring.scores, chunk_id, owner, member == 0), scores, staging(), False)
 
         decay_pairs(scores, vectors(), False)
         scale_rows(scores, own_rows(vectors()[STRENGTH]))
-        invert(whole_tile(scoring.inverses, chunk_id, head), scores, room())
+        invert(scores, room())
+        store(whole_tile(scoring.inverses, chunk_id, head, True), scores, staging(), False)
 
-    return finish_for_delta if variant.delta else finish_plainly, staging
+    return start, finish_for_delta if variant.delta else finish_plainly, staging
 
 
 def scores_kernel(variant: Variant) -> Kernel:
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     delta = variant.delta
     shared = SharedMemory(per_warp=False)
-    finish, free = finisher(variant, shared)
+    start, finish, free = finisher(variant, shared)
     pipeline = Pipeline(tiles, shared, variant.tile_type.stages(1), over=free)
 
     @device_function
@@ -134,6 +139,7 @@ def scores_kernel(variant: Variant) -> Kernel:
         chunk = chunk_by_id(sequences, chunk_id, TILE)
         if chunk.steps == 0:
             return
+        start(scoring, chunk_id, head)
         pair = scoring.q, scoring.k, chunk, div32(head, div32(heads, scoring.q.shape[2]))
         scores = cuda.local.array(FRAGMENT, float32)
         among_keys = cuda.local.array(FRAGMENT, float32)

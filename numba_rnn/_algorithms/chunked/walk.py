@@ -12,13 +12,14 @@ from numpy import float32
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.activations import sigmoid
-from ..._cuda.language.primitives import clear
+from ..._cuda.language.primitives import clear, wait_for_previous_kernel
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     TILE,
     WARPS,
     GlobalTile,
     add_scaled_rows,
+    copy,
     load_accumulator,
     load_row_factors,
     scale_columns_by_shared,
@@ -143,7 +144,7 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
             add_scaled_rows(values, out, _MINUS)  # values -= keys @ state
             zero(out)
             registers.mma(out, values, inverse_at(work, step, 0), staging(), True)  # errors = inverse @ values
-            _copy(values, out)
+            copy(values, out)
             if work.walk.errors.shape[0]:
                 store_steps(work.walk.errors, work, step, values)
         if work.walk.out.shape[0]:
@@ -170,7 +171,7 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
                 zero(d_values)
                 registers.mma(d_values, d_errors, inverse_at(work, step, 0), staging(), False)  # inverse.T @ d_errors
             else:
-                _copy(d_values, d_errors)
+                copy(d_values, d_errors)
             if skips:
                 add_scaled_rows(d_values, d_out, skip)
             store_steps(work.walk.out, work, step, d_values)
@@ -182,8 +183,13 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
 
     take_step = step_back if back else step_forward
 
-    def chunk_walk(walk: Walk, sequences: Sequences, span: int) -> None:
-        """A block owns 64 values of one head's state, through a segment of `span` steps or a whole sequence."""
+    def chunk_walk(walk: Walk, sequences: Sequences, span: int, beside: bool) -> None:
+        """A block owns 64 values of one head's state, through a segment of `span` steps or a whole sequence.
+
+        The walk back needs nothing from the walk forward, and may run `beside` it. It then must not end first.
+        """
+        if not beside:
+            wait_for_previous_kernel()
         _, _, heads, size = walk.values.shape
         block, down = divmod32(cuda.blockIdx.x, ceil_div(size, TILE))
         segment_id, head = divmod32(block, heads)
@@ -209,9 +215,11 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
             take_step(state, values, work, step, factors, skip)
         for i in unrolled(key_tiles):
             store_accumulator(tile_at(walk.finish, segment_id, work.top, head, i * TILE), state[i])
+        if beside and cuda.blockIdx.x == cuda.gridDim.x - 1:
+            wait_for_previous_kernel()
 
     chunk_walk.__name__ += "_back" * back
-    return Kernel(chunk_walk, shared, WARPS)
+    return Kernel(chunk_walk, shared, WARPS, overlaps=back)
 
 
 def _staged(variant: Variant, shared: SharedMemory, back: bool, gated: bool) -> tuple[Callable[..., Any], Stages]:
@@ -230,8 +238,7 @@ def _staged(variant: Variant, shared: SharedMemory, back: bool, gated: bool) -> 
 
     @device_function
     def keys(work: Work, step: int, i: int) -> GlobalTile:
-        chunk = unless(back and not work.walk.out.shape[0], place(work, step)[0])
-        return GlobalTile(work.walk.keys, chunk, work.key_head, i * TILE)
+        return GlobalTile(work.walk.keys, place(work, step)[0], work.key_head, i * TILE)
 
     @device_function
     def predictors(work: Work, step: int, i: int) -> GlobalTile:
@@ -258,12 +265,12 @@ def _staged(variant: Variant, shared: SharedMemory, back: bool, gated: bool) -> 
         return work.walk.factors, place(work, step)[1], work.head
 
     sources = [
-        Source(queries, key_tiles),
+        Source(queries, key_tiles, optional=not back),
         Source(keys, key_tiles),
         Source(predictors, key_tiles * (delta and per_key)),
         Source(values),
         Source(z, int(gated)),
-        Source(scores),
+        Source(scores, optional=True),
         Source(inverse, int(delta)),
     ]
     return place, Stages(tile_type, shared, sources, Source(factors, variant.factors), room, STAGES)
@@ -274,13 +281,6 @@ def _skip_of(skip: Array, head: int, top: int) -> Any:
     if skip is None:
         return float32(0), float32(0)
     return load_row_factors(skip[head], top, True)
-
-
-@device_function
-def _copy(target: Array, source: Array) -> None:
-    for i in unrolled(FRAGMENT[0]):
-        for j in unrolled(4):
-            target[i, j] = source[i, j]
 
 
 @device_function

@@ -150,6 +150,30 @@ def _patch(code: Emitter, access: int) -> Iterator[tuple[Value, Value]]:
         address = code.ptx("add.s64 $0, $1, $2;", I64, address, down)  # in PTX for the reason given in `Emitter.run`
 
 
+def _rows(code: Emitter) -> Iterator[tuple[Value, Value]]:
+    """As `_patch`, for one access a row. With 32-bit positions and strides along axis 1, each takes one instruction."""
+    builder = code.builder
+    kind, array = code.types[0], code.array(0)
+    first, position, *middle, column = cgutils.unpack_tuple(
+        builder, code.argument(1, types.UniTuple(types.int64, kind.ndim))
+    )
+    strides = cgutils.unpack_tuple(builder, array.strides)
+
+    def narrow(value: Value) -> Value:
+        return builder.sext(builder.trunc(value, I32), I64)
+
+    corner = builder.ptrtoint(array.data, I64)
+    for index, stride in zip((*middle, first), (*strides[2:-1], strides[0]), strict=True):
+        corner = builder.add(corner, builder.mul(narrow(index), stride))
+    corner = builder.add(corner, builder.mul(narrow(column), I64(kind.dtype.bitwidth // 8)))
+    down, rows, columns = (code.argument(i, types.int32) for i in (2, 3, 4))
+    for i in range(code.types[5].literal_value):
+        moved = builder.add(builder.trunc(position, I32), builder.mul(down, I32(i)))
+        row = code.ptx("mad.wide.s32 $0, $1, $2, $3;", I64, moved, builder.trunc(strides[1], I32), corner)
+        valid = builder.and_(builder.icmp_signed(">", rows, I32(i)), builder.icmp_signed(">", columns, I32(0)))
+        yield row, valid
+
+
 def _access(array: Type, vector: Type) -> int:
     return min(vector.literal_value, 8 * VECTOR_BYTES // array.dtype.bitwidth)
 
@@ -217,7 +241,7 @@ def store_words(
     words: Type,
 ) -> Lowered:  # fmt: skip
     def emit(code: Emitter) -> None:
-        for i, (address, valid) in enumerate(_patch(code, width.literal_value)):
+        for i, (address, valid) in enumerate(_rows(code)):
             given = [code.builder.load(code.element(-1, 4 * i + j)) for j in range(4)]
             code.guarded(f"st.global.v4.b32 [$0], {registers(1, 4)};", valid, VOID, address, *given)
 
@@ -227,21 +251,21 @@ def store_words(
 
 def cp_async(
     typing: Any, array: Type, index: Type, direction: Type, rows: Type, columns: Type, height: Type, width: Type,
-    shared: Type, column: Type, rows_apart: Type,
+    shared: Type, row: Type, column: Type, rows_apart: Type,
 ) -> Lowered:  # fmt: skip
     def emit(code: Emitter) -> None:
         builder = code.builder
         target = code.array(7)
-        site = [I64(0), code.argument(8, types.int64)]
+        site = [code.argument(8, types.int64), code.argument(9, types.int64)]
         first = code.shared_address(cgutils.get_item_pointer(code.context, builder, shared, target, site))
         down = builder.trunc(builder.extract_value(target.strides, 0), I32)
-        for i, (address, valid) in enumerate(_patch(code, width.literal_value)):
+        for i, (address, valid) in enumerate(_rows(code)):
             place = builder.add(first, builder.mul(down, I32(i * rows_apart.literal_value)))
             size = builder.select(valid, I32(VECTOR_BYTES), I32(0))  # the rest is filled with zeros
             text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
             code.ptx(text, VOID, place, address, size, ordered=True)
 
-    signature = types.none(array, index, direction, rows, columns, height, width, shared, column, rows_apart)
+    signature = types.none(array, index, direction, rows, columns, height, width, shared, row, column, rows_apart)
     return lowered(signature, emit) if constants(height, width, rows_apart) else None
 
 

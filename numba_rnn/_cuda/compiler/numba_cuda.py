@@ -1,4 +1,4 @@
-"""Loads numba-cuda, and works around the two things that it cannot do as released."""
+"""Loads numba-cuda, and works around what it cannot do as released."""
 
 import contextlib
 import functools
@@ -51,16 +51,21 @@ def targeting(capability: tuple[int, int]) -> Iterator[None]:
     """
     load()
     from numba.cuda import dispatcher
+    from numba.cuda.codegen import CUDACodeLibrary
     from numba.cuda.core.compiler_lock import global_compiler_lock
 
     with global_compiler_lock:
         original = dispatcher.get_current_device
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        # It would print and parse a device function once for each of its callers.
+        modules = CUDACodeLibrary.modules
+        CUDACodeLibrary.modules = property(lambda library: list(dict.fromkeys(modules.fget(library))))
         collecting = gc.isenabled()
         gc.disable()  # the compiler's many small objects would set off collection after collection
         try:
             yield
         finally:
             dispatcher.get_current_device = original
+            CUDACodeLibrary.modules = modules
             if collecting:
                 gc.enable()

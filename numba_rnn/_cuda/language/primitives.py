@@ -118,7 +118,7 @@ def store_patch(
 def store_words(
     array: Array, index: Index, direction: int, rows: int, columns: int, height: Constant, width: Constant, words: Array
 ) -> None:
-    """As `store_patch`, for rows of 16 aligned bytes that the local array `words` holds as they are to be stored."""
+    """Stores a patch like that of `cp_async` from the local array `words`, as it is."""
     for i, line in enumerate(_patch(array, index, direction, min(rows, height), min(columns, width), width, True)):
         line.view(np.uint32)[:] = words[i]
 
@@ -126,15 +126,18 @@ def store_words(
 @primitive
 def cp_async(
     array: Array, index: Index, direction: int, rows: int, columns: int, height: Constant, width: Constant,
-    shared: Array, column: int, rows_apart: Constant,
+    shared: Array, row: int, column: int, rows_apart: Constant,
 ) -> None:  # fmt: skip
     """Starts copying a patch (see `load_patch`), 16 aligned bytes wide, to every `rows_apart`th row of shared memory.
 
-    It needs compute capability 8.0. Until `cp_async_wait`, the target holds nothing that can be relied on.
+    It needs compute capability 8.0, and a stride below 2 GiB along axis 1. Until `cp_async_wait`, the target holds
+    nothing that can be relied on.
     """
     lines = _patch(array, index, direction, min(rows, height), min(columns, width), width)
     for i in range(height):
-        target = shared.vector((i * rows_apart, column), VECTOR_BYTES // shared.dtype.itemsize, True).view(np.uint8)
+        target = shared.vector((row + i * rows_apart, column), VECTOR_BYTES // shared.dtype.itemsize, True).view(
+            np.uint8
+        )
         source = lines[i].view(np.uint8).copy() if i < len(lines) else 0
         emulation.thread.copies[-1].append((target, source))
         target[:] = 255

@@ -68,6 +68,13 @@ def zero(accumulator: Array) -> None:
 
 
 @device_function
+def copy(target: Array, source: Array) -> None:
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            target[i, j] = source[i, j]
+
+
+@device_function
 def load_accumulator(accumulator: Array, tile: GlobalTile) -> None:
     row = fragment_row(0)
     rows = ceil_div(tile.rows.steps - row, QUADS)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from numpy import float32, uint32
+from numpy import float32, int32, uint32
 
 from ..._core.dtypes import name_of
 from ..language import VECTOR_BYTES, Array, Constant, Device, SharedArray, SharedMemory, cuda, device_function, unrolled
@@ -37,7 +37,7 @@ from .accumulators import (
     store_shared,
     zero,
 )
-from .indices import ceil_div, lane_id, warp_id
+from .indices import lane_id, warp_id
 
 VECTOR = 8  # arrays count as aligned if they divide into pieces of this many values
 
@@ -52,7 +52,8 @@ class TileType(NamedTuple):
         """For an op whose output has that type, and the arrays that tiles are read from or written to."""
         operand = operand_type(dtype, "float32", device)
         alike = all(name_of(array.dtype) == stored_type(operand) for array in arrays)
-        aligned = alike and in_vectors(device, VECTOR, *arrays)
+        near = all(abs(array.strides[1]) < 2**31 for array in arrays)  # see `cp_async`
+        aligned = alike and near and in_vectors(device, VECTOR, *arrays)
         return cls(operand, aligned, warpgroup and device.capability == (9, 0) and per_word(operand) == 2)
 
     def stages(self, float_pairs: int) -> int:
@@ -102,6 +103,7 @@ def _loader(tile_type: TileType) -> Callable[..., None]:
     width = 4 * per
     lanes = TILE // width  # that copy one row
     rows_apart = THREADS // lanes
+    levels = rows_apart.bit_length() - 1
     height = TILE // rows_apart
 
     @device_function
@@ -111,11 +113,11 @@ def _loader(tile_type: TileType) -> Callable[..., None]:
         column = cuda.threadIdx.x % lanes * width
         index = index_in(source, row, column)
         down = rows_apart * source.rows.direction
-        rows = ceil_div(source.rows.steps - row, rows_apart)
+        rows = int32(source.rows.steps - row + rows_apart - 1) >> levels
         columns = columns_from(source, column)
         word = word_at(row, column // per, swizzled)
         if aligned:
-            cp_async(source.array, index, down, rows, columns, height, width, target[row:], word, rows_apart)
+            cp_async(source.array, index, down, rows, columns, height, width, target, row, word, rows_apart)
         else:
             values = cuda.local.array((height, width), float32)
             words = cuda.local.array(4, uint32)

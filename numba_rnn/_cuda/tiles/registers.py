@@ -27,13 +27,12 @@ from .indices import lane_id, warp_id
 from .operands import VECTOR, TileType, tiles_of, word_at
 
 WORDS = 16  # that hold a fragment of halves
-HALF_ROW = TILE // 2
 
 
 class Registers(NamedTuple):
     read: Callable[..., None]  # (accumulator, tile, transposed=False)
     write: Callable[..., None]  # (tile, accumulator, transposed=False)
-    write_half_row: Callable[..., None]  # (tile, row, half, 32 values): a thread's own, and no accumulator
+    write_piece: Callable[..., None]  # (tile, row, column, 8 values): a thread's own, and no accumulator
     mma: Callable[..., None]  # (accumulator, left accumulator, right tile, staging, transpose_right=False)
     store: Callable[..., None]  # (global tile, accumulator, staging, transposed=False)
     barrier: Callable[[], None]  # after which products may read what was written before it
@@ -43,7 +42,7 @@ class Registers(NamedTuple):
 @functools.cache
 def registers_of(tile_type: TileType) -> Registers:
     halves = per_word(tile_type.operand) == 2
-    read, write, write_half_row, read_piece, product = (_of_halves if halves else _of_singles)(tile_type)
+    read, write, write_piece, read_piece, product = (_of_halves if halves else _of_singles)(tile_type)
     vector = VECTOR if tile_type.aligned else 1
     warpgroup = tile_type.warpgroup
 
@@ -92,7 +91,7 @@ def registers_of(tile_type: TileType) -> Registers:
         save(target, staging, row, lane_id() % 8 * VECTOR, 4 * target.rows.direction, rows)
         cuda.syncwarp()
 
-    return Registers(read, write, write_half_row, product, store, barrier, wait)
+    return Registers(read, write, write_piece, product, store, barrier, wait)
 
 
 def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
@@ -143,11 +142,10 @@ def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
             tile[row + quad, column // 2 + place] = words[i]
 
     @device_function
-    def write_half_row(tile: Array, row: int, half: int, values: Array) -> None:
-        words = cuda.local.array((4, 4), uint32)
-        pack(kind, words, values, HALF_ROW)
-        for i in unrolled(4):
-            write_vector(tile, (row, word_at(row, half * WORDS + 4 * i, swizzled)), 4, words[i])
+    def write_piece(tile: Array, row: int, column: int, values: Array) -> None:
+        words = cuda.local.array(4, uint32)
+        pack(kind, words, values, VECTOR)
+        write_vector(tile, (row, word_at(row, column // 2, swizzled)), 4, words)
 
     @device_function
     def read_piece(values: Array, tile: Array, row: int, column: int) -> None:
@@ -178,7 +176,7 @@ def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
             mma(kind, accumulator, words[depth // 16], right_fragments, columns=8)
 
     write, product = (write_matrices, by_warpgroup) if tile_type.warpgroup else (write_words, by_warp)
-    return read, write, write_half_row, read_piece, product
+    return read, write, write_piece, read_piece, product
 
 
 def _of_singles(tile_type: TileType) -> tuple[Callable[..., None], ...]:
@@ -201,8 +199,8 @@ def _of_singles(tile_type: TileType) -> tuple[Callable[..., None], ...]:
                 tile[(column, row) if transposed else (row, column)] = accumulator[i, j]
 
     @device_function
-    def write_half_row(tile: Array, row: int, half: int, values: Array) -> None:
-        write_vector(tile, (row, half * HALF_ROW), HALF_ROW, values)
+    def write_piece(tile: Array, row: int, column: int, values: Array) -> None:
+        write_vector(tile, (row, column), VECTOR, values)
 
     @device_function
     def read_piece(values: Array, tile: Array, row: int, column: int) -> None:
@@ -215,4 +213,4 @@ def _of_singles(tile_type: TileType) -> tuple[Callable[..., None], ...]:
         tiles.mma(accumulator, staging, right, False, transpose_right)
         cuda.syncwarp()
 
-    return read, write, write_half_row, read_piece, product
+    return read, write, write_piece, read_piece, product

@@ -8,23 +8,36 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from numpy import dtype, float32
+from numpy import dtype, float32, uint32
 
 from ..language import Array, SharedMemory, cuda, device_function, unrolled, viewing_function
 from ..language.primitives import cp_async, cp_async_commit, cp_async_wait
 from .accumulators import THREADS, TILE
-from .indices import divmod32
 from .operands import TileType, tiles_of
 from .registers import registers_of
 
 _VECTOR_LANES = TILE // 4
 
 
+@device_function
+def fetch_vectors(target: Array, array: Array, chunk_id: int, head: int, count: int) -> None:
+    """Starts copying the first `count` of `array[chunk_id, :, head]` to shared memory."""
+    column = cuda.threadIdx.x % _VECTOR_LANES * 4
+    for first in unrolled(0, count, THREADS // _VECTOR_LANES):
+        row = first + cuda.threadIdx.x // _VECTOR_LANES
+        if row < count:
+            cp_async(array, (chunk_id, row, head, column), 1, 1, 4, 1, 4, target, row, column, 1)
+
+
 class Source(NamedTuple):
-    """`find(work, step, i)` gives the `GlobalTile` of each of `count` tiles. One with no rows is not loaded."""
+    """`find(work, step, i)` gives the `GlobalTile` of each of `count` tiles.
+
+    If it is `optional`, tiles with no rows are not loaded.
+    """
 
     find: Callable[..., Any]
     count: int = 1
+    optional: bool = False
 
 
 class Stages:
@@ -68,31 +81,26 @@ class Stages:
         self.advance = self._advancer(fetch)
 
     def _vector_fetcher(self, source: Source) -> Callable[..., None]:
-        find, count = source
+        find, count, _ = source
         vectors = self._vectors
 
         @device_function
-        def fetch_vectors(work: Any, step: int, stage: int) -> None:
+        def fetch(work: Any, step: int, stage: int) -> None:
             array, chunk_id, head = find(work, step)
-            column = cuda.threadIdx.x % _VECTOR_LANES * 4
-            for first in unrolled(0, count, THREADS // _VECTOR_LANES):
-                row = first + cuda.threadIdx.x // _VECTOR_LANES
-                if row < count:
-                    cp_async(array, (chunk_id, row, head, column), 1, 1, 4, 1, 4, vectors()[stage, row:], column, 1)
+            fetch_vectors(vectors()[stage], array, chunk_id, head, count)
 
-        return fetch_vectors
+        return fetch
 
     def _then_fetching(self, before: Any, source: Source, first: int, per_stage: int) -> Callable[..., None]:
-        find, count = source
+        find, count, optional = source
         load, buffer = self._tiles.load, self.buffer
 
         @device_function
         def fetch(work: Any, step: int, stage: int) -> None:
             before(work, step, stage)
-            for i in unrolled(count):
-                tile = find(work, step, i)
-                if tile.rows.steps > 0:
-                    load(buffer()[stage * per_stage + first + i], tile)
+            if not optional or find(work, step, 0).rows.steps > 0:
+                for i in unrolled(count):
+                    load(buffer()[uint32(stage * per_stage + first + i)], find(work, step, i))
 
         return fetch
 
@@ -101,7 +109,7 @@ class Stages:
 
         @viewing_function
         def resident(work: Any, step: int, i: int) -> Array:
-            return buffer()[_stage_of(step, stages) * per_stage + first + i]
+            return buffer()[uint32(_stage_of(step, stages) * per_stage + first + i)]
 
         return resident
 
@@ -144,5 +152,6 @@ class Stages:
 
 
 @device_function
-def _stage_of(step: int, stages: int) -> int:
-    return divmod32(step, stages)[1]
+def _stage_of(step: int, stages: int) -> Any:
+    """Unsigned, which spares each use of it as an index a test for negative numbers."""
+    return uint32(uint32(step) % uint32(stages))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..language import Array, Constant, device_function
+from ..language import Array, Constant, cuda, device_function
 from ..language.primitives import load_patch, store_patch, unpack
 from .chunks import Chunk
 
@@ -35,3 +35,16 @@ def runs_of(size: Constant, width: Constant = 1, vector: Constant = 1) -> Steps:
             store_patch(array, index, values, chunk.direction, rows, columns, size, width, vector)
 
     return Steps(load_steps, store_steps)
+
+
+PATCH = 4, 8  # steps and columns. The 128 threads of a block cover a tile, and each warp its own 16 rows.
+
+
+@device_function
+def own_patch() -> tuple[int, int]:
+    """The first step and column of this thread's."""
+    return cuda.threadIdx.x // 8 * 4, cuda.threadIdx.x % 8 * 8
+
+
+def patches_of(aligned: bool) -> Steps:
+    return runs_of(*PATCH, PATCH[1] if aligned else 1)

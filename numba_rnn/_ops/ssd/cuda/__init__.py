@@ -42,7 +42,8 @@ def backward(
         d_y = matrix_state.or_zeros(device, d_y, problem)
         d_y = gates.through_silu(device, ungated, inputs.z, d_y, gradients.z, sequences, acc_dtype)
 
-    d_g, d_dt = (device.scratch(inputs.delta.shape, acc_dtype) for _ in range(2))
+    batch, time, heads = inputs.delta.shape
+    d_g, d_dt = (permuted(device, device.scratch((batch, heads, time), acc_dtype), 0, 2, 1) for _ in range(2))
     d_start = _keys_down(device, gradients.initial_state)
     found = Gradients(gradients.C, gradients.B, gradients.u, d_g, d_dt, d_start, gradients.D)
     cotangents = d_y, _keys_down(device, d_final_state)
