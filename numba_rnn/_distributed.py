@@ -1,5 +1,6 @@
 """A rank's steps act on the state as `h -> decay * h + added`. The ranks exchange that pair, and scan again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from ._core.checks import as_flag
-from ._ops import scans
-from ._ops import selective_scan as native
+from ._ops import linear_attention, scans
+from ._ops import selective_scan as mamba
+from ._ops import ssd as mamba2
 from ._runtime.libraries import whereabouts
 
 
@@ -30,14 +32,15 @@ def linear_scan(
     argument that the ranks share gets a part of its gradient on each.
     """
     ranks = _Ranks(group, reverse, "x", x)
-    options = dict(reverse=reverse, algorithm=algorithm, backend=backend)
-    start = ranks.own(initial_state)
-    _, added = scans.linear_scan(a, x, initial_state=start, **options)  # type: ignore[arg-type]
-    gates = a.reshape((1,) * (x.ndim - a.ndim) + a.shape)
-    decay = gates.expand(gates.shape[0], x.shape[1], *gates.shape[2:]).to(added.dtype).prod(1)
-    incoming, final_state = _Exchange.apply(ranks, decay.expand_as(added), added)
-    start = incoming if start is None else incoming + start
-    return scans.linear_scan(a, x, initial_state=start, **options)[0], final_state  # type: ignore[arg-type]
+
+    def scan(start: Tensor | None) -> tuple[Tensor, Tensor]:
+        return scans.linear_scan(a, x, initial_state=start, reverse=reverse, algorithm=algorithm, backend=backend)
+
+    def decay(like: Tensor) -> Tensor:
+        gates = a.reshape((1,) * (x.ndim - a.ndim) + a.shape)
+        return gates.expand(gates.shape[0], x.shape[1], *gates.shape[2:]).to(like.dtype).prod(1)
+
+    return _in_two_passes(ranks, scan, decay, initial_state)
 
 
 def selective_scan(
@@ -61,16 +64,96 @@ def selective_scan(
     ranks = _Ranks(group, reverse, "u", u)
 
     def scan(start: Tensor | None) -> tuple[Tensor, Tensor]:
-        return native.selective_scan(
+        return mamba.selective_scan(
             u, delta, A, B, C, D, z=z, delta_bias=delta_bias, delta_softplus=delta_softplus,
             initial_state=start, reverse=reverse, algorithm=algorithm, backend=backend,
         )  # fmt: skip
 
+    def decay(like: Tensor) -> Tensor:
+        return (_step_sizes(delta, delta_bias, delta_softplus, like).sum(1)[..., None] * A).exp()
+
+    return _in_two_passes(ranks, scan, decay, initial_state)
+
+
+def ssd(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    delta_limit: tuple[float, float] | None = None,
+    initial_state: Tensor | None = None,
+    reverse: bool = False,
+    group: Any = None,
+    algorithm: str = "auto",
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`numba_rnn.ssd`, with time divided among the ranks as for `linear_scan`."""
+    ranks = _Ranks(group, reverse, "u", u)
+
+    def scan(start: Tensor | None) -> tuple[Tensor, Tensor]:
+        return mamba2.ssd(
+            u, delta, A, B, C, D, z=z, delta_bias=delta_bias, delta_softplus=delta_softplus, delta_limit=delta_limit,
+            initial_state=start, reverse=reverse, algorithm=algorithm, backend=backend,
+        )  # fmt: skip
+
+    def decay(like: Tensor) -> Tensor:
+        dt = _step_sizes(delta, delta_bias, delta_softplus, like)
+        elapsed = (dt if delta_limit is None else dt.clamp(*delta_limit)).sum(1)
+        return (elapsed * A).exp()[..., None, None]
+
+    return _in_two_passes(ranks, scan, decay, initial_state)
+
+
+def gated_linear_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    reverse: bool = False,
+    group: Any = None,
+    algorithm: str = "auto",
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`numba_rnn.gated_linear_attention`, with time divided among the ranks as for `linear_scan`."""
+    ranks = _Ranks(group, reverse, "q", q)
+
+    def scan(start: Tensor | None) -> tuple[Tensor, Tensor]:
+        return linear_attention.gated_linear_attention(
+            q, k, v, g, scale=scale, initial_state=start, reverse=reverse, algorithm=algorithm, backend=backend
+        )
+
+    def decay(like: Tensor) -> Tensor:
+        if g is None:
+            return like.new_ones(())
+        return (g if g.ndim == 4 else g[..., None]).sum(1, dtype=like.dtype).exp()[..., None]
+
+    return _in_two_passes(ranks, scan, decay, initial_state)
+
+
+def _step_sizes(delta: Tensor, bias: Tensor | None, softplus: bool, like: Tensor) -> Tensor:
+    dt = delta.to(like.real.dtype) + (0 if bias is None else bias)
+    return functional.softplus(dt, threshold=40) if softplus else dt
+
+
+def _in_two_passes(
+    ranks: "_Ranks",
+    scan: Callable[[Tensor | None], tuple[Tensor, Tensor]],
+    decay: Callable[[Tensor], Tensor],
+    initial_state: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`decay` gives the product of this rank's gates, in the type of the state that it is given."""
     start = ranks.own(initial_state)
     _, added = scan(start)
-    dt = delta.to(added.real.dtype) + (0 if delta_bias is None else delta_bias)
-    elapsed = (functional.softplus(dt, threshold=40) if delta_softplus else dt).sum(1)
-    incoming, final_state = _Exchange.apply(ranks, (elapsed[..., None] * A).exp(), added)
+    incoming, final_state = _Exchange.apply(ranks, decay(added).expand_as(added), added)
     return scan(incoming if start is None else incoming + start)[0], final_state
 
 

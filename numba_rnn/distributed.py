@@ -4,6 +4,6 @@ from ._core import optional as _optional
 
 _optional.require("torch", "numba_rnn.distributed")
 
-from ._distributed import linear_scan, selective_scan  # noqa: E402
+from ._distributed import gated_linear_attention, linear_scan, selective_scan, ssd  # noqa: E402
 
-__all__ = ["linear_scan", "selective_scan"]
+__all__ = ["gated_linear_attention", "linear_scan", "selective_scan", "ssd"]

@@ -14,7 +14,15 @@ SCAN, LINEAR, SOFTMAX = TABLE["selective_scan"], TABLE["linear_scan"], TABLE["so
 CUMSUM, LOGCUMSUMEXP = TABLE["cumsum"], TABLE["logcumsumexp"]
 RNN, SLOTS, EGRU = TABLE["rnn"], TABLE["gated_slot_attention"], TABLE["egru"]
 CONV, LSTM, SRU = TABLE["causal_conv1d"], TABLE["lstm"], TABLE["sru"]
-LAYERS = [getattr(nn, name) for name in nn.__all__ if name != "GraphedStep"]
+SSD, GLA, DELTA = TABLE["ssd"], TABLE["gated_linear_attention"], TABLE["gated_delta_rule"]
+
+
+class SmallDeltaNet(nn.GatedDeltaNet):
+    def __init__(self, width, **options):
+        super().__init__(width, head_dim=4, num_heads=2, num_v_heads=4, **options)
+
+
+LAYERS = [getattr(nn, name) for name in nn.__all__ if name not in ("GraphedStep", "GatedDeltaNet")] + [SmallDeltaNet]
 CARDS = {  # multiprocessors, and shared memory for a block
     (7, 5): (40, 64 * 1024),
     (8, 0): (108, 163 * 1024),
@@ -41,7 +49,8 @@ def for_entries(*entries):
 
 
 every_op = for_entries(*TABLE.values())
-SIZES = dict(selective_scan=(5, 4), rnn=(3, 4), gated_slot_attention=(3, 5, 4), egru=(3, 5))
+SIZES = dict(selective_scan=(5, 4), rnn=(3, 4), gated_slot_attention=(3, 5, 4), egru=(3, 5), ssd=(2, 3, 1, 4))
+SIZES |= dict(gated_linear_attention=(3, 4), gated_delta_rule=(3, 4))
 
 
 @nr.recurrence()

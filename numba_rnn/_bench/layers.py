@@ -16,12 +16,14 @@ from .measure import Case
 ROUNDINGS = math.sqrt(6)
 
 WORKLOADS = (
-    Workload("cuda", (8, 2048, 768), "bfloat16"),
-    Workload("cuda", (4, 2048, 2560), "bfloat16"),
-    Workload("cuda", (128, 196, 384), "bfloat16"),
-    Workload("cuda", (1, 32768, 1024), "bfloat16"),
-    Workload("cuda", (1, 16384, 768), "bfloat16", dict(documents=24)),
-    Workload("cpu", (4, 256, 128), "float32"),
+    ("Mamba", Workload("cuda", (8, 2048, 768), "bfloat16")),
+    ("Mamba", Workload("cuda", (4, 2048, 2560), "bfloat16")),
+    ("Mamba", Workload("cuda", (128, 196, 384), "bfloat16")),
+    ("Mamba", Workload("cuda", (1, 32768, 1024), "bfloat16")),
+    ("Mamba", Workload("cuda", (1, 16384, 768), "bfloat16", dict(documents=24))),
+    ("Mamba2", Workload("cuda", (8, 2048, 768), "bfloat16")),
+    ("Mamba2", Workload("cuda", (4, 4096, 2560), "bfloat16")),
+    *((kind, Workload("cpu", (4, 256, 128), "float32")) for kind in ("Mamba", "Mamba2")),
 )
 
 # (batch, time, inputs, hidden). A cell's layer rounds at its projection, its recurrence and its gradients' products.
@@ -59,18 +61,18 @@ def cell_cases(kind: str, workload: Workload) -> tuple[Case, Case, Arguments]:
     return case, case_of(theirs), case_of(exact, case.cotangent.double()).results()
 
 
-def mamba_case(workload: Workload) -> tuple[Case, Arguments]:
-    """`nn.Mamba` on (batch, time, d_model), and the results of a copy in a wider type that calls its children."""
+def mamba_case(kind: str, workload: Workload) -> tuple[Case, Arguments]:
+    """That layer on (batch, time, d_model), and the results of a copy in a wider type that calls its children."""
     dtype = getattr(torch, workload.dtype)
     wider = torch.float64 if dtype == torch.float32 else torch.float32
-    layer = nn.Mamba(workload.shape[2], device=workload.device, dtype=dtype)
+    layer = getattr(nn, kind)(workload.shape[2], device=workload.device, dtype=dtype)
     x = torch.randn(workload.shape, device=workload.device, dtype=dtype)
     edges = None
     if documents := workload.options.get("documents"):
         cuts = np.random.default_rng(0).choice(workload.shape[1], documents - 1, replace=False)
         edges = torch.tensor([0, *sorted(cuts.tolist()), workload.shape[1]], device=workload.device)
 
-    def case_of(layer: nn.Mamba, x: torch.Tensor, cotangent: Any = None) -> Case:
+    def case_of(layer: torch.nn.Module, x: torch.Tensor, cotangent: Any = None) -> Case:
         arguments = dict(x=x.requires_grad_(), **dict(layer.named_parameters()))
         return Case(lambda x, **parameters: layer(x, cu_seqlens=edges), arguments, cotangent)
 

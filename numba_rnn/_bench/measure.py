@@ -178,7 +178,7 @@ def with_time_last(entry: Entry, case: Case) -> Case:
 def resized(entry: Entry, workload: Workload, case: Case, shape: tuple[int, ...]) -> Case:
     """The same values, repeated to fill another shape. Drawing billions of new ones would take minutes."""
     # A small call on primes shows which size each axis of an argument is a multiple of, if of any.
-    sizes = dict(zip((5, 7, 11, 13, 17), shape, strict=False))
+    sizes = dict(zip((5, 7, 11, 13, 17, 19), shape, strict=False))
     probe = flat(entry.arguments(*sizes, **workload.options))
 
     def repeated(name: str, tensor: torch.Tensor) -> torch.Tensor:

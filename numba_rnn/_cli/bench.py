@@ -51,10 +51,10 @@ def run(options: argparse.Namespace) -> int:
         if workload.device == device:
             with _noting_lack_of_memory(results), precision_of(workload):
                 _run_cell(results, kind, workload)
-    for workload in layers.WORKLOADS if options.op in (None, "layers") else ():
+    for kind, workload in layers.WORKLOADS if options.op in (None, "layers") else ():
         if workload.device == device:
             with _noting_lack_of_memory(results), precision_of(workload):
-                _run_layer(results, workload)
+                _run_layer(results, kind, workload)
     whole = models.run(device) if options.op in (None, "models") else {}
 
     if options.json:
@@ -88,9 +88,9 @@ def _new_record(results: list[Record], name: str, workload: Workload, time_last:
     return results[-1]
 
 
-def _run_layer(results: list[Record], workload: Workload) -> None:
-    record = _new_record(results, "Mamba", workload)
-    case, expected = layers.mamba_case(workload)
+def _run_layer(results: list[Record], kind: str, workload: Workload) -> None:
+    record = _new_record(results, kind, workload)
+    case, expected = layers.mamba_case(kind, workload)
     if _measure(record, case.accuracy(expected, workload.dtype, layers.ROUNDINGS), case, floor=None):
         _recall_peers(record)
 

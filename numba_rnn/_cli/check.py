@@ -39,6 +39,6 @@ def run(options: argparse.Namespace) -> int:
                 found = worst([each for case in cases for each in compare(entry, case, backend, **forced)])
                 failures += not found.passes
                 verdict = "ok" if found.passes else "MISMATCH"
-                print(f"  {entry.name:20} {backend:9} {algorithm:11} {verdict:9} worst is {found}", flush=True)
+                print(f"  {entry.name:22} {backend:9} {algorithm:11} {verdict:9} worst is {found}", flush=True)
     print(f"{failures} mismatched." if failures else "All agree.")
     return 1 if failures else 0

@@ -24,6 +24,7 @@ CONTEXT = 128
 LEARNING_RATE = 1.2e-2
 TEMPERATURE = 0.7
 SCORED_AT_ONCE = 4096
+SMALLER = dict(Mamba2=dict(d_state=32, headdim=32), GatedDeltaNet=dict(head_dim=32, num_heads=2, expand_v=1))
 
 
 def train(model: LanguageModel, tokens: Tensor, steps: int) -> float:
@@ -87,7 +88,9 @@ def run(options: argparse.Namespace) -> int:
 
     torch.manual_seed(options.seed % 2**64)
     name = MODELS[options.model]
-    model = LanguageModel(WIDTH, (getattr(layers, name)(WIDTH) for _ in range(LAYERS))).to(device)
+    model = LanguageModel(WIDTH, (getattr(layers, name)(WIDTH, **SMALLER.get(name, {})) for _ in range(LAYERS))).to(
+        device
+    )
     tokens = as_tokens(content)
     cut = len(content) - len(content) // 10
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"

@@ -14,7 +14,7 @@ from .._bench.table import TABLE
 from .._core.optional import MissingDependencyError, require
 
 MODELS = dict(mamba="Mamba", gsa="GatedSlotAttention", rnn="MultiHeadRNN", egru="EGRU", mingru="MinGRU")
-MODELS |= dict(lstm="LSTM", gru="GRU", slstm="SLSTM")
+MODELS |= dict(lstm="LSTM", gru="GRU", slstm="SLSTM", mamba2="Mamba2", deltanet="GatedDeltaNet")
 
 
 def _at_least(least: int) -> Callable[[str], int]:

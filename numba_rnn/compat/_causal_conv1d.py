@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .._core.op import Call
 from .._ops.causal_conv1d import causal_conv1d
 from .._ops.causal_conv1d.contract import OP, Inputs, options_of
 from .._runtime.torch.bridge import call_in_place
-from ._tensors import check_rank, update_rows
+from ._tensors import as_one_row, boundaries_of, check_rank, update_rows
 
 
 def causal_conv1d_fn(
@@ -42,13 +41,8 @@ def causal_conv1d_fn(
 
 def _packed(x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor, activation: str | None) -> Tensor:
     batch, channels, time = x.shape
-    check_rank("seq_idx", seq_idx, "batch, time")
-    if seq_idx.shape != (batch, time):
-        raise ValueError(f"seq_idx has shape {tuple(seq_idx.shape)}; expected (batch, time) = {(batch, time)}")
-    opens = torch.ones_like(seq_idx, dtype=torch.bool)
-    opens[:, 1:] = seq_idx[:, 1:] != seq_idx[:, :-1]
-    edges = functional.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=batch * time)
-    y, _ = causal_conv1d(x.mT.reshape(1, batch * time, channels), weight, bias, activation=activation, cu_seqlens=edges)
+    edges = boundaries_of(seq_idx, batch, time)
+    y, _ = causal_conv1d(as_one_row(x.mT), weight, bias, activation=activation, cu_seqlens=edges)
     return y.view(batch, time, channels).where(seq_idx[..., None] >= 0, 0).mT
 
 

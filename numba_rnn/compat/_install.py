@@ -12,10 +12,11 @@ _CONVOLUTION = "causal_conv1d_fn causal_conv1d_update"
 _MODULES = {
     "causal_conv1d": _CONVOLUTION,
     "causal_conv1d.causal_conv1d_interface": _CONVOLUTION,
-    "mamba_ssm": "Mamba MambaLMHeadModel selective_scan_fn mamba_inner_fn",
+    "mamba_ssm": "Mamba Mamba2 MambaLMHeadModel selective_scan_fn mamba_inner_fn",
     "mamba_ssm.models.config_mamba": "MambaConfig",
     "mamba_ssm.models.mixer_seq_simple": "MambaConfig MambaLMHeadModel MixerModel create_block _init_weights",
     "mamba_ssm.modules.block": "Block",
+    "mamba_ssm.modules.mamba2": "Mamba2",
     "mamba_ssm.modules.mamba_simple": "Block Mamba",
     "mamba_ssm.modules.mlp": "GatedMLP",
     "mamba_ssm.ops.selective_scan_interface": "mamba_inner_fn selective_scan_fn selective_scan_ref",
@@ -23,6 +24,7 @@ _MODULES = {
     "mamba_ssm.ops.triton.layernorm": _NORMS,
     "mamba_ssm.ops.triton.layernorm_gated": "GatedRMSNorm",
     "mamba_ssm.ops.triton.selective_state_update": "selective_state_update",
+    "mamba_ssm.ops.triton.ssd_combined": "mamba_chunk_scan_combined mamba_split_conv1d_scan_combined",
     "mamba_ssm.utils.generation": "GenerationMixin InferenceParams",
 }
 _VERSIONS = {"causal_conv1d": "1.6.0", "mamba_ssm": "2.3.0"}  # whose interfaces these follow

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._algorithms.chunked.problem import MOST_KEYS, MOST_VALUES
 from .._core.checks import as_flag
 from .._core.op import Call
 from .._ops.selective_scan import selective_scan
 from .._ops.selective_scan.contract import OP, Inputs, Options
+from .._ops.ssd import contract as ssd
 from .._runtime.torch.bridge import call_in_place
+from .._runtime.torch.tensors import wants_gradient
 from ..nn._layer import SequenceLayout
 from ..nn._mamba_mixing import Operands, mix
 from ._causal_conv1d import causal_conv1d_fn
@@ -106,6 +109,11 @@ def selective_state_update(
             return selective_state_update(rows, x, dt, A, B, C, D, z, dt_bias, dt_softplus)
 
         return update_rows("state_batch_indices", state_batch_indices, state, len(x), update)
+    if state.ndim == 4 and _is_one_for_each_head(x, dt, A, B, C, dt_bias):
+        gate, bias = None if z is None else z[:, None], None if dt_bias is None else dt_bias[:, 0]
+        inputs = Inputs(x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], D, gate, bias, state)
+        [y] = call_in_place(Call(ssd.OP, inputs, None, None, False, ssd.options_of(dt_softplus, None, "auto"), None))
+        return y.squeeze(1)
     if state.ndim == 4:
         merged = state.flatten(1, 2)
         u, dt, z, D, dt_bias = (_merged(each) for each in (x, dt, z, D, dt_bias))
@@ -129,6 +137,19 @@ def selective_state_update(
     inputs = Inputs(x.unsqueeze(1), dt.unsqueeze(1), A, B.unsqueeze(1), C.unsqueeze(1), D, gate, dt_bias, state)
     [y] = call_in_place(Call(OP, inputs, None, None, False, Options(as_flag("dt_softplus", dt_softplus), "auto"), None))
     return y.squeeze(1)
+
+
+def _is_one_for_each_head(x: Tensor, dt: Any, A: Any, B: Any, C: Any, dt_bias: Any) -> bool:
+    """Whether the step size and the decay are one number for each head, expanded, as they are in Mamba-2."""
+    check_rank("dt", dt, "batch, heads, size")
+    check_rank("A", A, "heads, size, states")
+    if not (x.numel() and A.numel()) or A.is_complex() or any(getattr(each, "ndim", 0) != 3 for each in (B, C)):
+        return False
+    if dt_bias is not None and (dt_bias.shape != x.shape[1:] or dt_bias.stride(1)):
+        return False
+    fits = dt.shape == x.shape and A.shape == (*x.shape[1:], B.shape[2]) and B.shape == C.shape
+    is_served = fits and x.shape[1] % max(B.shape[1], 1) == 0 and B.shape[2] <= MOST_KEYS and x.shape[2] <= MOST_VALUES
+    return is_served and dt.stride(2) == A.stride(1) == A.stride(2) == 0 and not wants_gradient((dt, A, dt_bias))
 
 
 def _merged(tensor: Any) -> Any:

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from .._core.optional import require
 from ._mamba_generation import GenerationMixin
-from ._mamba_modules import Block, GatedMLP, Mamba, add_and_norm
+from ._mamba_modules import Block, GatedMLP, Mamba, Mamba2, add_and_norm
 from ._mamba_norms import RMSNorm
 
 CONFIG, WEIGHTS = "config.json", "pytorch_model.bin"
+_LAYERS = dict(Mamba1=Mamba, Mamba2=Mamba2)
 CausalLMOutput = namedtuple("CausalLMOutput", ["logits"])
 
 
@@ -51,14 +52,17 @@ def create_block(
     device: Any = None,
     dtype: Any = None,
 ) -> Block:
-    """A `Block` around `Mamba(d_model, **ssm_cfg)`, with a gated MLP if `d_intermediate` is not 0."""
+    """A `Block` around `Mamba(d_model, **ssm_cfg)`, with a gated MLP if `d_intermediate` is not 0.
+
+    With `layer="Mamba2"` in `ssm_cfg`, the mixer is a `Mamba2`.
+    """
     if layer_idx in (attn_layer_idx or ()):
         raise NotImplementedError(f"attn_layer_idx holds {layer_idx}, but numba_rnn has no attention layers")
     settings = dict(ssm_cfg or {})
-    if (kind := settings.pop("layer", "Mamba1")) != "Mamba1":
-        raise NotImplementedError(f"ssm_cfg asks for the layer {kind!r}, but numba_rnn has only 'Mamba1'")
+    if (kind := settings.pop("layer", "Mamba1")) not in _LAYERS:
+        raise NotImplementedError(f"ssm_cfg asks for the layer {kind!r}, but numba_rnn has only 'Mamba1' and 'Mamba2'")
     placed = dict(device=device, dtype=dtype)
-    mixer = functools.partial(Mamba, layer_idx=layer_idx, **settings, **placed)
+    mixer = functools.partial(_LAYERS[kind], layer_idx=layer_idx, **settings, **placed)
     mlp: Any = functools.partial(GatedMLP, hidden_features=d_intermediate, **placed) if d_intermediate else nn.Identity
     norm = functools.partial(RMSNorm if rms_norm else nn.LayerNorm, eps=norm_epsilon, **placed)
     block: Any = Block(d_model, mixer, mlp, norm, fused_add_norm, residual_in_fp32)

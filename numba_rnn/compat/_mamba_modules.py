@@ -1,4 +1,4 @@
-"""mamba-ssm's layer and its residual block, over `numba_rnn.nn.Mamba`."""
+"""mamba-ssm's layers and their residual block, over `numba_rnn.nn`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,50 +7,49 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import nn as layers
+from .._runtime.torch.tensors import boundaries_beside
+from ..nn._checks import check_tensor, positive
 from ..nn._layer import SequenceLayout, precise
 from ._mamba_norms import RMSNorm
-from ._tensors import check_rank
+from ._tensors import as_one_row, boundaries_of, check_rank
 
 
-class Mamba(layers.Mamba):
-    """mamba-ssm's `Mamba`: it returns a tensor, and keeps its states in `inference_params`."""
+class _Caching:
+    """How mamba-ssm's two layers decode, for a layer of `numba_rnn.nn`."""
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        # For subclasses that run the convolution themselves.
+    def _state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        raise NotImplementedError
+
+    def _pad_convolution(self: Any) -> None:
+        """For subclasses that run the convolution themselves."""
         self.conv1d.padding = (self.d_conv - 1,)
         self.activation = "silu"
         self.act = nn.SiLU()
 
-    def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:  # type: ignore[override]
-        """`hidden_states` is (batch, time, d_model). Any number of tokens may follow those that the cache has seen."""
-        if inference_params is None:
-            return super().forward(hidden_states)[0]
-        check_rank("hidden_states", hidden_states, "batch, time, d_model")
-        fresh = inference_params.seqlen_offset == 0
-        return self.step(hidden_states, *self._get_states_from_cache(inference_params, len(hidden_states), fresh))[0]
-
-    def step(self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def step(self: Any, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Continues from the two states, and updates them in place."""
         check_rank("hidden_states", hidden_states, "batch, time, d_model")
-        check_rank("conv_state", conv_state, "batch, channels, d_conv")
-        check_rank("ssm_state", ssm_state, "batch, channels, d_state")
-        if hidden_states.shape[2] != self.d_model:
-            raise ValueError(f"hidden_states has shape {tuple(hidden_states.shape)}; expected d_model = {self.d_model}")
-        batch = len(hidden_states)
-        self._checked((conv_state, ssm_state), batch, self.d_conv)
-        return self._advance(hidden_states, conv_state, ssm_state, SequenceLayout(batch)), conv_state, ssm_state
+        return self._continued(hidden_states, conv_state, ssm_state, SequenceLayout(len(hidden_states)))
+
+    def _continued(self: Any, x: Tensor, conv: Tensor, ssm: Tensor, layout: SequenceLayout) -> Any:
+        check_rank("conv_state", conv, "batch, channels, d_conv")
+        check_tensor("ssm_state", ssm)
+        if x.shape[2] != self.d_model:
+            raise ValueError(f"hidden_states has shape {tuple(x.shape)}; expected d_model = {self.d_model}")
+        self._checked((conv, ssm), layout.seqs, self.d_conv)
+        return self._advance(x, conv, ssm, layout), conv, ssm
 
     def allocate_inference_cache(
-        self, batch_size: int, max_seqlen: int, dtype: Any = None, **kwargs: Any
+        self: Any, batch_size: int, max_seqlen: int, dtype: Any = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """Zeros for the two states. Unless `dtype` says otherwise, the scan's is in float32 at least."""
         like = next(self.conv1d.parameters(), self.D)
-        conv = like.new_zeros(batch_size, self.d_inner, self.d_conv, dtype=dtype)
-        ssm = like.new_zeros(batch_size, self.d_inner, self.d_state, dtype=dtype)
+        conv, ssm = (like.new_zeros(batch_size, *shape, dtype=dtype) for shape in self._state_shapes())
         return conv, ssm if dtype else precise(ssm)
 
-    def _get_states_from_cache(self, inference_params: Any, batch_size: int, initialize_states: bool = False) -> Any:
+    def _get_states_from_cache(
+        self: Any, inference_params: Any, batch_size: int, initialize_states: bool = False
+    ) -> Any:
         if self.layer_idx is None:
             raise ValueError("inference_params was given to a layer whose layer_idx is None; expected an index")
         cache = inference_params.key_value_memory_dict
@@ -60,6 +59,64 @@ class Mamba(layers.Mamba):
             for state in cache[self.layer_idx]:
                 state.detach_().zero_()
         return cache[self.layer_idx]
+
+
+class Mamba(_Caching, layers.Mamba):
+    """mamba-ssm's `Mamba`: it returns a tensor, and keeps its states in `inference_params`."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._pad_convolution()
+
+    def _state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (self.d_inner, self.d_conv), (self.d_inner, self.d_state)
+
+    def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:  # type: ignore[override]
+        """`hidden_states` is (batch, time, d_model). Any number of tokens may follow those that the cache has seen."""
+        if inference_params is None:
+            return super().forward(hidden_states)[0]
+        check_rank("hidden_states", hidden_states, "batch, time, d_model")
+        fresh = inference_params.seqlen_offset == 0
+        return self.step(hidden_states, *self._get_states_from_cache(inference_params, len(hidden_states), fresh))[0]
+
+
+class Mamba2(_Caching, layers.Mamba2):
+    """mamba-ssm's `Mamba2`: it returns a tensor, and keeps its states in `inference_params`."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._pad_convolution()
+
+    def _state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (self._settings().convolved, self.d_conv), (self.nheads, self.headdim, self.d_state)
+
+    def forward(  # type: ignore[override]
+        self,
+        u: Tensor,
+        seqlen: int | None = None,
+        seq_idx: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        inference_params: Any = None,
+    ) -> Tensor:
+        """`u` is (batch, time, d_model), or with `seqlen` (batch * seqlen, d_model), and the result has its shape.
+
+        `seq_idx`, (batch, time), numbers the sequences within each row. `cu_seqlens` gives their boundaries in a batch
+        of 1. The cache of `inference_params` has a row for each sequence.
+        """
+        check_rank("u", u, "batch, time, d_model" if seqlen is None else "batch * seqlen, d_model")
+        if seqlen is not None and len(u) % positive("seqlen", seqlen):
+            raise ValueError(f"u has shape {tuple(u.shape)}; expected a multiple of seqlen = {seqlen} rows")
+        x = u if seqlen is None else u.unflatten(0, (-1, seqlen))
+        if cu_seqlens is None and seq_idx is not None:
+            x, cu_seqlens = as_one_row(x), boundaries_of(seq_idx, *x.shape[:2])
+        if inference_params is None:
+            y = super().forward(x, cu_seqlens=cu_seqlens)[0]
+        else:
+            edges, _ = boundaries_beside(x, cu_seqlens, None)
+            layout = SequenceLayout(len(x) if edges is None else len(edges) - 1, edges)
+            states = self._get_states_from_cache(inference_params, layout.seqs, inference_params.seqlen_offset == 0)
+            y = self._continued(x, states[0], states[1], layout)[0]
+        return y.view(*u.shape[:-1], y.shape[2])
 
 
 class GatedMLP(nn.Module):
@@ -92,9 +149,8 @@ def add_and_norm(norm: Any, x: Tensor, residual: Tensor | None, in_fp32: bool) -
     if type(norm) is RMSNorm:
         return norm(x, residual, prenorm=True, residual_in_fp32=in_fp32)
     total = x if residual is None else x + residual
-    return norm(total.to(getattr(getattr(norm, "weight", None), "dtype", x.dtype))), precise(
-        total
-    ) if in_fp32 else total
+    dtype = getattr(getattr(norm, "weight", None), "dtype", x.dtype)
+    return norm(total.to(dtype)), precise(total) if in_fp32 else total
 
 
 class Block(nn.Module):

@@ -12,6 +12,7 @@ from .._ops.add_norm import contract as add_norm
 from .._runtime import execute
 from .._runtime.torch.libraries import library_of
 from .._runtime.torch.tensors import are_ordinary, checked, is_plain_eager, wants_gradient
+from ..nn._gated_norm import gated_rms_norm
 from ..nn._layer import precise
 
 
@@ -129,8 +130,4 @@ class GatedRMSNorm(RMSNorm):
         self.group_size, self.norm_before_gate = group_size, norm_before_gate
 
     def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        gate = 1 if z is None else functional.silu(precise(z))
-        size = self.group_size or x.shape[-1]
-        groups = (precise(x) if self.norm_before_gate else precise(x) * gate).unflatten(-1, (-1, size))
-        y = functional.rms_norm(groups, (size,), eps=self.eps).flatten(-2) * self.weight
-        return (y * gate if self.norm_before_gate else y).to(x.dtype)
+        return gated_rms_norm(x, z, self.weight, self.eps, self.group_size or x.shape[-1], self.norm_before_gate)

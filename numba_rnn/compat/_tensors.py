@@ -1,9 +1,11 @@
 """What the adapters for tensors share."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..nn._checks import check_tensor
 
@@ -30,3 +32,17 @@ def update_rows(name: str, indices: Tensor, state: Tensor, batch: int, update: C
         stand_in = torch.arange(batch, device=indices.device).where(used, used.int().argmax())
         state[indices[stand_in].clamp(min=0)] = rows[stand_in].where(used.any(), kept)
     return y.where(used.view(-1, *[1] * (y.ndim - 1)), 0)
+
+
+def boundaries_of(seq_idx: Tensor, batch: int, time: int) -> Tensor:
+    """`cu_seqlens` for the rows laid end to end, where `seq_idx` numbers the sequences within each row."""
+    check_rank("seq_idx", seq_idx, "batch, time")
+    if seq_idx.shape != (batch, time):
+        raise ValueError(f"seq_idx has shape {tuple(seq_idx.shape)}; expected (batch, time) = {(batch, time)}")
+    opens = torch.ones_like(seq_idx, dtype=torch.bool)
+    opens[:, 1:] = seq_idx[:, 1:] != seq_idx[:, :-1]
+    return functional.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=batch * time)
+
+
+def as_one_row(steps: Any) -> Any:
+    return None if steps is None else steps.flatten(0, 1)[None]

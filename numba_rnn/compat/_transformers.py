@@ -10,16 +10,16 @@ from types import ModuleType
 from typing import Any
 
 from .._core.optional import require
-from ._transformers_functions import MAKERS, mixer_forward
+from ._transformers_functions import MAKERS, declined, mixer_forward
 
 _OLDEST, _FIRST_UNKNOWN = (5, 17), (6, 0)
-_DEFINITION = re.compile(rb"^def (%s)\(" % "|".join(maker.__name__ for maker in MAKERS).encode(), re.MULTILINE)
+_DEFINITION = re.compile(rb"^def (%s)\(" % "|".join(MAKERS).encode(), re.MULTILINE)
 _originals: dict[tuple[Any, str], Any] = {}
 _families: dict[str, tuple[str, ...]] = {}
 
 
 def patch() -> contextlib.AbstractContextManager[Any]:
-    """Makes every model that has a selective scan or a causal convolution, whether it exists yet or not, use ours.
+    """Makes every model with a Mamba scan, a delta rule or a causal convolution use ours, be it made yet or not.
 
     `patched()` lists them. `unpatch()` reverses it, as does leaving `with patch():`. On a release of transformers that
     is not understood, it raises `RuntimeError` and changes nothing.
@@ -68,15 +68,14 @@ def _defining(transformers: Any) -> Iterator[tuple[ModuleType, tuple[str, ...]]]
 
 
 def _replacements(module: ModuleType, names: tuple[str, ...], version: str) -> Iterator[tuple[tuple[Any, str], Any]]:
-    for maker in (maker for maker in MAKERS if maker.__name__ in names):
-        theirs = getattr(module, maker.__name__, None)
-        name = f"{module.__name__}.{maker.__name__}"
+    for name in names:
+        theirs = getattr(module, name, None)
         if not callable(theirs):
-            raise _not_understood(version, f"it has no {name}")
-        ours = maker(theirs)
-        if maker.__name__ != "mamba_inner_fn" and _parameters(theirs) != _parameters(ours):
-            raise _not_understood(version, f"{name} has other parameters than expected")
-        yield (module, maker.__name__), ours
+            raise _not_understood(version, f"it has no {module.__name__}.{name}")
+        ours = MAKERS[name](theirs)
+        if MAKERS[name] is not declined and _parameters(theirs) != _parameters(ours):
+            raise _not_understood(version, f"{module.__name__}.{name} has other parameters than expected")
+        yield (module, name), ours
 
     if "mamba_selective_scan" in names:
         for name, mixer in vars(module).items():

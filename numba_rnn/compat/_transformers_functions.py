@@ -14,6 +14,7 @@ from ..nn._layer import SequenceLayout, precise
 from ..nn._mamba import has_plain_children, weights_of
 from ..nn._mamba_mixing import Operands, mix
 from . import _causal_conv1d
+from . import _transformers_matrix_state as matrix_state
 from ._mamba import scan_time_last, selective_state_update
 
 Function = Callable[..., Any]
@@ -77,9 +78,10 @@ def causal_conv1d_fn(original: Function) -> Function:
         hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None,
         dilation: int = 1, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        # Packing is left to transformers, since the recurrence that follows may not keep the sequences apart.
-        if dilation == 1 and not _is_packed(kwargs) and _is_ours(hidden_states, weight, activation):
-            return _causal_conv1d.causal_conv1d_fn(hidden_states, weight, bias, activation=activation)
+        seq_idx = kwargs.get("seq_idx")
+        is_whole = seq_idx is None or seq_idx.shape[-1] == hidden_states.shape[-1]  # or a cache has added steps
+        if dilation == 1 and is_whole and _is_ours(hidden_states, weight, activation):
+            return _causal_conv1d.causal_conv1d_fn(hidden_states, weight, bias, seq_idx, activation=activation)
         kwargs |= {} if dilation == 1 else dict(dilation=dilation)
         return original(hidden_states, weight, bias, activation=activation, **kwargs)
 
@@ -97,8 +99,8 @@ def causal_conv1d_update(original: Function) -> Function:
     return update
 
 
-def mamba_inner_fn(_: Function) -> Function:
-    """None sends the model on, even where mamba-ssm is installed. Its path would skip adapters and the mask."""
+def declined(_: Function) -> Function:
+    """For mamba-ssm's fused layers, which would skip adapters and the mask. None sends the model on without them."""
     return lambda *arguments, **keywords: None
 
 
@@ -148,11 +150,18 @@ def _is_ordinary_mixer(mixer: torch.nn.Module) -> bool:
     return known and mixer.activation in _ACTIVATIONS[1:] and has_plain_children(mixer)
 
 
-MAKERS = (
-    mamba_selective_scan,
-    mamba_selective_state_update,
-    mamba_scan_forward,
-    mamba_inner_fn,
-    causal_conv1d_fn,
-    causal_conv1d_update,
+MAKERS: dict[str, Callable[[Function], Function]] = dict(
+    mamba_selective_scan=mamba_selective_scan,
+    mamba_selective_state_update=mamba_selective_state_update,
+    mamba_scan_forward=mamba_scan_forward,
+    mamba_inner_fn=declined,
+    mamba2_chunk_scan=matrix_state.mamba2_chunk_scan,
+    mamba2_selective_state_update=matrix_state.mamba2_selective_state_update,
+    mamba2_split_conv1d_scan_combined=declined,
+    torch_chunk_gated_delta_rule=matrix_state.torch_chunk_gated_delta_rule,
+    torch_recurrent_gated_delta_rule=matrix_state.torch_recurrent_gated_delta_rule,
+    chunk_kimi_delta_attention=matrix_state.torch_chunk_gated_delta_rule,
+    recurrent_kimi_delta_attention=matrix_state.torch_recurrent_gated_delta_rule,
+    causal_conv1d_fn=causal_conv1d_fn,
+    causal_conv1d_update=causal_conv1d_update,
 )

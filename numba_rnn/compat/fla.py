@@ -1,5 +1,18 @@
 """Functions of flash-linear-attention 0.6, where arrays are (batch, time, heads, ...)."""
 
 from ._fla import chunk_gsa, fused_recurrent_gsa
+from ._fla_delta_rule import (
+    chunk_delta_rule,
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_delta_rule,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
+from ._fla_linear_attention import chunk_gla, chunk_simple_gla, fused_recurrent_gla, fused_recurrent_simple_gla
 
-__all__ = ["chunk_gsa", "fused_recurrent_gsa"]
+__all__ = [
+    "chunk_delta_rule", "chunk_gated_delta_rule", "chunk_gla", "chunk_gsa", "chunk_kda", "chunk_simple_gla",
+    "fused_recurrent_delta_rule", "fused_recurrent_gated_delta_rule", "fused_recurrent_gla", "fused_recurrent_gsa",
+    "fused_recurrent_kda", "fused_recurrent_simple_gla",
+]  # fmt: skip

@@ -1,4 +1,4 @@
-"""Makes Hugging Face transformers' selective scans and causal convolutions use numba_rnn's kernels."""
+"""Makes Hugging Face transformers' Mamba scans, delta rules and causal convolutions use numba_rnn's kernels."""
 
 from .._core import optional as _optional
 

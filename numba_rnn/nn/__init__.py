@@ -9,10 +9,24 @@ _optional.require("torch", "numba_rnn.nn")
 
 from ._cells import GRU, LSTM, SLSTM  # noqa: E402
 from ._egru import EGRU  # noqa: E402
+from ._gated_delta_net import GatedDeltaNet  # noqa: E402
 from ._graphed_step import GraphedStep  # noqa: E402
 from ._mamba import Mamba  # noqa: E402
+from ._mamba2 import Mamba2  # noqa: E402
 from ._min_gru import MinGRU  # noqa: E402
 from ._rnn import MultiHeadRNN  # noqa: E402
 from ._slot_attention import GatedSlotAttention  # noqa: E402
 
-__all__ = ["EGRU", "GRU", "LSTM", "SLSTM", "GatedSlotAttention", "GraphedStep", "Mamba", "MinGRU", "MultiHeadRNN"]
+__all__ = [
+    "EGRU",
+    "GRU",
+    "LSTM",
+    "SLSTM",
+    "GatedDeltaNet",
+    "GatedSlotAttention",
+    "GraphedStep",
+    "Mamba",
+    "Mamba2",
+    "MinGRU",
+    "MultiHeadRNN",
+]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._core.checks import as_number
+from .._core.checks import Spec, as_number, check_shape
 from .._runtime.libraries import whereabouts
 
 
@@ -38,3 +38,23 @@ def dividing(name: str, value: Any, whole_name: str, whole: int) -> int:
 def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is {whereabouts(value)}; expected a torch tensor")
+
+
+def dt_range(dt_min: Any, dt_max: Any) -> tuple[float, float]:
+    if not 0 < as_number("dt_min", dt_min) <= as_number("dt_max", dt_max):
+        raise ValueError(f"dt_min is {dt_min} and dt_max is {dt_max}; expected 0 < dt_min <= dt_max")
+    return dt_min, dt_max
+
+
+def checked_state(state: Any, **shapes: dict[str, int]) -> tuple[Any, ...]:
+    """The parts of a state, each a tensor of its shape or None."""
+    if state is None:
+        return (None,) * len(shapes)
+    if not (isinstance(state, (tuple, list)) and len(state) == len(shapes)):
+        expected = f"the {'pair' if len(shapes) == 2 else 'tuple'} ({', '.join(shapes)})"
+        raise TypeError(f"state is of type {type(state).__name__}; expected {expected}, or None")
+    for i, sizes in enumerate(shapes.values()):
+        if state[i] is not None:
+            check_tensor(f"state[{i}]", state[i])
+            check_shape(f"state[{i}]", Spec(tuple(state[i].shape), ""), **sizes)
+    return tuple(state)

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._core.op import Call
 from .._ops.causal_conv1d import causal_conv1d
-from .._ops.causal_conv1d.contract import MOST_WIDTH
+from .._ops.causal_conv1d.contract import MOST_WIDTH, OP, Inputs, Options
+from .._runtime.torch.bridge import call_in_place
 from ._layer import SequenceLayout, is_plain
 
 
@@ -27,6 +29,29 @@ def convolve(
         return u, earlier.mT.clone()
     out, last = (_by_row if layout.cu_seqlens is None else _packed)(conv, u, earlier, layout)
     return functional.silu(out), last.mT.clone(memory_format=torch.contiguous_format)
+
+
+def convolve_in_place(conv: nn.Conv1d, u: Tensor, state: Tensor, width: int, layout: SequenceLayout) -> Tensor:
+    """As `convolve`, but changes the state. That may hold one input more than it needs, as mamba-ssm's does."""
+    spare = state.shape[2] - (width - 1)
+    if is_plain_convolution(conv) and not spare:
+        inputs = Inputs(u, conv.weight[:, 0], conv.bias, state)
+        return call_in_place(Call(OP, inputs, *layout[1:], Options(silu=True), None))[0]
+    out, last = convolve(conv, u, state[..., spare:].clone(), width, layout)
+    state.copy_(last_inputs(state, u, layout) if spare else last)
+    return out
+
+
+def last_inputs(state: Tensor, u: Tensor, layout: SequenceLayout) -> Tensor:
+    """A state of any width, after the steps `u` of dense or packed sequences that run forward."""
+    size = state.shape[2]
+    if layout.cu_seqlens is None:
+        return torch.cat([state, u[:, -size:].mT], dim=2)[..., -size:]
+    edges = layout.cu_seqlens.long()
+    places = edges.diff()[:, None] + torch.arange(size, device=u.device)  # in the state and the steps together
+    new = u[0, (edges[:-1, None] + places - size).clamp(0, u.shape[1] - 1)].mT
+    old = state.gather(2, places.clamp(max=size - 1)[:, None].expand(state.shape))
+    return new.where(places[:, None] >= size, old)
 
 
 def _by_row(conv: nn.Conv1d, u: Tensor, earlier: Tensor, layout: SequenceLayout) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """What every layer shares: its call, and the handling of packed and padded sequences around its op."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -83,3 +84,37 @@ def is_plain(module: nn.Module, kind: type) -> bool:
 def precise(tensor: Tensor) -> Tensor:
     """In float32 at least."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class MarkingLayer(Layer):
+    """Training scripts written for mamba-ssm and fla look for marks on parameters. Whatever replaces one loses them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_load_state_dict_post_hook(mark)
+
+    def _marks(self) -> dict[str, tuple[Any, ...]]:
+        """The parameters that have each mark."""
+        raise NotImplementedError
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+        super()._apply(*arguments, **keywords)
+        mark(self)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        mark(self)
+
+
+def mark(layer: Any, _: Any = None) -> None:
+    for name, tensors in layer._marks().items():
+        for tensor in tensors:
+            if isinstance(tensor, Tensor):
+                vars(tensor)[name] = True
+
+
+def initial_dt_bias(like: Tensor, low: float, high: float, floor: float) -> Tensor:
+    """Its softplus is log-uniform from `low` to `high`."""
+    dt = torch.empty_like(like).uniform_(math.log(low), math.log(high)).exp().clamp(min=floor)
+    return dt + (-(-dt).expm1()).log()

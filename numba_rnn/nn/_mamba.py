@@ -7,20 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._core.checks import Spec, as_number, check_choice, check_shape
+from .._core.checks import as_number, check_choice
 from .._core.op import Call
 from .._ops.mamba_step import contract as step
 from .._ops.selective_scan import selective_scan
 from .._runtime import execute
 from .._runtime.torch.libraries import library_of
 from .._runtime.torch.tensors import are_ordinary, checked, is_plain_eager, is_writable, wants_gradient
-from ._checks import check_tensor, expanded, positive
-from ._convolution import convolve, is_plain_convolution
-from ._layer import Layer, SequenceLayout, is_plain, precise
+from ._checks import checked_state, dt_range, expanded, positive
+from ._convolution import convolve, is_plain_convolution, last_inputs
+from ._layer import MarkingLayer, SequenceLayout, initial_dt_bias, is_plain, mark, precise
 from ._mamba_mixing import Operands, mix
 
 
-class Mamba(Layer):
+class Mamba(MarkingLayer):
     """A Mamba block, with the constructor and the parameter names of mamba-ssm's.
 
         u, z = split(in_proj(x));  u = silu(causal_conv1d(u));  dt, B, C = split(x_proj(u))
@@ -58,15 +58,13 @@ class Mamba(Layer):
     ) -> None:
         super().__init__()
         check_choice("dt_init", dt_init, ("random", "constant"))
-        if not 0 < as_number("dt_min", dt_min) <= as_number("dt_max", dt_max):
-            raise ValueError(f"dt_min is {dt_min} and dt_max is {dt_max}; expected 0 < dt_min <= dt_max")
         self.d_model = d_model = positive("d_model", d_model)
         self.d_state = d_state = positive("d_state", d_state)
         self.d_conv = d_conv = positive("d_conv", d_conv)
         self.d_inner = expanded(expand, d_model)
         self.dt_rank = math.ceil(d_model / 16) if dt_rank == "auto" else positive("dt_rank", dt_rank)
         self.expand, self.use_fast_path, self.layer_idx = expand, use_fast_path, layer_idx
-        self._dt_range = (dt_min, dt_max)
+        self._dt_range = dt_range(dt_min, dt_max)
         self._dt_floor = as_number("dt_init_floor", dt_init_floor)
         self._dt_init = dt_init
         self._dt_scale = as_number("dt_scale", dt_scale)
@@ -80,17 +78,10 @@ class Mamba(Layer):
         wide = torch.promote_types(self.in_proj.weight.dtype, torch.float32)
         self.A_log = nn.Parameter(torch.empty(channels, d_state, device=device, dtype=wide))
         self.D = nn.Parameter(torch.empty(channels, device=device, dtype=wide))
-        self.register_load_state_dict_post_hook(_mark)
         self.reset_parameters()
 
-    def _apply(self, *arguments: Any, **keywords: Any) -> "Mamba":
-        super()._apply(*arguments, **keywords)
-        _mark(self)
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _mark(self)
+    def _marks(self) -> dict[str, tuple[Any, ...]]:
+        return dict(_no_weight_decay=(self.A_log, self.D), _no_reinit=(getattr(self.dt_proj, "bias", None),))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -99,24 +90,16 @@ class Mamba(Layer):
             layer.reset_parameters()
         bound = self._dt_scale / math.sqrt(self.dt_rank)
         self.dt_proj.weight.uniform_(-bound if self._dt_init == "random" else bound, bound)
-        low, high = map(math.log, self._dt_range)
-        dt = torch.empty_like(self.D).uniform_(low, high).exp().clamp(min=self._dt_floor)
-        self.dt_proj.bias.copy_(dt + (-(-dt).expm1()).log())
+        self.dt_proj.bias.copy_(initial_dt_bias(self.D, *self._dt_range, self._dt_floor))
         self.A_log.copy_(
             precise(torch.ones_like(self.A_log)).cumsum(1).log()
         )  # from its own kind, which may be sharded
         self.D.fill_(1)
-        _mark(self)
+        mark(self)
 
-    def _checked(self, state: Any, seqs: int, conv_width: int) -> tuple[Any, Any]:
-        if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 2):
-            raise TypeError(f"state is of type {type(state).__name__}; expected the pair (conv, ssm), or None")
-        conv, ssm = state or (None, None)
-        for name, part, width in (("state[0]", conv, conv_width), ("state[1]", ssm, self.d_state)):
-            if part is not None:
-                check_tensor(name, part)
-                check_shape(name, Spec(tuple(part.shape), ""), seqs=seqs, channels=self.d_inner, width=width)
-        return conv, ssm
+    def _checked(self, state: Any, seqs: int, conv_width: int) -> tuple[Any, ...]:
+        channels = dict(seqs=seqs, channels=self.d_inner)
+        return checked_state(state, conv=channels | dict(width=conv_width), ssm=channels | dict(width=self.d_state))
 
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         conv, ssm = self._checked(state, layout.seqs, self.d_conv - 1)
@@ -139,7 +122,8 @@ class Mamba(Layer):
         return y, conv, ssm
 
     def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:
-        return self._advance(x, *self._checked(state, layout.seqs, self.d_conv - 1), layout)
+        conv, ssm = self._checked(state, layout.seqs, self.d_conv - 1)
+        return self._advance(x, conv, ssm, layout)
 
     def _advance(self, x: Tensor, conv: Tensor, ssm: Tensor, layout: SequenceLayout) -> Tensor:
         """Changes both states in place. The convolution's may hold one input more than it needs, as in mamba-ssm."""
@@ -149,7 +133,7 @@ class Mamba(Layer):
         spare = conv.shape[2] - (self.d_conv - 1)
         y, new_conv, new_ssm = self._between_projections(xz, conv[..., spare:].clone(), ssm.clone(), layout)
         if spare:
-            new_conv = torch.cat([conv, xz[:, -self.d_conv :, : self.d_inner].mT], dim=2)[..., -self.d_conv :]
+            new_conv = last_inputs(conv, xz[..., : self.d_inner], layout)
         conv.copy_(new_conv)
         ssm.copy_(new_ssm)
         return self.out_proj(y)
@@ -182,9 +166,4 @@ def weights_of(layer: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tenso
     return conv.weight.squeeze(1), conv.bias, layer.x_proj.weight, dt_proj.weight, dt_proj.bias
 
 
-def _mark(layer: Mamba, _: Any = None) -> None:
-    """Training scripts written for mamba-ssm look for these marks. Whatever replaces a parameter loses them."""
-    bias = getattr(layer.dt_proj, "bias", None)
-    for tensor, mark in ((layer.A_log, "_no_weight_decay"), (layer.D, "_no_weight_decay"), (bias, "_no_reinit")):
-        if isinstance(tensor, Tensor):
-            vars(tensor)[mark] = True
+_mark = mark  # layers that were pickled whole name it as their hook

@@ -17,7 +17,8 @@ from .._ops.selective_scan import contract as scan
 from .._ops.selective_scan import selective_scan
 from .._runtime import execute
 from .._runtime.torch.libraries import library_of
-from .._runtime.torch.tensors import are_ordinary, checked, is_plain_eager, wants_gradient
+from .._runtime.torch.tensors import checked
+from ._fused import backward_op_by_op, is_plain_backward, is_worth_fusing
 from ._layer import SequenceLayout
 
 
@@ -36,7 +37,7 @@ class Operands(NamedTuple):
 
 def mix(given: Operands, layout: SequenceLayout) -> tuple[Tensor, Tensor, Tensor]:
     """The gated output of the scan, and the two final states."""
-    if not (is_plain_eager() and wants_gradient(given) and are_ordinary(given)):
+    if not is_worth_fusing(given):
         return _op_by_op(given, layout)
     device = given.xz.device.type
     if not torch.is_autocast_enabled(device) or given.xz.dtype == torch.float64:
@@ -100,8 +101,8 @@ class _Fused(torch.autograd.Function):
         given = Operands(*tensors)
         layout = SequenceLayout(seqs, cu_seqlens, lengths, reverse)
         with torch.autocast(given.xz.device.type, enabled=False):
-            if torch.is_grad_enabled() or not (is_plain_eager() and are_ordinary((*given, *cotangents))):
-                return None, *_backward_op_by_op(given, layout, cotangents)
+            if not is_plain_backward(given, cotangents):
+                return None, *backward_op_by_op(lambda each: _op_by_op(each, layout), given, cotangents)
             return None, *_backward(given, layout, projected, checkpoints, cotangents)
 
 
@@ -141,16 +142,3 @@ def _backward(given: Operands, layout: SequenceLayout, projected: Tensor, checkp
         conv_state=of_conv.initial_state,
         ssm_state=of_scan.initial_state,
     )
-
-
-def _backward_op_by_op(given: Operands, layout: SequenceLayout, cotangents: Any) -> list[Tensor | None]:
-    """For `create_graph`, dispatch modes and cotangents that only the ops' own bridge can take."""
-    with torch.enable_grad():
-        # Aliases, so that a path from one operand to another is not counted.
-        aliases: Any = [each.view_as(each) if each is not None and each.requires_grad else each for each in given]
-        pairs = zip(_op_by_op(Operands(*aliases), layout), cotangents, strict=True)
-    used = [(y, d_y) for y, d_y in pairs if d_y is not None and y.requires_grad]
-    leaves = [each for each in aliases if each is not None and each.requires_grad]
-    outputs, weights = [y for y, _ in used], [d_y for _, d_y in used]
-    found = iter(torch.autograd.grad(outputs, leaves, weights, create_graph=torch.is_grad_enabled(), allow_unused=True))
-    return [next(found) if each is not None and each.requires_grad else None for each in aliases]

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import LAYERS, LINEAR, SCAN, assert_close, to_torch
+from helpers import GLA, LAYERS, LINEAR, SCAN, SSD, assert_close, to_torch
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -20,6 +20,10 @@ CASES = [
     (LINEAR, (2, 50, 3), dict(dtype="complex64", gate_shape=(3,), initial_state=True, reverse=True)),
     (SCAN, (2, 50, 6, 4), dict(gated=True, initial_state=True)),
     (SCAN, (1, 50, 4, 3), dict(complex_A=True, groups=("constant", 2), reverse=True)),
+    (SSD, (2, 50, 4, 3, 2, 5), dict(gated=True, initial_state=True, delta_limit=(0.01, 0.05))),
+    (GLA, (2, 50, 2, 4), dict(values=3, group=2, initial_state=True, reverse=True)),
+    (GLA, (1, 50, 2, 4), dict(gate="head")),
+    (GLA, (1, 50, 2, 4), dict(gate=None)),
 ]
 
 
@@ -72,7 +76,7 @@ def worker(rank, cuts, store):
     distributed.all_gather = lambda *given: (sent.append(given[1].numel()), gather(*given))
     for entry, shape, options in CASES:
         arguments = to_torch(entry.arguments(*shape, **options))
-        if entry is SCAN:
+        if entry in (SCAN, SSD):
             arguments["A"].data /= 20  # so that a state outlasts a rank's steps
         check_scan(entry, arguments, slice(*cuts[rank : rank + 2]), sent)
     distributed.all_gather = gather

@@ -60,7 +60,7 @@ def test_whatever_is_done_to_a_child_takes_effect(device, make, way):
             hook = lambda module, given, result, child=child: 2 * result if module is child else None  # noqa: E731
             handle = torch.nn.modules.module.register_module_forward_hook(hook)
         elif way == "replaced forward":
-            child.forward = lambda x, forward=child.forward: 2 * forward(x)
+            child.forward = lambda *given, forward=child.forward: 2 * forward(*given)
         elif way == "parametrization":
             parametrize.register_parametrization(child, "weight", torch.nn.Tanh())
             expected.get_submodule(name).weight.data.tanh_()

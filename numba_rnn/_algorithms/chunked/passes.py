@@ -103,9 +103,12 @@ class Pass:
         start, finish = (
             self.no_state if end is None else self.of(permuted(device, end, 0, 3, 1, 2), heads) for end in ends
         )
+        queries, keys, predictors = (self.of(rows, key_heads) for rows in self.rows)
         unwanted = dict(states=self.no_tiles, errors=self.no_tiles, out=self.no_tiles)
         walk = Walk(
-            *(self.of(rows, key_heads) for rows in self.rows),
+            queries=queries,
+            keys=keys,
+            predictors=predictors,
             values=values,
             skip=self.of(self.problem.skip, heads, axis=0),
             factors=self.of(self.factors, heads),

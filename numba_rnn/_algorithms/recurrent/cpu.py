@@ -26,7 +26,8 @@ class _Call:
         self.threads, self.sequences, self.delta, self.acc_dtype = threads, sequences, rule.delta, acc_dtype
         q, k, self.v = (unpadded(array, sequences, acc_dtype) for array in problem[:3])
         self.norms = [np.sqrt(np.vecdot(x, x)[..., None] + NORM_EPSILON) for x in (q, k) if rule.normalize]
-        self.q, self.k = (q / self.norms[0], k / self.norms[1]) if rule.normalize else (q, k)
+        self.q: np.ndarray = q / self.norms[0] if rule.normalize else q
+        self.k: np.ndarray = k / self.norms[1] if rule.normalize else k
         batch, time, heads, values = self.v.shape
         self.per_key = batch, time, heads, k.shape[3]
         self.state_shape = sequences.seqs, heads, k.shape[3], values

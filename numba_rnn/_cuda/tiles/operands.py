@@ -113,7 +113,7 @@ def _loader(tile_type: TileType) -> Callable[..., None]:
         column = cuda.threadIdx.x % lanes * width
         index = index_in(source, row, column)
         down = rows_apart * source.rows.direction
-        rows = int32(source.rows.steps - row + rows_apart - 1) >> levels
+        rows: Any = int32(source.rows.steps - row + rows_apart - 1) >> levels
         columns = columns_from(source, column)
         word = word_at(row, column // per, swizzled)
         if aligned:

@@ -87,7 +87,7 @@ def registers_of(tile_type: TileType) -> Registers:
             cuda.syncthreads()
         cuda.syncwarp()
         row = warp_id() * WARP_ROWS + lane_id() // 8
-        rows = int32(target.rows.steps - row + 3) >> 2
+        rows: Any = int32(target.rows.steps - row + 3) >> 2
         save(target, staging, row, lane_id() % 8 * VECTOR, 4 * target.rows.direction, rows)
         cuda.syncwarp()
 

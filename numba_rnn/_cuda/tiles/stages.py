@@ -30,13 +30,13 @@ def fetch_vectors(target: Array, array: Array, chunk_id: int, head: int, count: 
 
 
 class Source(NamedTuple):
-    """`find(work, step, i)` gives the `GlobalTile` of each of `count` tiles.
+    """`find(work, step, i)` gives the `GlobalTile` of each of its `tiles`.
 
     If it is `optional`, tiles with no rows are not loaded.
     """
 
     find: Callable[..., Any]
-    count: int = 1
+    tiles: int = 1
     optional: bool = False
 
 
@@ -62,22 +62,22 @@ class Stages:
     ) -> None:
         self._tiles = tiles = tiles_of(tile_type)
         self._registers = registers_of(tile_type)
-        count = sum(source.count for source in sources)
-        size = count * math.prod(tiles.shape) * dtype(tiles.dtype).itemsize + 4 * vectors.count * TILE
+        count = sum(source.tiles for source in sources)
+        size = count * math.prod(tiles.shape) * dtype(tiles.dtype).itemsize + 4 * vectors.tiles * TILE
         self.count = min((room - shared.bytes - tiles.alignment) // size, most)
-        self._vectors = shared.array((max(self.count, 1), vectors.count, TILE), float32)
+        self._vectors = shared.array((max(self.count, 1), vectors.tiles, TILE), float32)
         self.buffer = tiles.array(shared, max(self.count * count, 2))
 
         fetch = self._vector_fetcher(vectors)
         self.readers = []
         first = 0
         for position, source in enumerate(sources):
-            if source.count and not self.count:
+            if source.tiles and not self.count:
                 self.readers.append(self._on_demand(source, position % 2))
             else:
-                fetch = self._then_fetching(fetch, source, first, count) if source.count else fetch
+                fetch = self._then_fetching(fetch, source, first, count) if source.tiles else fetch
                 self.readers.append(self._resident(first, count))
-            first += source.count
+            first += source.tiles
         self.advance = self._advancer(fetch)
 
     def _vector_fetcher(self, source: Source) -> Callable[..., None]:

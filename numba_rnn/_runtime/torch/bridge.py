@@ -72,7 +72,8 @@ def call_in_place(request: Call) -> list[torch.Tensor]:
     request = checked(request)
     state = request.inputs[-1]
     direct = is_plain_eager() and are_ordinary(request.inputs) and not wants_gradient(request.inputs)
-    if direct and request.inputs[0].shape[1] == 1 and is_writable(state):
+    is_token = request.inputs[0].shape[1] == 1 and request.cu_seqlens is None and request.lengths is None
+    if direct and is_token and is_writable(state):
         outputs, _ = execute.forward(request, library_of(state.device), save=False, into={"state": state})
         torch.autograd.graph.increment_version(state)
         return outputs[:-1]

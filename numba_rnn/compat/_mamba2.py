@@ -1,0 +1,164 @@
+"""mamba-ssm's functions for Mamba-2, over `numba_rnn.ssd`."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._core.checks import check_choice
+from .._ops.ssd import ssd
+from ..nn._checks import check_tensor
+from ..nn._layer import SequenceLayout
+from ..nn._mamba2_mixing import Operands, Settings, beside_mlp, mix
+from ._tensors import as_one_row, boundaries_of, check_rank
+
+
+class _Rows(NamedTuple):
+    """Rows of packed sequences, laid end to end. Upstream has one state for each row, and not for each sequence."""
+
+    edges: Tensor
+    batch: int
+    time: int
+
+    def initial_states(self, of_rows: Tensor | None) -> Tensor | None:
+        if of_rows is None:
+            return None
+        check_rank("initial_states", of_rows, "batch, heads, size, states")
+        if len(of_rows) != self.batch:
+            raise ValueError(f"initial_states has shape {tuple(of_rows.shape)}; expected batch = {self.batch}")
+        zeros = of_rows.new_zeros(len(self.edges) - 1, *of_rows.shape[1:])
+        return zeros.index_copy(0, self._holding(0).to(of_rows.device), of_rows)
+
+    def final_states(self, of_sequences: Tensor) -> Tensor:
+        return of_sequences[self._holding(self.time - 1).to(of_sequences.device)]
+
+    def _holding(self, step: int) -> Tensor:
+        """The sequence that has that step of each row."""
+        places = torch.arange(self.batch, device=self.edges.device) * self.time + step
+        return torch.searchsorted(self.edges.long(), places, right=True) - 1
+
+
+def mamba_chunk_scan_combined(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+    state_dtype: torch.dtype | None = None,
+) -> Any:
+    """`numba_rnn.ssd`, with the same shapes. Returns `out`, or a tuple of it and the states that are asked for.
+
+    Args:
+        initial_states: (batch, heads, size, states), for the first sequence of each row.
+        seq_idx: (batch, time), which numbers the sequences within each row. The host reads it.
+        cu_seqlens: the same sequences' boundaries, with a batch of 1.
+        return_final_states: adds the state after each row.
+        return_varlen_states: adds the state after each sequence of `cu_seqlens`.
+        state_dtype: the type of those states; float32 by default.
+        chunk_size: is not needed.
+    """
+    check_rank("x", x, "batch, time, heads, size")
+    if return_varlen_states and cu_seqlens is None:
+        raise ValueError("return_varlen_states is True, but cu_seqlens is None; expected the sequences' boundaries")
+    batch, time = x.shape[:2]
+    steps: dict[str, Any] = dict(u=x, delta=dt, B=B, C=C, z=z)
+    if seq_idx is not None and not return_varlen_states:
+        cu_seqlens = boundaries_of(seq_idx, batch, time) if batch * time else None
+        steps = {name: _in_one_row(name, each, batch, time) for name, each in steps.items()} if batch * time else steps
+    rows = None if cu_seqlens is None else _Rows(torch.as_tensor(cu_seqlens), batch, time)
+    y, states = ssd(
+        **steps,
+        A=A,
+        D=D,
+        delta_bias=dt_bias,
+        delta_softplus=dt_softplus,
+        delta_limit=dt_limit,
+        initial_state=rows.initial_states(initial_states) if rows else initial_states,
+        cu_seqlens=cu_seqlens,
+    )
+    results = [y.view(x.shape)]
+    if return_final_states:
+        results.append((rows.final_states(states) if rows else states).to(state_dtype))
+    if return_varlen_states:
+        results.append(states.to(state_dtype))
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _in_one_row(name: str, steps: Tensor | None, batch: int, time: int) -> Tensor | None:
+    if steps is not None:
+        check_tensor(name, steps)
+        if steps.shape[:2] != (batch, time):
+            raise ValueError(f"{name} has shape {tuple(steps.shape)}; expected (batch, time) = {(batch, time)} first")
+    return as_one_row(steps)
+
+
+def mamba_split_conv1d_scan_combined(
+    zxbcdt: Tensor,
+    conv1d_weight: Tensor,
+    conv1d_bias: Tensor | None,
+    dt_bias: Tensor,
+    A: Tensor,
+    D: Tensor,
+    chunk_size: int,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    activation: str = "silu",
+    rmsnorm_weight: Tensor | None = None,
+    rmsnorm_eps: float = 1e-6,
+    outproj_weight: Tensor | None = None,
+    outproj_bias: Tensor | None = None,
+    headdim: int | None = None,
+    ngroups: int = 1,
+    norm_before_gate: bool = True,
+    state_dtype: torch.dtype | None = None,
+) -> Any:
+    """A Mamba-2 layer after `in_proj`, whose output is `zxbcdt`. Returns `out`, or `(out, final_states)`.
+
+    `conv1d_weight` is (channels, width). `D` is (heads, size), or else (heads,) and `headdim` gives the size. The other
+    arguments are as for `mamba_chunk_scan_combined`.
+    """
+    check_choice("activation", activation, ("silu", "swish"))
+    check_rank("zxbcdt", zxbcdt, "batch, time, channels")
+    check_rank("conv1d_weight", conv1d_weight, "channels, width")
+    check_rank("D", D, "heads", "heads, size")
+    size = D.shape[1] if D.ndim == 2 else headdim
+    if size is None:
+        raise ValueError("headdim is None; expected the size of a head, since D is (heads,)")
+    states = (len(conv1d_weight) - len(D) * size) // (2 * ngroups)
+    settings = Settings(len(D), size, ngroups, states, dt_limit, rmsnorm_eps, norm_before_gate)
+    if states < 0 or settings.convolved != len(conv1d_weight):
+        expected = f"{settings.channels} + 2 * {ngroups} * states channels"
+        raise ValueError(f"conv1d_weight has shape {tuple(conv1d_weight.shape)}; expected {expected}")
+    batch, time, width = zxbcdt.shape
+    of_mlp = width - settings.projected
+    if of_mlp < 0 or of_mlp % 2:
+        raise ValueError(f"zxbcdt has {width} channels; expected {settings.projected}, and an even number for an MLP")
+
+    rows = None if seq_idx is None or not batch * time else _Rows(boundaries_of(seq_idx, batch, time), batch, time)
+    projected = as_one_row(zxbcdt) if rows else zxbcdt
+    start = rows.initial_states(initial_states) if rows else initial_states
+    layout = SequenceLayout(len(rows.edges) - 1, rows.edges.to(zxbcdt.device)) if rows else SequenceLayout(batch)
+    scanned = projected[..., of_mlp:] if of_mlp else projected
+    given = Operands(scanned, conv1d_weight, conv1d_bias, dt_bias, A, D, rmsnorm_weight, None, start)
+    y, _, final_states = mix(given, settings, layout)
+    y = beside_mlp(projected, of_mlp // 2, y)
+    y = y.view(batch, time, y.shape[2])
+    out = y if outproj_weight is None else functional.linear(y, outproj_weight, outproj_bias)
+    if not return_final_states:
+        return out
+    return out, (rows.final_states(final_states) if rows else final_states).to(state_dtype)
