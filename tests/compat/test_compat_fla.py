@@ -1,8 +1,8 @@
-"""Gated slot attention under the signatures of flash-linear-attention."""
+"""The ops under the signatures of flash-linear-attention."""
 
 import pytest
 import torch
-from helpers import SLOTS, assert_close, same_bits, to_torch
+from helpers import DELTA, GLA, SLOTS, assert_close, same_bits, to_torch
 
 import numba_rnn as nr
 from numba_rnn.compat import fla, fla_legacy
@@ -64,3 +64,59 @@ def test_bad_arguments():
         fla.chunk_gsa(q, k, v, s, checkpoint_level=3)
     with pytest.raises(TypeError, match="v is None; expected a torch tensor"):
         fla_legacy.fused_recurrent_gsa(q, k, None, s)
+
+
+@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+@pytest.mark.parametrize(
+    ("name", "entry", "gate"),
+    [
+        ("gla", GLA, "key"),
+        ("simple_gla", GLA, "head"),
+        ("gated_delta_rule", DELTA, "head"),
+        ("delta_rule", DELTA, None),
+        ("kda", DELTA, "key"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_linear_attention_and_the_delta_rules(device, form, name, entry, gate):
+    given = to_torch(entry.arguments(1, 20, 2, 4, values=3, gate=gate, initial_state=True, cu_seqlens=EDGES), device)
+    expected = entry.function(**given, scale=0.5)
+    renamed = dict(
+        normalize_qk="use_qk_l2norm_in_kernel", g="gk" if (form, name) == ("fused_recurrent", "gla") else "g"
+    )
+    keywords = {renamed.get(key, key): value for key, value in given.items() if value is not None}
+    keywords |= dict(scale=0.5, **(dict(chunk_size=32) if form == "chunk" else {}))
+    function = getattr(fla, f"{form}_{name}")
+    assert same_bits(function(**keywords, output_final_state=True), expected)
+    assert function(**keywords)[1] is None
+    if name != "delta_rule":
+        keywords |= dict(initial_state=given["initial_state"].mT.contiguous(), state_v_first=True)
+        assert_close(function(**keywords, output_final_state=True)[1].mT, expected[1])
+        with pytest.raises(NotImplementedError, match="head_first was given"):
+            function(**keywords, head_first=True)
+
+
+def test_a_constant_decay_and_a_given_output():
+    q, k, v, _ = to_torch(GLA.arguments(2, 9, 2, 4)).values()
+    rates, out = torch.tensor([-0.1, -1.0]), torch.empty_like(v)
+    assert fla.fused_recurrent_simple_gla(q, k, v, g_gamma=rates, reverse=True, out=out)[0] is out
+    assert out.equal(nr.gated_linear_attention(q, k, v, rates.repeat(2, 9, 1), reverse=True)[0])
+    with pytest.raises(NotImplementedError, match="gv was given"):
+        fla.fused_recurrent_gla(q, k, v, gv=v)
+
+
+@pytest.mark.parametrize(
+    ("function", "gate", "lower_bound"),
+    [(fla.chunk_gated_delta_rule, "head", None), (fla.fused_recurrent_kda, "key", None), (fla.chunk_kda, "key", -5)],
+)
+def test_gates_made_in_the_kernel(function, gate, lower_bound):
+    q, k, v, raw, logits, _ = to_torch(DELTA.arguments(2, 9, 2, 4, gate=gate)).values()
+    A_log, bias = torch.tensor([0.3, -1.0]), torch.randn(raw.shape[2:])
+    rate = A_log.exp()[:, None] if gate == "key" else A_log.exp()
+    g = lower_bound * (rate * (raw + bias)).sigmoid() if lower_bound else -rate * (raw + bias).exp().log1p()
+    options = dict(use_gate_in_kernel=True, use_beta_sigmoid_in_kernel=True, use_qk_l2norm_in_kernel=True)
+    options |= dict(A_log=A_log, dt_bias=bias.flatten(), lower_bound=lower_bound, allow_neg_eigval=True)
+    expected, _ = nr.gated_delta_rule(q, k, v, g, 2 * logits.sigmoid(), normalize_qk=True)
+    assert_close(function(q, k, v, raw, logits, **options)[0], expected)
+    with pytest.raises(ValueError, match="allow_neg_eigval is True; expected use_beta_sigmoid_in_kernel"):
+        function(q, k, v, g, logits, allow_neg_eigval=True)

@@ -192,7 +192,9 @@ import numba_rnn.compat, torch
 numba_rnn.compat.install()
 numba_rnn.compat.install()
 from causal_conv1d import causal_conv1d_fn, causal_conv1d_update
-from mamba_ssm import Mamba, MambaLMHeadModel, mamba_inner_fn, selective_scan_fn
+from mamba_ssm.modules.mamba2 import Mamba2
+from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined
+from mamba_ssm import Mamba, Mamba2, MambaLMHeadModel, mamba_inner_fn, selective_scan_fn
 from mamba_ssm.models.mixer_seq_simple import _init_weights, create_block
 from mamba_ssm.modules.mamba_simple import Block
 from mamba_ssm.ops.triton.layernorm import RMSNorm, layer_norm_fn, rms_norm_fn

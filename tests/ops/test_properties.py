@@ -7,7 +7,9 @@ import pytest
 from helpers import (
     CONV,
     CUMSUM,
+    DELTA,
     EGRU,
+    GLA,
     LINEAR,
     LOGCUMSUMEXP,
     LSTM,
@@ -16,6 +18,7 @@ from helpers import (
     SLOTS,
     SOFTMAX,
     SRU,
+    SSD,
     assert_close,
     for_entries,
     to_backend,
@@ -26,7 +29,7 @@ import numba_rnn as nr
 from numba_rnn._bench.accuracy import flat, mapped, random_like, results
 from numba_rnn._cpu.threads import Threads
 
-RECURRENCES = SCAN, RNN, SLOTS, EGRU, CONV, LSTM, SRU
+RECURRENCES = SCAN, RNN, SLOTS, EGRU, CONV, LSTM, SRU, SSD, GLA, DELTA
 seeds = pytest.mark.parametrize("seed", range(3))
 every_recurrence = pytest.mark.parametrize(
     ("entry", "backend", "algorithm"),
@@ -48,7 +51,7 @@ PER_SEQUENCE = {"state", "initial_state", "d_initial_state"}
 
 
 def random_case(entry, seed, backend="cpu", batch=1, **layout):
-    if backend == "emulator" and entry in (SLOTS, EGRU, LSTM) and seed:
+    if backend == "emulator" and entry in (SLOTS, EGRU, LSTM, SSD, GLA, DELTA) and seed:
         pytest.skip("one seed is as much as the emulator has time for")
     rng = np.random.default_rng(seed)
     time, channels = rng.integers(34, 70), rng.integers(2, 9)
@@ -61,6 +64,9 @@ def random_case(entry, seed, backend="cpu", batch=1, **layout):
         SRU.name: ((channels,), {}),
         RNN.name: ((1, channels), {}),
         SLOTS.name: ((1, channels, 3), {}),
+        SSD.name: ((1, channels, 1, 5), dict(gated=True)),
+        GLA.name: ((1, channels), dict(values=3)),
+        DELTA.name: ((1, channels), dict(values=3)),
         EGRU.name: ((3, channels), dict(masked=True)),
     }[entry.name]
     return rng, time, entry.arguments(batch, time, *sizes, seed=seed, initial_state=True, **options, **layout)
@@ -181,6 +187,8 @@ def test_inputs_are_never_written(entry, backend):
         (EGRU, (9, 50, 5, 400), {}),
         (LSTM, (17, 150, 140), {}),
         (SRU, (5, 100, 700), {}),
+        (SSD, (3, 100, 4, 20, 2, 24), {}),
+        (DELTA, (3, 100, 3, 40), {}),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

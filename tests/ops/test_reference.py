@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import CONV, CUMSUM, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, run_python
+from helpers import CONV, CUMSUM, DELTA, GLA, LINEAR, LOGCUMSUMEXP, RNN, SCAN, SLOTS, SOFTMAX, SSD, run_python
 
 from numba_rnn._bench.accuracy import by_name, flat, mapped, random_like, replaced
 
@@ -37,6 +37,13 @@ def test_selective_scan_backward_matches_finite_differences(shape, options):
         (RNN, (1, 6, 4, 3), dict(weight_heads=2, initial_state=True, cu_seqlens=[0, 2, 2, 6], reverse=True)),
         (SLOTS, (2, 5, 2, 3, 4), dict(values=2, group=2, initial_state=True, lengths=[3, 0])),
         (SLOTS, (1, 6, 1, 3, 2), dict(gated=False, cu_seqlens=[0, 2, 2, 6], reverse=True)),
+        (SSD, (2, 5, 4, 3, 2, 2), dict(gated=True, wide_D=True, initial_state=True, lengths=[3, 0])),
+        (SSD, (1, 6, 2, 3, 1, 2), dict(delta_limit=(0.004, 0.05), cu_seqlens=[0, 2, 2, 6], reverse=True)),
+        (GLA, (2, 5, 2, 3), dict(values=2, group=2, initial_state=True, lengths=[3, 0])),
+        (GLA, (1, 6, 1, 3), dict(gate="head", cu_seqlens=[0, 2, 2, 6], reverse=True)),
+        (DELTA, (2, 5, 2, 3), dict(values=2, group=2, gate="key", initial_state=True, lengths=[3, 0])),
+        (DELTA, (1, 6, 1, 3), dict(cu_seqlens=[0, 2, 2, 6], reverse=True)),
+        (DELTA, (1, 4, 1, 3), dict(gate=None, normalize_qk=False)),
     ],
 )
 def test_backward_matches_finite_differences(entry, shape, options):
