@@ -24,7 +24,6 @@ SETTINGS = dict(
     ),
     Zamba=dict(HEADS, num_hidden_layers=5, attn_layer_period=2, attn_layer_offset=1),
     Lfm2=dict(HEADS, layer_types=["conv", "full_attention"]),
-    Mamba2=dict(num_heads=4, head_dim=8, n_groups=1, state_size=4, chunk_size=8),
 )
 
 
@@ -184,6 +183,7 @@ def test_a_release_that_is_not_understood(monkeypatch, module, name, value, mess
 def test_the_oldest_supported_release():
     environment = dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     environment["PYTHONPATH"] = environment.pop("OLDEST_TRANSFORMERS")
-    code = f"import pytest, transformers; print(transformers.__version__); exit(pytest.main([{__file__!r}, '-q']))"
+    files = [__file__, os.path.join(os.path.dirname(__file__), "test_transformers_families.py")]
+    code = f"import pytest, transformers; print(transformers.__version__); exit(pytest.main([*{files!r}, '-q']))"
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout.startswith("5.17."), result.stdout + result.stderr
