@@ -19,12 +19,14 @@ def forward(
     problem: Problem,
     sequences: Sequences,
     outputs: Sequence[Array],
+    saved: Sequence[Array],
     algorithm: str,
     acc_dtype: str,
 ) -> None:
-    out, final_state = outputs
-    form = passes if _in_chunks(device, problem, sequences, algorithm, acc_dtype) else recurrent_forward
-    form.forward(device, rule, problem, sequences, out, final_state, acc_dtype)
+    if _in_chunks(device, problem, sequences, algorithm, acc_dtype):
+        passes.forward(device, rule, problem, sequences, outputs, saved)
+    else:
+        recurrent_forward.forward(device, rule, problem, sequences, outputs[0], outputs[1], acc_dtype)
 
 
 def backward(
@@ -32,15 +34,17 @@ def backward(
     rule: Rule,
     problem: Problem,
     sequences: Sequences,
+    saved: Sequence[Array],
     cotangents: Sequence[Array],
     gradients: Gradients,
     algorithm: str,
     acc_dtype: str,
 ) -> None:
-    d_out, d_final_state = cotangents
-    d_out = or_zeros(device, d_out, problem)
-    form = passes if _in_chunks(device, problem, sequences, algorithm, acc_dtype) else recurrent_backward
-    form.backward(device, rule, problem, sequences, (d_out, d_final_state), gradients, acc_dtype)
+    cotangents = or_zeros(device, cotangents[0], problem), cotangents[1]
+    if _in_chunks(device, problem, sequences, algorithm, acc_dtype):
+        passes.backward(device, rule, problem, sequences, saved, cotangents, gradients)
+    else:
+        recurrent_backward.backward(device, rule, problem, sequences, cotangents, gradients, acc_dtype)
 
 
 def or_zeros(device: Device, d_out: Array, problem: Problem) -> Array:

@@ -116,28 +116,29 @@ class _Fused(torch.autograd.Function):
         given = Operands(*tensors)
         library = library_of(given.zxbcdt.device)
         (xbc, conv_state), _ = execute.forward(checked(convolution_call(given, settings, layout)), library, save=False)
-        (y, ssm_state), _ = execute.forward(
-            checked(scan_call(given, settings, layout, xbc, False)), library, save=False
-        )
+        scanning = checked(scan_call(given, settings, layout, xbc, False))
+        (y, ssm_state), of_scan = execute.forward(scanning, library, save=True)
         (normed,), _ = execute.forward(checked(norm_call(*_norm_arguments(given, settings, y))), library, save=False)
 
         context.settings = settings, layout.seqs, layout.reverse
-        context.save_for_backward(*given, layout.cu_seqlens, layout.lengths, y)
+        context.save_for_backward(*given, layout.cu_seqlens, layout.lengths, y, *of_scan)
         context.set_materialize_grads(False)
         return normed.flatten(2), conv_state, ssm_state
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
-        *tensors, cu_seqlens, lengths, y = context.saved_tensors
+        tensors, count = context.saved_tensors, len(Operands._fields)
+        given = Operands(*tensors[:count])
+        cu_seqlens, lengths, *kept = tensors[count:]
         settings, seqs, reverse = context.settings
-        given = Operands(*tensors)
         layout = SequenceLayout(seqs, cu_seqlens, lengths, reverse)
         if not is_plain_backward(given, cotangents):
             return None, None, *backward_op_by_op(lambda each: _op_by_op(each, settings, layout), given, cotangents)
-        return None, None, *_backward(given, settings, layout, y, cotangents)
+        return None, None, *_backward(given, settings, layout, kept, cotangents)
 
 
-def _backward(given: Operands, settings: Settings, layout: SequenceLayout, y: Tensor, cotangents: Any) -> Any:
+def _backward(given: Operands, settings: Settings, layout: SequenceLayout, kept: list[Tensor], cotangents: Any) -> Any:
+    y, *saved = kept
     d_normed, d_conv_state, d_ssm_state = cotangents
     library = library_of(y.device)
     allocate = torch.empty_like if layout.lengths is None else torch.zeros_like
@@ -154,7 +155,7 @@ def _backward(given: Operands, settings: Settings, layout: SequenceLayout, y: Te
     d_xbc = allocate(xbc)
     into = dict(zip(("u", "B", "C"), settings.split_convolved(d_xbc), strict=True), delta=d_dt)
     d_y = settings.by_head(of_norm.x.flatten(2))
-    of_scan = execute.backward(scan_call(given, settings, layout, xbc, False), library, [], (d_y, d_ssm_state), into)
+    of_scan = execute.backward(scan_call(given, settings, layout, xbc, False), library, saved, (d_y, d_ssm_state), into)
     of_conv = execute.backward(convolving, library, [], (d_xbc, d_conv_state), dict(x=d_unconvolved))
 
     return Operands(

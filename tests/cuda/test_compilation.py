@@ -10,7 +10,9 @@ from helpers import (
     CARDS,
     CONV,
     CUMSUM,
+    DELTA,
     EGRU,
+    GLA,
     LINEAR,
     LOGCUMSUMEXP,
     LSTM,
@@ -19,6 +21,7 @@ from helpers import (
     SLOTS,
     SOFTMAX,
     SRU,
+    SSD,
     every_function,
     run_python,
     shaped,
@@ -47,7 +50,7 @@ def compiled(launch, capability, halves=True):
     factory, variant, _, arguments = launch
     ptx = compiler.compile_ptx(factory(variant), arguments, capability)
     for later in (card for card in CARDS if card > capability and (capability >= (8, 0) or not halves)):
-        assert assemble(ptx, later).cubin.startswith(b"\x7fELF")
+        assert "sm_90a" in ptx or assemble(ptx, later).cubin.startswith(b"\x7fELF")
     return ptx, assemble(ptx, capability)
 
 
@@ -155,6 +158,25 @@ def test_slot_attention_compiles(launches, capability, time, options, kernels):
     for launch in last.values():
         ptx, binary = compiled(launch, capability)
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx) and not computes_in_doubles(ptx)
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize(
+    ("entry", "capability", "sizes", "options", "instruction"),
+    [
+        (SSD, (7, 5), (8, 1, 8), dict(gated=True), "fma.rn.f32"),
+        (DELTA, (7, 5), (8,), dict(gate="key"), "fma.rn.f32"),
+        (GLA, (8, 0), (64,), {}, "m16n8k16.row.col.f32.bf16"),
+        (SSD, (8, 6), (64, 1, 64), {}, "m16n8k16.row.col.f32.bf16"),
+        (DELTA, (9, 0), (64,), {}, "wgmma.mma_async"),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_a_matrix_of_state_compiles(launches, entry, capability, sizes, options, instruction):
+    seen = launches(entry.arguments(1, 9, 1, *sizes, dtype="bfloat16", **options), capability, op=entry.function)
+    texts = [compiled(launch, capability)[0] for launch in {each[0]: each for each in seen}.values()]
+    assert any(instruction in ptx for ptx in texts) and not any(map(computes_in_doubles, texts))
 
 
 @pytest.mark.slow

@@ -46,8 +46,8 @@ def test_error_in_bfloat16(entry, sizes, options):
 def test_more_than_two_billion_elements(entry, sizes, options, algorithm):
     """Copies of one sequence, of which the last lies beyond 2 ** 31 elements."""
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 70 * 2**30:
-        pytest.skip("needs 70 GiB of free GPU memory")
+    if torch.cuda.mem_get_info()[0] < 55 * 2**30:
+        pytest.skip("needs 55 GiB of free GPU memory")
     small = to_torch(entry.arguments(1, 520, 1, *sizes, **HALF, **options), "cuda")
     own = [name for name in (*entry.activations, "initial_state") if name in small]
     large = {name: small[name].detach().repeat(32_300, *[1] * (small[name].ndim - 1)) for name in own}

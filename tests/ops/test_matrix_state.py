@@ -36,13 +36,14 @@ def agrees(entry, arguments, backend, algorithm):
 
 
 @cases(
-    (SSD, (1, 65, 2, 8, 1, 8), dict(HALF, gated=True, wide_D=True, delta_limit=(0.004, 0.05)), "recurrent chunked"),
+    (SSD, (1, 65, 2, 8, 1, 8), dict(gated=True, wide_D=True, delta_limit=(0.004, 0.05)), "recurrent chunked"),
+    (SSD, (2, 65, 32, 8, 1, 8), dict(HALF, gated=True), ""),
     (SSD, (2, 63, 4, 65, 2, 67), dict(initial_state=True, lengths=[63, 9], reverse=True), ""),
-    (SSD, (1, 9, 1, 67, 1, 5), dict(dtype="float16"), "recurrent chunked"),
+    (SSD, (1, 9, 1, 67, 1, 5), {}, "recurrent chunked"),
     (SSD, (1, 200, 6, 64, 1, 128), dict(HALF, cu_seqlens=[0, 1, 1, 65, 129, 200]), ""),
     (SSD, (2, 5, 2, 3, 2, 17), dict(dtype="float64", gated=True), "recurrent"),
     (GLA, (1, 70, 1, 8), dict(HALF, cu_seqlens=[0, 3, 3, 70], reverse=True), "chunked"),
-    (GLA, (1, 9, 1, 65), dict(values=3, group=2, gate="head"), "recurrent chunked"),
+    (GLA, (1, 9, 1, 65), dict(dtype="float16", values=3, group=2, gate="head"), "recurrent chunked"),
     (GLA, (2, 129, 2, 128), dict(HALF, lengths=[128, 64]), ""),
     (GLA, (2, 64, 1, 33), dict(dtype="float16", gate=None, values=130), ""),
     (DELTA, (1, 65, 1, 8), dict(HALF, gate="key", reverse=True), "chunked"),

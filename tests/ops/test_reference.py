@@ -60,7 +60,7 @@ def assert_matches_finite_differences(entry, arguments):
     gradients = flat(
         entry.reference.backward(*(cotangents if isinstance(cotangents, tuple) else [cotangents]), **arguments)
     )
-    assert gradients.keys() == {name for name, value in given.items() if np.asarray(value).dtype.kind in "fc"}
+    assert gradients.keys() == {name for name, value in given.items() if np.ndim(value) and value.dtype.kind in "fc"}
     for name, gradient in gradients.items():
         for _ in range(3):
             nudge = 1e-6 * random_like(gradient, rng)

@@ -10,7 +10,7 @@ from ..._core.sequences import Sequences
 from ..._cuda.language import Array, device_function
 from ..._cuda.tiles.accumulators import TILE, GlobalTile, tile_at
 from ..._cuda.tiles.chunks import Chunk, chunk_by_id
-from ..._cuda.tiles.indices import ceil_div, div32, divmod32
+from ..._cuda.tiles.indices import div32, divmod32
 
 
 class Backward(NamedTuple):
@@ -40,14 +40,14 @@ class Work(NamedTuple):
     key_head: int
     first_head: int
     heads: int
-    value_tiles: int
+    value_tiles: int  # a constant, so that dividing by it is cheap
     key_tile: int
 
 
 @device_function
-def find_work(arrays: Backward, sequences: Sequences, block: int, key_tile: int) -> Work:
+def find_work(arrays: Backward, sequences: Sequences, block: int, key_tile: int, value_tiles: int) -> Work:
     shares, key_heads = arrays.d_scores.shape[2], arrays.q.shape[2]
-    _, _, heads, values = arrays.d_out.shape
+    heads = arrays.d_out.shape[2]
     chunk_id, share = divmod32(block, shares)
     parts = div32(shares, key_heads)
     key_head, part = divmod32(share, parts)
@@ -56,7 +56,7 @@ def find_work(arrays: Backward, sequences: Sequences, block: int, key_tile: int)
     count = div32((part + 1) * group, parts) - first
     chunk = chunk_by_id(sequences, chunk_id, TILE)
     first_head = key_head * group + first
-    return Work(arrays, chunk, chunk_id, share, key_head, first_head, count, ceil_div(values, TILE), key_tile)
+    return Work(arrays, chunk, chunk_id, share, key_head, first_head, count, value_tiles, key_tile)
 
 
 @device_function

@@ -67,11 +67,12 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
     variant, gates_aligned = settings
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     read_singles = registers_of(TileType("float32", aligned=False)).read
-    delta, key_tiles = variant.delta, variant.key_tiles
+    delta, key_tiles, value_tiles = variant.delta, variant.key_tiles, variant.value_tiles
     decayed_sums = decayed_summer(from_state=True, diagonal=False)
     patches = patches_of(variant.tile_type.aligned)
     fill, empty = _movers(variant.tile_type.aligned)
     fill_gates, empty_gates = _movers(gates_aligned)
+    prefetch_gates = tiles_of(TileType("float32", aligned=False)).prefetch
     shared = SharedMemory(per_warp=False)
     passing, write = shared.array((2, TILE), float32).parts()
     stages = state_stages(variant, shared)
@@ -89,8 +90,8 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
         zero(by_key)
         zero(written)
         clear(through, 2)
-        for step in range(work.value_tiles):
-            factors = advance(work, step, work.value_tiles)
+        for step in range(value_tiles):
+            factors = advance(work, step, value_tiles)
             state = state_at(work, step, 0)
             tiles.mma(by_query, d_out_at(work, step, 0), state)
             if delta:
@@ -173,9 +174,13 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
     def chunk_decayed_gradients(arrays: Backward, g: Array, d_g: Array, sequences: Sequences) -> None:
         """A block owns a tile of keys in a chunk of one head."""
         block, key_tile = divmod32(cuda.blockIdx.x, key_tiles)
-        work = find_work(arrays, sequences, block, key_tile)
+        work = find_work(arrays, sequences, block, key_tile, value_tiles)
         if work.chunk.steps == 0:
             return
+        tiles.prefetch(key_tile_of(arrays.q, work, work.key_head))
+        tiles.prefetch(key_tile_of(arrays.k, work, work.key_head))
+        tiles.prefetch(whole_tile(arrays.d_scores, work.chunk_id, work.share, True))
+        prefetch_gates(key_tile_of(g, work, work.share))
         entering = cuda.local.array(FRAGMENT, float32)
         by_key = cuda.local.array(FRAGMENT, float32)
         written = cuda.local.array(FRAGMENT, float32)

@@ -26,7 +26,7 @@ from .plan import (
 
 
 def gate_gradients_kernel(variant: Variant) -> Kernel:
-    _, _, key_tiles, delta, per_key, _ = variant
+    key_tiles, delta, per_key = variant.key_tiles, variant.delta, variant.per_key
 
     def chunk_gate_gradients(
         all_sums: Array, all_factors: Array, d_g: Array, d_strength: Array, sequences: Sequences

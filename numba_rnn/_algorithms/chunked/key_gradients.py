@@ -4,6 +4,8 @@ Where they were normalised, a gradient loses its part along the row, which is kn
 no other head shares them, the block goes back over the tiles that it has just written, which are still in the cache.
 """
 
+from collections.abc import Callable
+
 from numpy import float32
 
 from ..._core.sequences import Sequences
@@ -37,17 +39,32 @@ from .backward import (
     find_work,
     key_tile_of,
 )
-from .plan import ENTERING, PREDICT, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
+from .plan import ENTERING, PREDICT, READ, SUMS_A_TILE, WRITE, Variant, unless, whole_tile
 from .problem import NORM_EPSILON
 
 STAGES = 2
 
 
-def state_stages(variant: Variant, shared: SharedMemory) -> Stages:
-    """Each step has a tile of values, and of the state and its gradient: (values, keys)."""
-    finders = find_d_out, find_state, find_errors, find_d_state
-    sources = *map(Source, finders), Source(find_d_values, int(variant.delta))
-    return Stages(variant.tile_type, shared, sources, Source(find_factors, variant.step_factors), variant.room, STAGES)
+def state_stages(variant: Variant, shared: SharedMemory, across_keys: bool = False) -> Stages:
+    """Each step has a tile of values, and of the state and its gradient: (values, keys).
+
+    A block that goes `across_keys` finds the tiles of values still there, if each has a stage of its own.
+    """
+
+    def once(find: Callable[..., GlobalTile], tiles: int = 1) -> Source:
+        @device_function
+        def find_once(work: Work, step: int, i: int) -> GlobalTile:
+            array, chunk, head, column = find(work, step, i)
+            return GlobalTile(array, unless(stays and work.key_tile > 0, chunk), head, column)
+
+        return Source(find_once, tiles, optional=across_keys)
+
+    of_states = Source(find_state), Source(find_d_state)
+    sources = once(find_d_out), of_states[0], once(find_errors), of_states[1], once(find_d_values, int(variant.delta))
+    factors = Source(find_factors, variant.step_factors)
+    stages = Stages(variant.tile_type, shared, sources, factors, variant.room, STAGES)
+    stays = across_keys and stages.count >= variant.value_tiles
+    return stages
 
 
 @device_function
@@ -59,11 +76,12 @@ def add_pair(sums: Array, values: tuple[Scalar, Scalar], factors: tuple[Scalar, 
 def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
     variant, normalized = settings
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
-    delta, key_tiles = variant.delta, variant.key_tiles
+    delta, key_tiles, value_tiles = variant.delta, variant.key_tiles, variant.value_tiles
     shared = SharedMemory(per_warp=False)
     queries, keys = tiles.array(shared, 2).parts()
-    stages = state_stages(variant, shared)
-    advance, spare = stages.advance, stages.buffer
+    stages = state_stages(variant, shared, across_keys=normalized)
+    advance, buffer = stages.advance, stages.buffer
+    spare = (1, 3) if stages.count else (0, 1)  # the states' tiles
     d_out_at, state_at, errors_at, d_state_at, d_values_at = stages.readers
     ones = float32(1), float32(1)
 
@@ -85,10 +103,11 @@ def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
         other = cuda.local.array(FRAGMENT, float32)
         paths = cuda.local.array((SUMS_A_TILE, 2), float32)
         entering, leaving, passing = paths[0], paths[1], paths[2]
-        steps = work.heads * work.value_tiles
-        for done in range(work.heads):
+        heads = 1 if delta else work.heads
+        steps = heads * value_tiles
+        for done in range(heads):
             clear(paths, 6)
-            for step in range(done * work.value_tiles, (done + 1) * work.value_tiles):
+            for step in range(done * value_tiles, (done + 1) * value_tiles):
                 factors = advance(work, step, steps)
                 state = state_at(work, step, 0)
                 read = own_rows(factors[READ])
@@ -113,7 +132,7 @@ def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
     def add_scores(d_q: Array, d_k: Array, work: Work) -> None:
         """Those by the paths within it."""
         cuda.syncthreads()
-        d_scores, d_system = spare()[0], spare()[1]
+        d_scores, d_system = buffer()[spare[0]], buffer()[spare[1]]
         tiles.load(d_scores, whole_tile(work.arrays.d_scores, work.chunk_id, work.share, True))
         if delta:
             tiles.load(d_system, whole_tile(work.arrays.d_system, work.chunk_id, work.share, True))
@@ -141,23 +160,33 @@ def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
         registers.store(target, gradient, own, False)
 
     @device_function
-    def revise(target: GlobalTile, source: GlobalTile, along: Array) -> None:
+    def revise(target: GlobalTile, written: Array, own: Array, along: Array) -> None:
         gradient = cuda.local.array(FRAGMENT, float32)
         rows = cuda.local.array(FRAGMENT, float32)
-        cuda.syncthreads()
-        tiles.load(queries(), target)
-        tiles.load(keys(), source)
-        registers.wait()
-        registers.read(gradient, queries(), False)
-        registers.read(rows, keys(), False)
+        registers.read(gradient, written, False)
+        registers.read(rows, own, False)
         add_scaled_rows(gradient, rows, (along[0, 0], along[0, 1]))
         cuda.syncwarp()
-        registers.store(target, gradient, queries(), False)
+        registers.store(target, gradient, own, False)
+
+    @device_function
+    def load_rows(work: Work) -> None:
+        cuda.syncthreads()
+        tiles.load(queries(), key_tile_of(work.arrays.q, work, work.key_head))
+        tiles.load(keys(), key_tile_of(work.arrays.k, work, work.key_head))
+
+    @device_function
+    def prefetch_keys(work: Work) -> None:
+        tiles.prefetch(key_tile_of(work.arrays.q, work, work.key_head))
+        tiles.prefetch(key_tile_of(work.arrays.k, work, work.key_head))
+        for step in range(value_tiles):
+            tiles.prefetch(find_state(work, step, 0))
+            tiles.prefetch(find_d_state(work, step, 0))
 
     def chunk_key_gradients(arrays: Backward, sequences: Sequences) -> None:
         """A block owns a tile of keys in a chunk of one share; if they were `normalized`, all its tiles."""
         block, first_tile = divmod32(cuda.blockIdx.x, 1 if normalized else key_tiles)
-        found = find_work(arrays, sequences, block, 0)
+        found = find_work(arrays, sequences, block, 0, value_tiles)
         if found.chunk.steps == 0:
             return
         d_q = cuda.local.array(FRAGMENT, float32)
@@ -168,9 +197,9 @@ def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
         prefetch(arrays.d_system if which else arrays.d_scores, (found.chunk_id, row, found.share, 0), True)
         for key_tile in range(first_tile, key_tiles if normalized else first_tile + 1):
             work = at_key_tile(found, key_tile)
-            cuda.syncthreads()
-            tiles.load(queries(), key_tile_of(arrays.q, work, work.key_head))
-            tiles.load(keys(), key_tile_of(arrays.k, work, work.key_head))
+            load_rows(work)
+            if normalized and key_tile + 1 < key_tiles:
+                prefetch_keys(at_key_tile(found, key_tile + 1))
             zero(d_q)
             zero(d_k)
             add_states(d_q, d_k, work)
@@ -181,7 +210,12 @@ def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
         if normalized:
             for key_tile in range(key_tiles - 1):
                 work = at_key_tile(found, key_tile)
-                revise(key_tile_of(arrays.d_q, work, work.share), key_tile_of(arrays.q, work, work.key_head), along[0])
-                revise(key_tile_of(arrays.d_k, work, work.share), key_tile_of(arrays.k, work, work.key_head), along[1])
+                targets = key_tile_of(arrays.d_q, work, work.share), key_tile_of(arrays.d_k, work, work.share)
+                load_rows(work)
+                tiles.load(buffer()[0], targets[0])
+                tiles.load(buffer()[1], targets[1])
+                registers.wait()
+                revise(targets[0], buffer()[0], queries(), along[0])
+                revise(targets[1], buffer()[1], keys(), along[1])
 
     return Kernel(chunk_key_gradients, shared, WARPS, min_blocks=2)

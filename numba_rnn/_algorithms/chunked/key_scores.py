@@ -164,6 +164,6 @@ def key_scores_kernel(settings: tuple[Variant, bool]) -> Kernel:
             if first == 0:
                 for key in unrolled(KEYS):
                     scoring.factors[chunk_id, step_factors + tile, head, column + key] = decays[0, key]
-        finish(scoring, chunk_id, head, scores, squares)
+        finish(scoring, chunk, chunk_id, head, scores, squares)
 
     return Kernel(chunk_key_scores, shared, WARPS, min_blocks=2)

@@ -1,11 +1,12 @@
 """The host's side of the form that keeps the state on the chip: its scratch arrays and its launches.
 
-Forward keeps nothing. Backward makes each chunk's state again, for as many heads at a time as a memory budget allows.
+Forward keeps no state. Backward makes each chunk's again, for as many heads at a time as a memory budget allows.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..._core.checks import Spec
 from ..._core.dtypes import name_of, numpy_dtype
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Device
@@ -22,12 +23,13 @@ from .gate_gradients import gate_gradients_kernel
 from .key_gradients import key_gradients_kernel
 from .key_scores import Decayed, key_scores_kernel
 from .plan import ENTERING, SUMS_A_TILE, Variant
+from .prepared import prepared_specs
 from .problem import Gradients, Problem, Rule
 from .score_gradients import score_gradients_kernel
 from .scores import Scoring, scores_kernel
 from .segments import segments_kernel, span_of
 from .totals import add_parts
-from .walk import Walk, walk_kernel
+from .walk import Walk, WalkVariant, walk_kernel
 
 STATES_BUDGET = 1.75  # times the size of q, k and v
 SMALL_BYTES = 2**26  # that the states may always take
@@ -43,10 +45,10 @@ class Heads(NamedTuple):
 
 
 class Pass:
-    """One call's chunks, with their factors and scores. `operands` are the caller's arrays that tiles go to or from."""
+    """One call's chunks. `operands` are the caller's arrays that tiles go to or from, and `saved` is `Prepared`."""
 
     def __init__(
-        self, device: Device, rule: Rule, problem: Problem, sequences: Sequences, operands: Sequence[Array]
+        self, device: Device, rule: Rule, problem: Problem, sequences: Sequences, saved: Any, operands: Sequence[Array]
     ) -> None:
         self.device, self.rule, self.problem, self.sequences = device, rule, problem, sequences
         self.batch, _, self.heads, self.values = problem.v.shape
@@ -54,31 +56,37 @@ class Pass:
         self.count = sequences.chunks(TILE)
         tile_type = TileType.of(device, problem.dtype, [each for each in operands if each is not None], warpgroup=True)
         self.stored = stored_type(tile_type.operand)
-        traits = rule.delta, problem.key_gates is not None, problem.skip is not None
-        self.variant = Variant(tile_type, device.shared_bytes, ceil_div(self.keys, TILE), *traits)
-        alone = self.heads == self.key_heads and not self.variant.per_key
+        per_key = problem.key_gates is not None
+        tiles = ceil_div(self.keys, TILE), ceil_div(self.values, TILE)
+        self.variant = Variant(tile_type, device.shared_bytes, *tiles, rule.delta, per_key, problem.skip is not None)
+        alone = self.heads == self.key_heads and not per_key
         self.norms_in_place = rule.normalize and alone and tile_type.aligned  # see `key_gradients`
         self.no_tiles = device.scratch((0, 0, 0, 0), self.stored)
         self.no_state = device.scratch((0, 0, 0, 0), "float32")
 
-        self.factors = self.for_each_chunk(self.variant.factors, self.heads, "float32")
+        if saved[0] is None:
+            specs = prepared_specs(problem.q.shape, self.heads, rule.delta, per_key, sequences, self.stored)
+            specs = specs._replace(scores=Spec((0, 0, 0, 0), self.stored)) if self.variant.premixed else specs
+            saved = [device.scratch(spec.shape, spec.dtype) for spec in specs]
+        self.factors, self.scores, mixings, inverses = (permuted(device, each, 0, 2, 1, 3) for each in saved[:4])
+        self.mixings = mixings if self.variant.premixed else self.scores
+        self.inverses = inverses if rule.delta else None
+        queries, keys, predictors = saved[4:] if per_key else (problem.q, problem.k, None)
+        self.rows = Decayed(queries, keys, predictors if rule.delta else None)
+
+    def prepare(self) -> None:
+        device, rule, problem, sequences = self.device, self.rule, self.problem, self.sequences
         self._by_warps(
             factors_kernel, rule, self.count * self.heads, problem.gates, self.factors, sequences, problem.scale
         )
-        self.scores = self.for_each_chunk(TILE, self.heads if self.variant.per_key else self.key_heads, self.stored)
-        self.inverses = self.for_each_chunk(TILE, self.heads, self.stored) if rule.delta else None
-        scoring = Scoring(problem.q, problem.k, self.factors, self.scores, self.inverses, problem.scale, rule.normalize)
+        results = self.factors, self.scores, self.mixings, self.inverses
+        scoring = Scoring(problem.q, problem.k, *results, problem.scale, rule.normalize)
         if self.variant.per_key:
-            self.rows = Decayed(
-                *(self.for_each_step(self.heads, self.keys) if wanted else None for wanted in (1, 1, rule.delta))
-            )
             variant = self.variant, in_vectors(device, VECTOR, problem.key_gates)
             arguments = scoring, problem.key_gates, self.rows, sequences
             device.launch(key_scores_kernel, variant, self.count * self.heads, WARPS, *arguments)
         else:
-            self.rows = Decayed(problem.q, problem.k, None)
-            heads = self.heads if rule.delta else self.key_heads
-            self._launch(scores_kernel, self.count * heads, scoring, sequences, heads)
+            self._launch(scores_kernel, self.count * self.mixings.shape[2], scoring, sequences)
 
     def _launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
         self.device.launch(kernel, self.variant, blocks, WARPS, *arguments)
@@ -96,7 +104,7 @@ class Pass:
     def of(self, array: Array, heads: range, axis: int = 2) -> Array:
         return None if array is None else sliced(self.device, array, axis, heads.start, heads.stop)
 
-    def walk(self, which: Heads, values: Array, ends: Sequence[Array], back: bool = False, **arrays: Array) -> None:
+    def walk(self, which: Heads, values: Array, ends: Sequence[Array], back: bool = False, **arrays: Any) -> None:
         """`ends` are the first and the last state, or None. `arrays` are those that `Walk` may do without."""
         device, sequences, heads = self.device, self.sequences, which.heads
         key_heads = heads if self.variant.per_key else which.key_heads
@@ -104,7 +112,7 @@ class Pass:
             self.no_state if end is None else self.of(permuted(device, end, 0, 3, 1, 2), heads) for end in ends
         )
         queries, keys, predictors = (self.of(rows, key_heads) for rows in self.rows)
-        unwanted = dict(states=self.no_tiles, errors=self.no_tiles, out=self.no_tiles)
+        unwanted = dict(states=self.no_tiles, out=self.no_tiles, reads=False)
         walk = Walk(
             queries=queries,
             keys=keys,
@@ -112,16 +120,17 @@ class Pass:
             values=values,
             skip=self.of(self.problem.skip, heads, axis=0),
             factors=self.of(self.factors, heads),
-            scores=self.of(self.scores, key_heads),
+            mixings=self.of(self.mixings, heads if self.variant.premixed else key_heads),
             inverses=self.of(self.inverses, heads),
             start=start,
             finish=finish,
             **dict(z=None) | unwanted | arrays,
         )
-        variant = self.variant, back, walk.z is not None
-        bands = len(heads) * ceil_div(self.values, TILE)
+        bands = len(heads) * self.variant.value_tiles
         # Backward's two walks fill the card together.
         blocks = sequences.seqs * bands * (1 if walk.states is self.no_tiles else 2)
+        crowded = not self.rule.delta or blocks > device.multiprocessors  # the others divide time instead
+        variant = WalkVariant(self.variant, back, walk.z is not None, 2 if crowded else 1)
         span = None if self.rule.delta else span_of(device, sequences, self.batch, blocks)
         if span is None:
             whole = TILE * (sequences.time // TILE + 1)
@@ -147,7 +156,7 @@ class Pass:
         size = ceil_div(group, ceil_div(wanted, self.key_heads))
         blocks = self.count * groups * self.variant.key_tiles
         parts = ceil_div(BLOCKS_A_MULTIPROCESSOR * self.device.multiprocessors, blocks)
-        parts = size if self.rule.delta or self.variant.per_key else parts
+        parts = size if self.variant.premixed else parts
         share = 0
         for first in range(0, self.key_heads, groups):
             key_heads = range(first, min(first + groups, self.key_heads))
@@ -169,7 +178,7 @@ class Pass:
         d_skip = None
         if variant.skips:
             ragged = sequences.cu_seqlens is not None or sequences.lengths is not None
-            d_skip = device.scratch((self.count, self.heads, ceil_div(self.values, TILE), TILE), "float32", ragged)
+            d_skip = device.scratch((self.count, self.heads, variant.value_tiles, TILE), "float32", ragged)
 
         most = len(rounds[0].heads)
         states, d_states = (self.for_each_chunk(self.values, most, self.stored, self.keys) for _ in range(2))
@@ -177,6 +186,7 @@ class Pass:
         d_scores = self.for_each_chunk(TILE, len(rounds[0].shares), self.stored)
         d_system = self.for_each_chunk(TILE, most, self.stored) if self.rule.delta else d_scores
         sums = self.for_each_chunk(ENTERING + SUMS_A_TILE * variant.key_tiles, most, "float32")
+        scores = self.scores if self.scores.size else self.mixings
         for which in rounds:
             heads, key_heads, own_shares = which
             here, shares_here = range(len(heads)), range(len(own_shares))
@@ -187,7 +197,7 @@ class Pass:
                 errors=self.of(errors, here) if self.rule.delta else self.of(problem.v, heads),
                 d_values=self.of(d_values, heads),
                 factors=self.of(self.factors, heads),
-                scores=self.of(self.scores, heads if variant.per_key else key_heads),
+                scores=self.of(scores, heads if variant.per_key else key_heads),
                 states=self.of(states, here),
                 d_states=self.of(d_states, here),
                 d_scores=self.of(d_scores, shares_here),
@@ -211,9 +221,9 @@ class Pass:
     def _round(self, which: Heads, arrays: Backward, d_final_state: Array, gradients: Gradients, d_skip: Array) -> None:
         problem, sequences, variant, heads = self.problem, self.sequences, self.variant, which.heads
         errors = arrays.errors if self.rule.delta else self.no_tiles
-        self.walk(which, self.of(problem.v, heads), (problem.start, None), states=arrays.states, errors=errors)
+        self.walk(which, self.of(problem.v, heads), (problem.start, None), states=arrays.states, out=errors)
         ends = d_final_state, gradients.start
-        self.walk(which, arrays.d_out, ends, back=True, states=arrays.d_states, out=arrays.d_values)
+        self.walk(which, arrays.d_out, ends, back=True, states=arrays.d_states, out=arrays.d_values, reads=True)
 
         blocks = self.count * len(which.shares)
         d_skip = arrays.sums if d_skip is None else self.of(permuted(self.device, d_skip, 0, 2, 1, 3), heads)
@@ -235,11 +245,18 @@ class Pass:
 
 
 def forward(
-    device: Device, rule: Rule, problem: Problem, sequences: Sequences, out: Array, final_state: Array, acc_dtype: str
+    device: Device,
+    rule: Rule,
+    problem: Problem,
+    sequences: Sequences,
+    outputs: Sequence[Array],
+    saved: Sequence[Array],
 ) -> None:
-    call = Pass(device, rule, problem, sequences, (out, *problem[:3], problem.z))
+    out, final_state = outputs
+    call = Pass(device, rule, problem, sequences, saved, (out, *problem[:3], problem.z))
+    call.prepare()
     every = Heads(range(call.heads), range(call.key_heads), range(0))
-    call.walk(every, problem.v, (problem.start, final_state), z=problem.z, out=out)
+    call.walk(every, problem.v, (problem.start, final_state), z=problem.z, out=out, reads=True)
 
 
 def backward(
@@ -247,11 +264,10 @@ def backward(
     rule: Rule,
     problem: Problem,
     sequences: Sequences,
+    saved: Sequence[Array],
     cotangents: Sequence[Array],
     gradients: Gradients,
-    acc_dtype: str,
 ) -> None:
     d_out, d_final_state = cotangents
-    Pass(device, rule, problem, sequences, (d_out, *problem[:3], *gradients[:3])).backward(
-        d_out, d_final_state, gradients
-    )
+    call = Pass(device, rule, problem, sequences, saved, (d_out, *problem[:3], *gradients[:3]))
+    call.backward(d_out, d_final_state, gradients)

@@ -29,18 +29,28 @@ class Variant(NamedTuple):
     tile_type: TileType
     room: int  # bytes of shared memory
     key_tiles: int
+    value_tiles: int
     delta: bool
     per_key: bool  # whether each key has its own decay. The gate's is then 0.
     skips: bool
 
     @property
+    def premixed(self) -> bool:
+        """Whether each head's mixing matrix is made before the walk. If not, a group's heads share their scores."""
+        return self.delta or self.per_key
+
+    @property
     def step_factors(self) -> int:
-        return KEY_SCALE + 1 if self.delta else WRITE + 1
+        return step_factors(self.delta)
 
     @property
     def factors(self) -> int:
         """With a decay for each key, the whole chunk's follow the steps' vectors."""
         return self.step_factors + self.per_key * self.key_tiles
+
+
+def step_factors(delta: bool) -> int:
+    return KEY_SCALE + 1 if delta else WRITE + 1
 
 
 @device_function

@@ -8,9 +8,11 @@ from numpy import float32
 
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
+from ..._cuda.language.matrix import per_word
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     WARPS,
+    GlobalTile,
     add_scaled_rows,
     is_above_diagonal,
     is_below_diagonal,
@@ -40,11 +42,13 @@ def _add_products(total: Array, left: Array, right: Array) -> None:
 
 
 def score_gradients_kernel(variant: Variant) -> Kernel:
-    tile_type, room, _, delta, per_key, skips = variant
+    tile_type, room, _, value_tiles, delta, per_key, skips = variant
+    has_paths = delta or not per_key  # which only a gate for each head and beta need
     tiles, registers = tiles_of(tile_type), registers_of(tile_type)
     decay_pairs = pair_decayer(tile_type, per_key)
     shared = SharedMemory(per_warp=False)
-    scores_tile, paths_tile, staging = tiles.array(shared, 3).parts()
+    scores_tile, paths_tile = tiles.array(shared, 2).parts()
+    staging = paths_tile if per_word(tile_type.operand) == 2 else tiles.array(shared)  # products of halves need none
     sources = Source(find_d_out), Source(find_errors), Source(find_d_values, int(delta))
     stages = Stages(tile_type, shared, sources, Source(find_factors, variant.step_factors), room, STAGES)
     advance = stages.advance
@@ -78,6 +82,8 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
         zero(paths)
         decay_pairs(by_query, factors, False)
         add_scaled_rows(d_scores, by_query, strength)
+        if not has_paths:
+            return
         registers.read(scores, scores_tile(), True)
         _add_products(paths, by_query, scores)
         if delta:
@@ -104,12 +110,13 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
 
     def chunk_score_gradients(arrays: Backward, d_skip: Array, sequences: Sequences, scale: float) -> None:
         """A block owns a chunk of one share. `d_skip` is (chunks, tiles of values, heads, 64)."""
-        work = find_work(arrays, sequences, cuda.blockIdx.x, 0)
+        work = find_work(arrays, sequences, cuda.blockIdx.x, 0, value_tiles)
         if work.chunk.steps == 0:
             return
-        tiles.load(
-            scores_tile(), whole_tile(arrays.scores, work.chunk_id, work.share if per_key else work.key_head, True)
-        )
+        if has_paths:
+            tiles.load(
+                scores_tile(), GlobalTile(arrays.scores, work.chunk, work.share if per_key else work.key_head, 0)
+            )
         d_scores = cuda.local.array(FRAGMENT, float32)
         d_system = cuda.local.array(FRAGMENT, float32)
         by_query = cuda.local.array(FRAGMENT, float32)
@@ -119,13 +126,13 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
         zero(d_scores)
         zero(d_system)
         heads = 1 if delta else work.heads
-        steps = heads * work.value_tiles
+        steps = heads * value_tiles
         for done in range(heads):
             head = work.first_head + done
             zero(by_query)
             zero(by_key)
-            for down in range(work.value_tiles):
-                step = done * work.value_tiles + down
+            for down in range(value_tiles):
+                step = done * value_tiles + down
                 factors = advance(work, step, steps)
                 errors, d_out = errors_at(work, step, 0), d_out_at(work, step, 0)
                 tiles.mma(by_query, errors, d_out, transpose_right=True)
@@ -136,6 +143,7 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
                 if delta:
                     tiles.mma(by_key, errors, d_values_at(work, step, 0), transpose_right=True)
             finish_head(d_scores, d_system, by_query, by_key, factors, arrays.sums[work.chunk_id, :, head])
+        cuda.syncthreads()
         store_scaled(arrays.d_scores, work, d_scores, factors, QUERY_SCALE, scale)
         if delta:
             store_scaled(arrays.d_system, work, d_system, factors, KEY_SCALE, scale)

@@ -2,7 +2,8 @@
 
 One tile holds them. On and below its diagonal is `q[t] @ k[j]`, and above it, for the delta rule, `k[t] @ k[j]`. Both
 include the scale and the norms. A decay for each key is included too; one for each head is left to those who read the
-tile, so that a group's heads can share it.
+tile, so that a group's heads can share it. Where a head needs a block of its own anyway, that also makes its mixing
+matrix, and then only backward reads the scores.
 """
 
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from ..._cuda.tiles.accumulators import (
     TILE,
     WARPS,
     GlobalTile,
+    causal_mask,
+    copy,
     is_above_diagonal,
     own_rows,
     row_dots,
@@ -26,7 +29,7 @@ from ..._cuda.tiles.accumulators import (
     set_own_rows,
     zero,
 )
-from ..._cuda.tiles.chunks import chunk_by_id
+from ..._cuda.tiles.chunks import Chunk, chunk_by_id
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32
 from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.pipeline import Pipeline
@@ -34,7 +37,7 @@ from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.stages import fetch_vectors
 from .factors import pair_decayer
 from .inverse import ROOM, invert
-from .plan import KEY_SCALE, PREDICT, QUERY_SCALE, READ, STRENGTH, WRITE, Variant, whole_tile
+from .plan import KEY_SCALE, PREDICT, QUERY_SCALE, READ, STRENGTH, WRITE, Variant, unless
 from .problem import NORM_EPSILON
 
 
@@ -42,8 +45,9 @@ class Scoring(NamedTuple):
     q: Array
     k: Array
     factors: Array
-    scores: Array  # (chunks, 64, key heads or heads, 64)
-    inverses: Array  # the same for each head, or None
+    scores: Array  # these three are as in `Prepared`
+    mixings: Array  # the scores again, unless the variant is `premixed`
+    inverses: Array  # or None
     scale: float
     normalize: bool
 
@@ -58,7 +62,7 @@ def add_squares(squares: Array, which: int, rows: Array) -> None:
 def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None], Callable[..., None], SharedArray]:
     """What a kernel calls before and after its products, and memory that is free between the two."""
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
-    store, delta = registers.store, variant.delta
+    store, delta, per_key = registers.store, variant.delta, variant.per_key
     decay_pairs = pair_decayer(variant.tile_type, variant.per_key)
     vectors = shared.array((variant.step_factors, TILE), float32)
     staging = tiles.array(shared)
@@ -71,10 +75,12 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
             cp_async_commit()
 
     @device_function
-    def finish_plainly(scoring: Scoring, chunk_id: int, head: int, scores: Array, squares: Array) -> None:
+    def finish_plainly(scoring: Scoring, chunk: Chunk, chunk_id: int, head: int, scores: Array, squares: Array) -> None:
         scale_rows(scores, (float32(scoring.scale), float32(scoring.scale)))
+        if per_key:
+            causal_mask(scores, float32(0))
         cuda.syncthreads()
-        store(whole_tile(scoring.scores, chunk_id, head, True), scores, staging(), False)
+        store(GlobalTile(scoring.mixings, chunk, head, 0), scores, staging(), False)
 
     @device_function
     def add_norms(scoring: Scoring, factors: Array, squares: Array) -> None:
@@ -96,7 +102,9 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
         cuda.syncthreads()
 
     @device_function
-    def finish_for_delta(scoring: Scoring, chunk_id: int, head: int, scores: Array, squares: Array) -> None:
+    def finish_for_delta(
+        scoring: Scoring, chunk: Chunk, chunk_id: int, head: int, scores: Array, squares: Array
+    ) -> None:
         factors = scoring.factors[chunk_id, :, head]
         add_norms(scoring, factors, squares)
 
@@ -107,13 +115,20 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
                 query, key = (queries[0], keys[0]) if j < 2 else (queries[1], keys[1])
                 scores[i, j] *= key if is_above_diagonal(i, j) else query
         scale_columns_by_shared(scores, vectors()[KEY_SCALE])
-        owner, member = divmod32(head, div32(scoring.factors.shape[2], scoring.scores.shape[2]))
-        store(whole_tile(scoring.scores, chunk_id, owner, member == 0), scores, staging(), False)
+        if scoring.scores.shape[0]:
+            owner, member = divmod32(head, div32(scoring.factors.shape[2], scoring.scores.shape[2]))
+            store(GlobalTile(scoring.scores, unless(member > 0, chunk), owner, 0), scores, staging(), False)
+
+        mixing = cuda.local.array(FRAGMENT, float32)
+        copy(mixing, scores)
+        decay_pairs(mixing, vectors(), True)
+        scale_columns_by_shared(mixing, vectors()[STRENGTH])
+        store(GlobalTile(scoring.mixings, chunk, head, 0), mixing, staging(), False)
 
         decay_pairs(scores, vectors(), False)
         scale_rows(scores, own_rows(vectors()[STRENGTH]))
         invert(scores, room())
-        store(whole_tile(scoring.inverses, chunk_id, head, True), scores, staging(), False)
+        store(GlobalTile(scoring.inverses, chunk, head, 0), scores, staging(), False)
 
     return start, finish_for_delta if variant.delta else finish_plainly, staging
 
@@ -133,8 +148,9 @@ def scores_kernel(variant: Variant) -> Kernel:
 
     advance = pipeline.loop(fetch)
 
-    def chunk_scores(scoring: Scoring, sequences: Sequences, heads: int) -> None:
-        """A block owns a chunk of one of `heads`: the key heads, or under the delta rule the heads."""
+    def chunk_scores(scoring: Scoring, sequences: Sequences) -> None:
+        """A block owns a chunk of one key head, or under the delta rule of one head."""
+        heads = scoring.mixings.shape[2]
         chunk_id, head = divmod32(cuda.blockIdx.x, heads)
         chunk = chunk_by_id(sequences, chunk_id, TILE)
         if chunk.steps == 0:
@@ -162,6 +178,6 @@ def scores_kernel(variant: Variant) -> Kernel:
             for j in unrolled(4):
                 if is_above_diagonal(i, j):
                     scores[i, j] = among_keys[i, j]
-        finish(scoring, chunk_id, head, scores, squares)
+        finish(scoring, chunk, chunk_id, head, scores, squares)
 
     return Kernel(chunk_scores, shared, WARPS, min_blocks=4)

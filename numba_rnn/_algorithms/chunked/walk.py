@@ -34,7 +34,7 @@ from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.stages import Source, Stages
 from .factors import chunk_decay, pair_decayer
-from .plan import PREDICT, READ, STRENGTH, WRITE, Variant, unless, whole_tile
+from .plan import PREDICT, READ, STRENGTH, WRITE, Variant, unless
 
 STAGES = 2
 _MINUS = float32(-1), float32(-1)
@@ -50,13 +50,13 @@ class Walk(NamedTuple):
     z: Array  # or None
     skip: Array  # or None
     factors: Array
-    scores: Array
+    mixings: Array  # or the scores, unless the variant is `premixed`
     inverses: Array
     start: Array  # this and the next two are (segments or chunks, values, heads, keys)
     states: Array  # before each chunk, or their gradients after each
     finish: Array
-    errors: Array
     out: Array  # on the way back, the values' gradient
+    reads: bool  # the state. If not, `out` takes the errors.
 
 
 class Work(NamedTuple):
@@ -71,44 +71,60 @@ class Work(NamedTuple):
     top: int
 
 
-def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
-    variant, back, gated = settings
-    tile_type, _, key_tiles, delta, per_key, skips = variant
-    step_factors = variant.step_factors
+class WalkVariant(NamedTuple):
+    variant: Variant
+    back: bool
+    gated: bool
+    blocks: int  # that should share a multiprocessor, where each hides the others' waits
+
+
+def walk_kernel(settings: WalkVariant) -> Kernel:
+    variant, back, gated, blocks = settings
+    tile_type, _, key_tiles, value_tiles, delta, per_key, skips = variant
+    step_factors, premixed = variant.step_factors, variant.premixed
     registers = registers_of(tile_type)
     decay_pairs = pair_decayer(tile_type, per_key)
     state_shape = key_tiles, *FRAGMENT
     state_size = 32 * key_tiles
     shared = SharedMemory(per_warp=False)
     staging = tiles_of(tile_type).array(shared)
-    place, stages = _staged(variant, shared, back, gated)
+    place, stages = _staged(settings, shared)
     advance = stages.advance
-    queries, keys, predictors, values_at, z_at, scores_at, inverse_at = stages.readers
+    queries, keys, predictors, values_at, z_at, mixing_at, inverse_at = stages.readers
     predictors = predictors if per_key else keys
+
+    # A tile that is loaded on demand gives way to the next one at once.
+    start_mma, finish_mma = registers.start_mma if stages.count else registers.mma, registers.finish_mma
 
     def reader(tile_of: Callable[..., Array]) -> Callable[..., None]:
         @device_function
-        def read(found: Array, state: Array, work: Work, step: int, factors: Array) -> None:
+        def start_reading(found: Array, state: Array, work: Work, step: int) -> None:
             zero(found)
             for i in unrolled(key_tiles):
-                registers.mma(found, state[i], tile_of(work, step, i), staging(), True)
-            scale_columns_by_shared(found, factors)
+                start_mma(found, state[i], tile_of(work, step, i), staging(), True)
 
-        return read
+        return start_reading
 
     def writer(tile_of: Callable[..., Array]) -> Callable[..., None]:
         @device_function
-        def write(state: Array, values: Array, work: Work, step: int, factors: Array) -> None:
-            scale_columns_by_shared(values, factors)
+        def start_writing(state: Array, values: Array, work: Work, step: int, factors: Array) -> None:
+            scaled = cuda.local.array(FRAGMENT, float32)
+            copy(scaled, values)
+            scale_columns_by_shared(scaled, factors)
             for i in unrolled(key_tiles):
-                registers.mma(state[i], values, tile_of(work, step, i), staging(), False)
+                start_mma(state[i], scaled, tile_of(work, step, i), staging(), False)
 
-        return write
+        return start_writing
 
     # Going back, the queries write and the keys read.
-    read = reader(keys if back else queries)
-    write = writer(queries if back else keys)
-    predict = (writer if back else reader)(predictors)
+    start_reading = reader(keys if back else queries)
+    start_writing = writer(queries if back else keys)
+    start_predicting = (writer if back else reader)(predictors)
+
+    @device_function
+    def finish_writing(state: Array) -> None:
+        for i in unrolled(key_tiles):
+            finish_mma(state[i])
 
     @device_function
     def decay(state: Array, factors: Array) -> None:
@@ -120,9 +136,8 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
                 scale_rows(state[i], (whole, whole))
 
     @device_function
-    def mix(total: Array, values: Array, work: Work, step: int, factors: Array) -> None:
-        """Turns the scores into this head's mixing matrix, where they lie, and multiplies by it."""
-        tile = scores_at(work, step, 0)
+    def make_mixing(tile: Array, factors: Array) -> None:
+        """From the scores, where they lie."""
         mixing = cuda.local.array(FRAGMENT, float32)
         registers.read(mixing, tile, False)
         decay_pairs(mixing, factors, True)
@@ -130,43 +145,53 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
         cuda.syncwarp()
         registers.write(tile, mixing, False)
         registers.barrier()
-        registers.mma(total, values, tile, staging(), not back)
 
     @device_function
-    def store_steps(array: Array, work: Work, step: int, steps_across: Array) -> None:
-        registers.store(GlobalTile(array, place(work, step)[0], work.head, work.top), steps_across, staging(), True)
+    def read_and_mix(found: Array, state: Array, values: Array, work: Work, step: int, factors: Array) -> None:
+        start_reading(found, state, work, step)
+        mixing = mixing_at(work, step, 0)
+        if not premixed:
+            make_mixing(mixing, factors)
+        finish_mma(found)
+        scale_columns_by_shared(found, factors[WRITE if back else READ])
+        registers.mma(found, values, mixing, staging(), not back)
+
+    @device_function
+    def store_steps(work: Work, step: int, steps_across: Array) -> None:
+        target = GlobalTile(work.walk.out, place(work, step)[0], work.head, work.top)
+        registers.store(target, steps_across, staging(), True)
 
     @device_function
     def step_forward(state: Array, values: Array, work: Work, step: int, factors: Array, skip: Any) -> None:
         out = cuda.local.array(FRAGMENT, float32)
         if delta:
-            predict(out, state, work, step, factors[PREDICT])
+            start_predicting(out, state, work, step)
+            finish_mma(out)
+            scale_columns_by_shared(out, factors[PREDICT])
             add_scaled_rows(values, out, _MINUS)  # values -= keys @ state
             zero(out)
             registers.mma(out, values, inverse_at(work, step, 0), staging(), True)  # errors = inverse @ values
             copy(values, out)
-            if work.walk.errors.shape[0]:
-                store_steps(work.walk.errors, work, step, values)
-        if work.walk.out.shape[0]:
-            read(out, state, work, step, factors[READ])  # out = queries @ state
-            mix(out, values, work, step, factors)  # out += mixing @ values
+        if work.walk.reads:
+            read_and_mix(out, state, values, work, step, factors)  # out = queries @ state + mixing @ values
             if skips:
                 add_scaled_rows(out, values, skip)
             if gated:
                 z = cuda.local.array(FRAGMENT, float32)
                 registers.read(z, z_at(work, step, 0), True)
                 _gate(out, z)
-            store_steps(work.walk.out, work, step, out)
         decay(state, factors)  # state *= decay
-        write(state, values, work, step, factors[WRITE])  # state += keys.T @ values
+        start_writing(state, values, work, step, factors[WRITE])  # state += keys.T @ values
+        if delta or work.walk.reads:
+            store_steps(work, step, out)
+        finish_writing(state)
 
     @device_function
     def step_back(d_state: Array, d_out: Array, work: Work, step: int, factors: Array, skip: Any) -> None:
         d_errors = cuda.local.array(FRAGMENT, float32)
         d_values = cuda.local.array(FRAGMENT, float32)
-        if work.walk.out.shape[0]:
-            read(d_errors, d_state, work, step, factors[WRITE])  # d_errors = keys @ d_state
-            mix(d_errors, d_out, work, step, factors)  # d_errors += mixing.T @ d_out
+        if delta or work.walk.reads:
+            read_and_mix(d_errors, d_state, d_out, work, step, factors)  # keys @ d_state + mixing.T @ d_out
             if delta:
                 zero(d_values)
                 registers.mma(d_values, d_errors, inverse_at(work, step, 0), staging(), False)  # inverse.T @ d_errors
@@ -174,12 +199,15 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
                 copy(d_values, d_errors)
             if skips:
                 add_scaled_rows(d_values, d_out, skip)
-            store_steps(work.walk.out, work, step, d_values)
         decay(d_state, factors)  # d_state *= decay
-        write(d_state, d_out, work, step, factors[READ])  # d_state += queries.T @ d_out
+        start_writing(d_state, d_out, work, step, factors[READ])  # d_state += queries.T @ d_out
         if delta:
-            scale_rows(d_values, _MINUS)
-            predict(d_state, d_values, work, step, factors[PREDICT])  # d_state -= keys.T @ d_values
+            copy(d_errors, d_values)
+            scale_rows(d_errors, _MINUS)
+            start_predicting(d_state, d_errors, work, step, factors[PREDICT])  # d_state -= keys.T @ d_values
+        if delta or work.walk.reads:
+            store_steps(work, step, d_values)
+        finish_writing(d_state)
 
     take_step = step_back if back else step_forward
 
@@ -190,8 +218,8 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
         """
         if not beside:
             wait_for_previous_kernel()
-        _, _, heads, size = walk.values.shape
-        block, down = divmod32(cuda.blockIdx.x, ceil_div(size, TILE))
+        heads = walk.values.shape[2]
+        block, down = divmod32(cuda.blockIdx.x, value_tiles)
         segment_id, head = divmod32(block, heads)
         segment = chunk_by_id(sequences, segment_id, span)
         first_id = first_chunk_id(sequences, segment.sequence, TILE) + div32(segment.first_step, TILE)
@@ -219,12 +247,14 @@ def walk_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
             wait_for_previous_kernel()
 
     chunk_walk.__name__ += "_back" * back
-    return Kernel(chunk_walk, shared, WARPS, overlaps=back)
+    return Kernel(chunk_walk, shared, WARPS, min_blocks=blocks, overlaps=back)
 
 
-def _staged(variant: Variant, shared: SharedMemory, back: bool, gated: bool) -> tuple[Callable[..., Any], Stages]:
+def _staged(settings: WalkVariant, shared: SharedMemory) -> tuple[Callable[..., Any], Stages]:
     """Which chunk a step is at, and what it loads."""
-    tile_type, room, key_tiles, delta, per_key, _ = variant
+    variant, back, gated, blocks = settings
+    tile_type, room, key_tiles, _, delta, per_key, _ = variant
+    premixed = variant.premixed
 
     @device_function
     def place(work: Work, step: int) -> tuple[Chunk, int]:
@@ -233,7 +263,7 @@ def _staged(variant: Variant, shared: SharedMemory, back: bool, gated: bool) -> 
 
     @device_function
     def queries(work: Work, step: int, i: int) -> GlobalTile:
-        chunk = unless(not (back or work.walk.out.shape[0]), place(work, step)[0])
+        chunk = unless(not (back or work.walk.reads), place(work, step)[0])
         return GlobalTile(work.walk.queries, chunk, work.key_head, i * TILE)
 
     @device_function
@@ -253,12 +283,13 @@ def _staged(variant: Variant, shared: SharedMemory, back: bool, gated: bool) -> 
         return GlobalTile(work.walk.z, place(work, step)[0], work.head, work.top)
 
     @device_function
-    def scores(work: Work, step: int, _: int) -> GlobalTile:
-        return whole_tile(work.walk.scores, place(work, step)[1], work.key_head, work.walk.out.shape[0] > 0)
+    def mixing(work: Work, step: int, _: int) -> GlobalTile:
+        chunk = unless(not work.walk.reads, place(work, step)[0])
+        return GlobalTile(work.walk.mixings, chunk, work.head if premixed else work.key_head, 0)
 
     @device_function
     def inverse(work: Work, step: int, _: int) -> GlobalTile:
-        return whole_tile(work.walk.inverses, place(work, step)[1], work.head, True)
+        return GlobalTile(work.walk.inverses, place(work, step)[0], work.head, 0)
 
     @device_function
     def factors(work: Work, step: int) -> tuple[Array, int, int]:
@@ -270,10 +301,10 @@ def _staged(variant: Variant, shared: SharedMemory, back: bool, gated: bool) -> 
         Source(predictors, key_tiles * (delta and per_key)),
         Source(values),
         Source(z, int(gated)),
-        Source(scores, optional=True),
+        Source(mixing, optional=True),
         Source(inverse, int(delta)),
     ]
-    return place, Stages(tile_type, shared, sources, Source(factors, variant.factors), room, STAGES)
+    return place, Stages(tile_type, shared, sources, Source(factors, variant.factors), room, STAGES, blocks)
 
 
 @device_function

@@ -25,6 +25,17 @@ def _descriptors(code: Emitter, position: int, depth_is_down: int) -> list[Value
     return [builder.add(start, I64(_DESCRIPTOR + i * distance)) for i in range(4)]
 
 
+def _on_accumulator(code: Emitter, position: int, text: str, *others: Value) -> None:
+    """A statement that changes the sums in place, so that the compiler moves no use of them across it."""
+    builder = code.builder
+    given = *(builder.load(code.element(position, i)) for i in range(_SUMS)), *others
+    inputs = ["r" if value.type == I32 else "l" for value in others]
+    constraints = ["=f"] * _SUMS + [*map(str, range(_SUMS)), *inputs, "~{memory}"]
+    function = ir.FunctionType(ir.LiteralStructType([F32] * _SUMS), [value.type for value in given])
+    for i, value in enumerate(code.parts(builder.asm(function, text, ",".join(constraints), given, True))):
+        builder.store(value, code.element(position, i))
+
+
 def wgmma(
     typing: Any, kind: Type, accumulator: Type, left: Type, right: Type, transpose_left: Type, transpose_right: Type
 ) -> Lowered:
@@ -33,14 +44,12 @@ def wgmma(
         name = "bf16" if kind.literal_value == BFLOAT16 else "f16"
         left_is_down, right_is_down = transpose_left.literal_value, 1 - transpose_right.literal_value
         in_registers = left.ndim == 1
-        sums = [builder.load(code.element(1, i)) for i in range(_SUMS)]
         rights = _descriptors(code, 3, right_is_down)
         if in_registers:
             lefts = [builder.load(code.element(2, i)) for i in range(16)]
         else:
             lefts = _descriptors(code, 2, left_is_down)
 
-        # One statement, so that the compiler cannot move an accumulator while the tensor cores hold it.
         first, share = 2 * _SUMS, len(lefts) // 4
         orientation = f"{right_is_down}" if in_registers else f"{left_is_down}, {right_is_down}"
         lines = ["{ .reg .pred adds; setp.eq.b32 adds, 0, 0; wgmma.fence.sync.aligned;"]
@@ -49,18 +58,15 @@ def wgmma(
             lines.append(
                 f"wgmma.mma_async.sync.aligned.m64n64k16.f32.{name}.{name} {operands}, adds, 1, 1, {orientation};"
             )
-        lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }")
-
-        given = *sums, *rights, *lefts
-        inputs = ["r" if value.type == I32 else "l" for value in given[_SUMS:]]
-        constraints = ["=f"] * _SUMS + [*map(str, range(_SUMS)), *inputs, "~{memory}"]
-        function = ir.FunctionType(ir.LiteralStructType([F32] * _SUMS), [value.type for value in given])
-        results = builder.asm(function, "\n".join(lines), ",".join(constraints), given, True)
-        for i, value in enumerate(code.parts(results)):
-            builder.store(value, code.element(1, i))
+        lines.append("wgmma.commit_group.sync.aligned; }")
+        _on_accumulator(code, 1, "\n".join(lines), *rights, *lefts)
 
     signature = types.none(kind, accumulator, left, right, transpose_left, transpose_right)
     return lowered(signature, emit) if constants(kind, transpose_left, transpose_right) else None
+
+
+def wgmma_wait(typing: Any, accumulator: Type) -> Lowered:
+    return lowered(types.none(accumulator), lambda code: _on_accumulator(code, 0, "wgmma.wait_group.sync.aligned 0;"))
 
 
 def wgmma_fence(typing: Any) -> Lowered:

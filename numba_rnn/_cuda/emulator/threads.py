@@ -69,6 +69,7 @@ class Thread:
         self.mask: int | None = None  # the lanes that it waits for, if it named them
         self.votes = 0
         self.cluster_syncs = 0
+        self.products: dict[int, np.ndarray] = {}  # what `wgmma_wait` will find, by the accumulator's address
         self.greenlet = greenlet.greenlet(lambda _: np.errstate(all="ignore")(function)(*arguments))
         self.code = function.__code__
         self.waits_at: Any = None  # a `Site`

@@ -20,7 +20,9 @@ def wgmma(
     kind: Constant, accumulator: Array, left: Array, right: Array,
     transpose_left: Constant = 0, transpose_right: Constant = 0,
 ) -> None:  # fmt: skip
-    """Adds the product of two tiles to `accumulator`, and waits for it. All the block's 128 threads must make the call.
+    """Starts adding the product of two tiles to `accumulator`. All the block's 128 threads must make the call.
+
+    Until `wgmma_wait`, the tiles must stay as they are, and only more products may use the accumulator.
 
     `left` is a tile, or a local array of 16 words: this lane's four fragments. `right` is a tile.
     """
@@ -34,7 +36,15 @@ def wgmma(
             rows = _matrix(kind, left, transpose_left)[thread.index // WARP * 16 :][:16]
         product = (rows @ _matrix(kind, right, transpose_right)).reshape(2, QUADS, QUADS, QUAD, 2)
         offers.append(product.transpose(1, 3, 2, 0, 4).reshape(WARP, QUADS, 4))
-    accumulator += offers[WARP][thread.lane]
+    key = accumulator.ctypes.data
+    thread.products[key] = thread.products.get(key, accumulator) + offers[WARP][thread.lane]
+    accumulator[...] = np.nan
+
+
+@primitive
+def wgmma_wait(accumulator: Array) -> None:
+    """Waits for all the products that were started. Each of their accumulators needs a call of its own."""
+    accumulator[...] = emulation.thread.products.pop(accumulator.ctypes.data, accumulator)
 
 
 @primitive

@@ -7,7 +7,18 @@ from typing import Any, NamedTuple
 from numpy import float32, int32, uint32
 
 from ..._core.dtypes import name_of
-from ..language import VECTOR_BYTES, Array, Constant, Device, SharedArray, SharedMemory, cuda, device_function, unrolled
+from ..language import (
+    VECTOR_BYTES,
+    WARP,
+    Array,
+    Constant,
+    Device,
+    SharedArray,
+    SharedMemory,
+    cuda,
+    device_function,
+    unrolled,
+)
 from ..language.matrix import (
     KINDS,
     QUAD,
@@ -21,9 +32,9 @@ from ..language.matrix import (
     read_rows,
     stored_type,
 )
-from ..language.primitives import cp_async, load_patch, read_vector, store_patch, unpack, write_vector
+from ..language.primitives import cp_async, load_patch, prefetch, read_vector, store_patch, unpack, write_vector
 from ..language.views import in_vectors
-from ..language.warpgroups import TILE_ALIGNMENT, wgmma
+from ..language.warpgroups import TILE_ALIGNMENT, wgmma, wgmma_wait
 from .accumulators import (
     PITCH,
     THREADS,
@@ -67,6 +78,7 @@ class Tiles(NamedTuple):
     shape: tuple[int, int]
     dtype: type
     load: Callable[..., None]
+    prefetch: Callable[..., None]
     mma: Callable[..., None]
     store: Callable[..., None]
     alignment: int
@@ -84,6 +96,7 @@ def tiles_of(tile_type: TileType) -> Tiles:
         shape=(TILE, (TILE if tile_type.warpgroup else PITCH) // per),
         dtype=uint32 if per == 2 else float32,
         load=_loader(tile_type),
+        prefetch=_prefetcher(per),
         mma=(_by_warpgroup if tile_type.warpgroup else product)(KINDS.get(tile_type.operand, 0)),
         store=storer(VECTOR if tile_type.aligned else 1),
         alignment=TILE_ALIGNMENT if tile_type.warpgroup else VECTOR_BYTES,
@@ -132,6 +145,20 @@ def _loader(tile_type: TileType) -> Callable[..., None]:
     return load
 
 
+def _prefetcher(per: int) -> Callable[..., None]:
+    line = WARP * per  # values
+
+    @device_function
+    def prefetch_tile(source: GlobalTile) -> None:
+        """Asks for it to be brought into the L2 cache."""
+        row = cuda.threadIdx.x % TILE
+        column = cuda.threadIdx.x // TILE * line
+        within = (row < source.rows.steps) & (column < TILE) & (columns_from(source, column) > 0)
+        prefetch(source.array, index_in(source, row, column), within)
+
+    return prefetch_tile
+
+
 def storer(vector: Constant) -> Callable[..., None]:
     """For arrays that divide into aligned pieces of `vector` values."""
 
@@ -171,6 +198,7 @@ def _by_warpgroup(kind: Constant) -> Callable[..., None]:
             wgmma(kind, accumulator, left, right, transpose_right=1)
         else:
             wgmma(kind, accumulator, left, right)
+        wgmma_wait(accumulator)
 
     return product
 

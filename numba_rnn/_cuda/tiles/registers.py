@@ -12,7 +12,7 @@ from numpy import float32, int32, uint32
 from ..language import Array, cuda, device_function, unrolled
 from ..language.matrix import KINDS, QUAD, QUADS, ldmatrix, mma, movmatrix, pack, per_word, widen
 from ..language.primitives import cp_async_commit, cp_async_wait, read_vector, store_patch, store_words, write_vector
-from ..language.warpgroups import stmatrix, wgmma, wgmma_fence
+from ..language.warpgroups import stmatrix, wgmma, wgmma_fence, wgmma_wait
 from .accumulators import (
     FRAGMENT,
     TILE,
@@ -34,6 +34,8 @@ class Registers(NamedTuple):
     write: Callable[..., None]  # (tile, accumulator, transposed=False)
     write_piece: Callable[..., None]  # (tile, row, column, 8 values): a thread's own, and no accumulator
     mma: Callable[..., None]  # (accumulator, left accumulator, right tile, staging, transpose_right=False)
+    start_mma: Callable[..., None]  # the same, which Hopper runs beside the code up to `finish_mma`
+    finish_mma: Callable[..., None]  # (accumulator)
     store: Callable[..., None]  # (global tile, accumulator, staging, transposed=False)
     barrier: Callable[[], None]  # after which products may read what was written before it
     wait: Callable[[], None]  # that barrier, after all of the block's copies have arrived
@@ -42,9 +44,19 @@ class Registers(NamedTuple):
 @functools.cache
 def registers_of(tile_type: TileType) -> Registers:
     halves = per_word(tile_type.operand) == 2
-    read, write, write_piece, read_piece, product = (_of_halves if halves else _of_singles)(tile_type)
+    read, write, write_piece, read_piece, start_mma = (_of_halves if halves else _of_singles)(tile_type)
     vector = VECTOR if tile_type.aligned else 1
     warpgroup = tile_type.warpgroup
+
+    @device_function
+    def finish_mma(accumulator: Array) -> None:
+        if warpgroup:
+            wgmma_wait(accumulator)
+
+    @device_function
+    def product(accumulator: Array, left: Array, right: Array, staging: Array, transpose_right: bool = False) -> None:
+        start_mma(accumulator, left, right, staging, transpose_right)
+        finish_mma(accumulator)
 
     @device_function
     def barrier() -> None:
@@ -91,7 +103,7 @@ def registers_of(tile_type: TileType) -> Registers:
         save(target, staging, row, lane_id() % 8 * VECTOR, 4 * target.rows.direction, rows)
         cuda.syncwarp()
 
-    return Registers(read, write, write_piece, product, store, barrier, wait)
+    return Registers(read, write, write_piece, product, start_mma, finish_mma, store, barrier, wait)
 
 
 def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:

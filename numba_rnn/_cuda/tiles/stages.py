@@ -1,7 +1,7 @@
 """A pipelined loop whose steps each read many tiles, and a few vectors of 64 values.
 
-It keeps as many steps in shared memory as there is room for. With room for none, it loads each tile when it is asked
-for, so that a kernel needs no second form for wide heads or small cards.
+It keeps as many steps in shared memory as there is room for. With room for one, the next waits in the L2 cache. With
+room for none, it loads each tile when it is asked for, so that a kernel needs no second form for wide heads.
 """
 
 import math
@@ -17,6 +17,7 @@ from .operands import TileType, tiles_of
 from .registers import registers_of
 
 _VECTOR_LANES = TILE // 4
+_RESERVED_BYTES = 1024  # by the driver, for each block
 
 
 @device_function
@@ -49,6 +50,7 @@ class Stages:
 
     where `first_source` is `readers[0]`. Only two tiles may be in use at once: one of an even source and one of an odd.
     `vectors.find(work, step)` gives an array of (chunks, vectors, heads, 64), a chunk and a head.
+    It gives up all steps but one, if that lets so many `blocks` share a multiprocessor.
     """
 
     def __init__(
@@ -59,16 +61,20 @@ class Stages:
         vectors: Source,
         room: int,
         most: int,
+        blocks: int = 1,
     ) -> None:
         self._tiles = tiles = tiles_of(tile_type)
         self._registers = registers_of(tile_type)
         count = sum(source.tiles for source in sources)
         size = count * math.prod(tiles.shape) * dtype(tiles.dtype).itemsize + 4 * vectors.tiles * TILE
-        self.count = min((room - shared.bytes - tiles.alignment) // size, most)
+        taken = shared.bytes + tiles.alignment
+        share = (room + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
+        self.count = min(((share if taken + size <= share else room) - taken) // size, most)
         self._vectors = shared.array((max(self.count, 1), vectors.tiles, TILE), float32)
         self.buffer = tiles.array(shared, max(self.count * count, 2))
 
         fetch = self._vector_fetcher(vectors)
+        prefetch = _prefetch_nothing
         self.readers = []
         first = 0
         for position, source in enumerate(sources):
@@ -77,8 +83,10 @@ class Stages:
             else:
                 fetch = self._then_fetching(fetch, source, first, count) if source.tiles else fetch
                 self.readers.append(self._resident(first, count))
+            if source.tiles and self.count < 2:
+                prefetch = self._then_prefetching(prefetch, source)
             first += source.tiles
-        self.advance = self._advancer(fetch)
+        self.advance = self._advancer(fetch, prefetch)
 
     def _vector_fetcher(self, source: Source) -> Callable[..., None]:
         find, count, _ = source
@@ -104,6 +112,18 @@ class Stages:
 
         return fetch
 
+    def _then_prefetching(self, before: Any, source: Source) -> Callable[..., None]:
+        find, count, _ = source
+        prefetch_tile = self._tiles.prefetch
+
+        @device_function
+        def prefetch(work: Any, step: int) -> None:
+            before(work, step)
+            for i in unrolled(count):
+                prefetch_tile(find(work, step, i))
+
+        return prefetch
+
     def _resident(self, first: int, per_stage: int) -> Callable[..., Array]:
         buffer, stages = self.buffer, max(self.count, 1)
 
@@ -125,7 +145,7 @@ class Stages:
 
         return on_demand
 
-    def _advancer(self, fetch: Callable[..., None]) -> Callable[..., Array]:
+    def _advancer(self, fetch: Callable[..., None], prefetch: Callable[..., None]) -> Callable[..., Array]:
         vectors, barrier, wait = self._vectors, self._registers.barrier, self._registers.wait
         stages = max(self.count, 1)
         ahead = stages - 1
@@ -141,6 +161,8 @@ class Stages:
                     fetch(work, coming, _stage_of(coming, stages))
                 cp_async_commit()
             if not ahead:
+                if step + 1 < steps:
+                    prefetch(work, step + 1)
                 wait()
 
         @viewing_function
@@ -149,6 +171,11 @@ class Stages:
             return vectors()[_stage_of(step, stages)]
 
         return advance
+
+
+@device_function
+def _prefetch_nothing(work: Any, step: int) -> None:
+    pass
 
 
 @device_function

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from ..._algorithms.chunked.prepared import Prepared, chunked_operand, prepared_specs
 from ..._algorithms.chunked.problem import ALGORITHMS, MOST_KEYS, MOST_VALUES, Problem
 from ..._core.checks import (
     Spec,
@@ -66,7 +67,10 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     check_shape("initial_state", inputs.initial_state, **state)
     check_at_most("q", keys, "keys", MOST_KEYS)
     check_at_most("v", values, "values", MOST_VALUES)
-    return (Spec(inputs.v.shape, inputs.q.dtype), Spec(tuple(state.values()), checked_working_type(inputs))), ()
+    acc_dtype = checked_working_type(inputs)
+    operand = chunked_operand(inputs.q.dtype, acc_dtype, options.algorithm)
+    saved = prepared_specs(inputs.q.shape, heads, inputs.beta is not None, "keys" in per_key, sequences, operand)
+    return (Spec(inputs.v.shape, inputs.q.dtype), Spec(tuple(state.values()), acc_dtype)), tuple(saved)
 
 
 def problem_of(inputs: Inputs, options: Options) -> Problem:
@@ -84,7 +88,8 @@ _BOTH: dict[str, Any] = dict(
     inputs=Inputs,
     options=Options,
     outputs=("output", "state"),
-    saved=(),
+    saved=Prepared._fields,
+    saved_has_gaps=True,
     extent=extent,
     layout=layout,
     flops=flops,

@@ -32,8 +32,8 @@ def _gate(acc_dtype: str) -> Callable[..., Any]:
 def forward(
     inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Device
 ) -> None:
-    problem = problem_of(inputs, options)
-    matrix_state.forward(device, _rule(inputs, options), problem, sequences, outputs, options.algorithm, acc_dtype)
+    given = problem_of(inputs, options), sequences, outputs, saved
+    matrix_state.forward(device, _rule(inputs, options), *given, options.algorithm, acc_dtype)
 
 
 def backward(
@@ -46,7 +46,7 @@ def backward(
     acc_dtype: str,
     device: Device,
 ) -> None:
-    given = problem_of(inputs, options), sequences, cotangents, Gradients(*gradients)
+    given = problem_of(inputs, options), sequences, saved, cotangents, Gradients(*gradients)
     matrix_state.backward(device, _rule(inputs, options), *given, options.algorithm, acc_dtype)
 
 

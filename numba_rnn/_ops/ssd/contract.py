@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from ..._algorithms.chunked.prepared import Prepared, chunked_operand, prepared_specs
 from ..._algorithms.chunked.problem import ALGORITHMS, MOST_KEYS, MOST_VALUES
 from ..._core.checks import (
     Spec,
@@ -61,7 +62,10 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     check_shape("initial_state", inputs.initial_state, **state)
     check_at_most("B", states, "states", MOST_KEYS)
     check_at_most("u", size, "values in a head", MOST_VALUES)
-    return (Spec(inputs.u.shape, inputs.u.dtype), Spec(tuple(state.values()), checked_working_type(inputs))), ()
+    acc_dtype = checked_working_type(inputs)
+    operand = chunked_operand(inputs.u.dtype, acc_dtype, options.algorithm)
+    saved = prepared_specs(inputs.C.shape, heads, False, False, sequences, operand)
+    return (Spec(inputs.u.shape, inputs.u.dtype), Spec(tuple(state.values()), acc_dtype)), tuple(saved)
 
 
 OP = Op(
@@ -71,7 +75,8 @@ OP = Op(
     optional=("D", "z", "delta_bias", "initial_state"),
     options=Options,
     outputs=("output", "state"),
-    saved=(),
+    saved=Prepared._fields,
+    saved_has_gaps=True,
     extent=extent,
     layout=layout,
     flops=lambda shapes: 4 * math.prod(shapes.u) * shapes.B[3],

@@ -18,10 +18,8 @@ def forward(
     inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Device
 ) -> None:
     y, final_state = outputs
-    results = y, _keys_down(device, final_state)
-    matrix_state.forward(
-        device, RULE, _problem(device, inputs, options), sequences, results, options.algorithm, acc_dtype
-    )
+    given = _problem(device, inputs, options), sequences, (y, _keys_down(device, final_state)), saved
+    matrix_state.forward(device, RULE, *given, options.algorithm, acc_dtype)
 
 
 def backward(
@@ -38,7 +36,7 @@ def backward(
     problem = _problem(device, inputs, options)._replace(z=None)
     if inputs.z is not None:
         ungated = device.scratch(inputs.u.shape, problem.dtype)
-        matrix_state.forward(device, RULE, problem, sequences, (ungated, None), options.algorithm, acc_dtype)
+        matrix_state.forward(device, RULE, problem, sequences, (ungated, None), [None], options.algorithm, acc_dtype)
         d_y = matrix_state.or_zeros(device, d_y, problem)
         d_y = gates.through_silu(device, ungated, inputs.z, d_y, gradients.z, sequences, acc_dtype)
 
@@ -47,7 +45,7 @@ def backward(
     d_start = _keys_down(device, gradients.initial_state)
     found = Gradients(gradients.C, gradients.B, gradients.u, d_g, d_dt, d_start, gradients.D)
     cotangents = d_y, _keys_down(device, d_final_state)
-    matrix_state.backward(device, RULE, problem, sequences, cotangents, found, options.algorithm, acc_dtype)
+    matrix_state.backward(device, RULE, problem, sequences, saved, cotangents, found, options.algorithm, acc_dtype)
     gates.through_step_size(device, problem.gates, d_g, d_dt, gradients, sequences, acc_dtype)
 
 
