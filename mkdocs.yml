@@ -35,6 +35,9 @@ nav:
       - conventions.md
       - recurrence.md
       - selective_scan.md
+      - ssd.md
+      - linear_attention.md
+      - delta_rule.md
       - causal_conv1d.md
       - scans.md
       - gated_slot_attention.md

@@ -29,7 +29,7 @@ def tiles(operand: str, aligned: bool = False) -> Any:
     asynchronously; each array must then have that type, and rows that are contiguous multiples of 8 aligned values.
     """
     check_choice("operand", operand, ("bfloat16", "float16", "tf32", "float32"))
-    typed = tiles_of(TileType(operand, as_flag("aligned", aligned)))
+    typed = tiles_of(TileType(operand, as_flag("aligned", aligned), far=True))
     members = dict(shape=typed.shape, dtype=typed.dtype, load=typed.load, mma=typed.mma, wait=_wait)
     members |= dict(fragment=accumulators.FRAGMENT, at=accumulators.tile_at)
     members |= {name: getattr(accumulators, name) for name in _ON_ACCUMULATORS}

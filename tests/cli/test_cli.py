@@ -41,11 +41,10 @@ def record_rival(monkeypatch, entry, workload, **figures):
 
 
 def test_each_recorded_peer_belongs_to_a_workload():
-    layer_rows = dict(Mamba=layers.WORKLOADS)
+    rows = [(name, each) for name, entry in TABLE.items() for each in entry.workloads] + list(layers.WORKLOADS)
     records = [
         dict(op=name, shape=each.shape, dtype=each.dtype, options=each.options, time_last=time_last)
-        for name, workloads in ({name: entry.workloads for name, entry in TABLE.items()} | layer_rows).items()
-        for each in workloads
+        for name, each in rows
         for time_last in {False, each.also_time_last}
     ]
     assert sum(len(recorded.recorded_peers(record)) for record in records) == len(recorded._recordings()["rows"])
@@ -155,14 +154,14 @@ def test_bench_refuses_to_time_a_patched_model_that_is_slightly_wrong(monkeypatc
     assert record["same_greedy_tokens"] and not record["accurate"] and "training_steps" not in record
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("kind", "dtype"), [("Mamba", "float32"), ("Mamba", "bfloat16"), ("Mamba2", "float32")])
 @pytest.mark.slow
-def test_bench_of_layers(monkeypatch, device, dtype, tmp_path):
-    monkeypatch.setattr(layers, "WORKLOADS", [Workload(device, (1, 200, 32), dtype, dict(documents=3))])
+def test_bench_of_layers(monkeypatch, device, kind, dtype, tmp_path):
+    monkeypatch.setattr(layers, "WORKLOADS", [(kind, Workload(device, (1, 200, 32), dtype, dict(documents=3)))])
     monkeypatch.setattr(measure, "RUNS", 2)
     assert main(["bench", "layers", "--device", device, "--json", str(tmp_path / "bench.json")]) == 0
     [result] = json.loads((tmp_path / "bench.json").read_text())["results"]
-    assert result["op"] == "Mamba" and result["accurate"] and ("device_ms" in result) == (device == "cuda")
+    assert result["op"] == kind and result["accurate"] and ("device_ms" in result) == (device == "cuda")
 
 
 def test_the_chart_opens_a_report_from_before_device_times(tmp_path):
@@ -222,7 +221,7 @@ def test_demo_learns_a_file_by_heart(tmp_path, capsys):
     assert held_out(printed) < 0.5 and "Tyger Tyger, burning bright, in the" in printed
 
 
-@pytest.mark.parametrize("model", ["GatedSlotAttention", "multi-head-rnn", "egru", "min_gru"])
+@pytest.mark.parametrize("model", ["GatedSlotAttention", "multi-head-rnn", "egru", "min_gru", "mamba2", "deltanet"])
 @pytest.mark.slow
 def test_demo_trains_each_layer(tmp_path, capsys, model):
     (tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")

@@ -191,9 +191,8 @@ def test_one_head_is_torch_rnn():
 
 
 def test_the_names_in_each_state_dict():
-    assert {
-        make.__name__: " ".join(sorted(make(WIDTH).state_dict())) for make in LAYERS if make is not nn.Mamba
-    } == dict(
+    ours = [make for make in LAYERS if not issubclass(make, (nn.Mamba, nn.Mamba2, nn.GatedDeltaNet))]
+    assert {make.__name__: " ".join(sorted(make(WIDTH).state_dict())) for make in ours} == dict(
         EGRU="bias kernel recurrent_bias recurrent_kernel thr",
         GatedSlotAttention="f_proj.weight g_norm.weight k_proj.weight o_proj.weight q_proj.weight v_proj.weight",
         GRU="candidate_bias in_proj.bias in_proj.weight weight",

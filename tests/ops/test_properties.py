@@ -56,6 +56,7 @@ def random_case(entry, seed, backend="cpu", batch=1, **layout):
     rng = np.random.default_rng(seed)
     time, channels = rng.integers(34, 70), rng.integers(2, 9)
     time = time // 4 if entry in (EGRU, LSTM) else time  # they have no tiles of time, and fewer cells mean no near ties
+    time = time // 4 if backend == "emulator" and entry in (SSD, GLA, DELTA) else time
     layout = {name: make(rng, time) for name, make in layout.items()}
     sizes, options = {
         SCAN.name: ((channels, 4), dict(gated=True)),
@@ -156,7 +157,7 @@ def test_reversed_equals_flipped(entry, seed, backend, algorithm):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_padding_affects_nothing(entry, backend, algorithm, reverse):
     _, time, arguments = random_case(
-        entry, 0, batch=2, lengths=lambda rng, time: [time - 1, 7], reverse=lambda *_: reverse
+        entry, 0, backend, batch=2, lengths=lambda rng, time: [time - 1, 7], reverse=lambda *_: reverse
     )
     padding = np.arange(time) >= arguments["lengths"][:, None]
     clean, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm)

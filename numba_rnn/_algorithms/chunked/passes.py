@@ -112,7 +112,7 @@ class Pass:
             self.no_state if end is None else self.of(permuted(device, end, 0, 3, 1, 2), heads) for end in ends
         )
         queries, keys, predictors = (self.of(rows, key_heads) for rows in self.rows)
-        unwanted = dict(states=self.no_tiles, out=self.no_tiles, reads=False)
+        unwanted: dict[str, Any] = dict(states=self.no_tiles, out=self.no_tiles, reads=False)
         walk = Walk(
             queries=queries,
             keys=keys,

@@ -150,7 +150,7 @@ def _patch(code: Emitter, access: int) -> Iterator[tuple[Value, Value]]:
         address = code.ptx("add.s64 $0, $1, $2;", I64, address, down)  # in PTX for the reason given in `Emitter.run`
 
 
-def _rows(code: Emitter) -> Iterator[tuple[Value, Value]]:
+def _rows(code: Emitter, far: bool = False) -> Iterator[tuple[Value, Value]]:
     """As `_patch`, for one access a row. With 32-bit positions and strides along axis 1, each takes one instruction."""
     builder = code.builder
     kind, array = code.types[0], code.array(0)
@@ -169,7 +169,10 @@ def _rows(code: Emitter) -> Iterator[tuple[Value, Value]]:
     down, rows, columns = (code.argument(i, types.int32) for i in (2, 3, 4))
     for i in range(code.types[5].literal_value):
         moved = builder.add(builder.trunc(position, I32), builder.mul(down, I32(i)))
-        row = code.ptx("mad.wide.s32 $0, $1, $2, $3;", I64, moved, builder.trunc(strides[1], I32), corner)
+        if far:
+            row = builder.add(corner, builder.mul(builder.sext(moved, I64), strides[1]))
+        else:
+            row = code.ptx("mad.wide.s32 $0, $1, $2, $3;", I64, moved, builder.trunc(strides[1], I32), corner)
         valid = builder.and_(builder.icmp_signed(">", rows, I32(i)), builder.icmp_signed(">", columns, I32(0)))
         yield row, valid
 
@@ -251,7 +254,7 @@ def store_words(
 
 def cp_async(
     typing: Any, array: Type, index: Type, direction: Type, rows: Type, columns: Type, height: Type, width: Type,
-    shared: Type, row: Type, column: Type, rows_apart: Type,
+    shared: Type, row: Type, column: Type, rows_apart: Type, far: Type,
 ) -> Lowered:  # fmt: skip
     def emit(code: Emitter) -> None:
         builder = code.builder
@@ -259,14 +262,14 @@ def cp_async(
         site = [code.argument(8, types.int64), code.argument(9, types.int64)]
         first = code.shared_address(cgutils.get_item_pointer(code.context, builder, shared, target, site))
         down = builder.trunc(builder.extract_value(target.strides, 0), I32)
-        for i, (address, valid) in enumerate(_rows(code)):
+        for i, (address, valid) in enumerate(_rows(code, far.literal_value)):
             place = builder.add(first, builder.mul(down, I32(i * rows_apart.literal_value)))
             size = builder.select(valid, I32(VECTOR_BYTES), I32(0))  # the rest is filled with zeros
             text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
             code.ptx(text, VOID, place, address, size, ordered=True)
 
-    signature = types.none(array, index, direction, rows, columns, height, width, shared, row, column, rows_apart)
-    return lowered(signature, emit) if constants(height, width, rows_apart) else None
+    signature = types.none(array, index, direction, rows, columns, height, width, shared, row, column, rows_apart, far)
+    return lowered(signature, emit) if constants(height, width, rows_apart, far) else None
 
 
 def cp_async_commit(typing: Any) -> Lowered:

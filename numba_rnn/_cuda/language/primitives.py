@@ -126,12 +126,12 @@ def store_words(
 @primitive
 def cp_async(
     array: Array, index: Index, direction: int, rows: int, columns: int, height: Constant, width: Constant,
-    shared: Array, row: int, column: int, rows_apart: Constant,
+    shared: Array, row: int, column: int, rows_apart: Constant, far: Constant = 0,
 ) -> None:  # fmt: skip
     """Starts copying a patch (see `load_patch`), 16 aligned bytes wide, to every `rows_apart`th row of shared memory.
 
-    It needs compute capability 8.0, and a stride below 2 GiB along axis 1. Until `cp_async_wait`, the target holds
-    nothing that can be relied on.
+    It needs compute capability 8.0, and unless `far`, a stride below 2 GiB along axis 1. Until `cp_async_wait`, the
+    target holds nothing that can be relied on.
     """
     lines = _patch(array, index, direction, min(rows, height), min(columns, width), width)
     for i in range(height):

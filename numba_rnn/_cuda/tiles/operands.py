@@ -57,6 +57,7 @@ class TileType(NamedTuple):
     operand: str  # see `matrix.operand_type`; not float64
     aligned: bool  # whether every array is, and has the operands' type
     warpgroup: bool = False  # whether products are Hopper's, on swizzled tiles of halves
+    far: bool = False  # whether an aligned array's rows may lie 2 GiB apart, which makes their addresses dearer
 
     @classmethod
     def of(cls, device: Device, dtype: str, arrays: Sequence[Array], warpgroup: bool = False) -> "TileType":
@@ -110,7 +111,7 @@ def word_at(row: int, word: int, swizzled: bool) -> int:
 
 
 def _loader(tile_type: TileType) -> Callable[..., None]:
-    _, aligned, swizzled = tile_type
+    aligned, swizzled, far = tile_type.aligned, tile_type.warpgroup, int(tile_type.far)
     kind = KINDS.get(tile_type.operand, 0)
     per = per_word(tile_type.operand)
     width = 4 * per
@@ -130,7 +131,7 @@ def _loader(tile_type: TileType) -> Callable[..., None]:
         columns = columns_from(source, column)
         word = word_at(row, column // per, swizzled)
         if aligned:
-            cp_async(source.array, index, down, rows, columns, height, width, target, row, word, rows_apart)
+            cp_async(source.array, index, down, rows, columns, height, width, target, row, word, rows_apart, far)
         else:
             values = cuda.local.array((height, width), float32)
             words = cuda.local.array(4, uint32)
