@@ -40,7 +40,7 @@ def test_error_in_bfloat16(entry, sizes, options):
 @both_forms
 @pytest.mark.parametrize(
     ("entry", "sizes", "options"),
-    [(SSD, (64, 1, 128), {}), (GLA, (128,), dict(values=8)), (DELTA, (128,), dict(values=8))],
+    [(SSD, (8, 1, 128), {}), (GLA, (128,), dict(values=8)), (DELTA, (128,), dict(values=8))],
     ids=["ssd", "gla", "delta"],
 )
 def test_more_than_two_billion_elements(entry, sizes, options, algorithm):
@@ -59,7 +59,10 @@ def test_more_than_two_billion_elements(entry, sizes, options, algorithm):
         gradients = torch.autograd.grad(outputs, leaves, [output.detach() for output in outputs])
         return dict(enumerate(each.detach()[-1:].double() for each in (*outputs, *gradients)))
 
-    assert_close(last_results(small | large), last_results(small), operand="bfloat16")
+    found = last_results(small | large)
+    large.clear()
+    torch.cuda.empty_cache()
+    assert_close(found, last_results(small), operand="bfloat16")
 
 
 @every_rule

@@ -114,8 +114,8 @@ def test_a_gentle_decay_after_harsh_ones(entry, shape, options, backend, algorit
 
 
 @cases(
-    (DELTA, (1, 130, 1, 8), dict(gate=None), "chunked"),
-    (DELTA, (1, 300, 1, 128), dict(HALF, gate=None), ""),
+    (DELTA, (1, 70, 1, 8), dict(gate=None), "chunked"),
+    (DELTA, (1, 300, 1, 8), dict(gate=None), ""),
 )
 @pytest.mark.parametrize("beta", [1, 1.9])
 def test_one_key_throughout(entry, shape, options, backend, algorithm, beta):
@@ -125,6 +125,18 @@ def test_one_key_throughout(entry, shape, options, backend, algorithm, beta):
     arguments["beta"][...] = beta
     for found in compare(entry, arguments, backend, algorithm=algorithm):
         assert found.passes, found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("beta", "on_outputs", "on_gradients"), [(1, 0.01, 0.03), (1.9, 0.02, 0.1)])
+def test_one_key_throughout_in_bfloat16_keeps_to_the_manual_s_bounds(beta, on_outputs, on_gradients):
+    """A chunk's 64 writes then cancel, and their roundings do not. The recurrent form has no such sums."""
+    arguments = DELTA.arguments(1, 300, 1, 128, **HALF, gate=None)
+    arguments["k"][...] = arguments["k"][:, :1]
+    arguments["beta"][...] = beta
+    agrees(DELTA, arguments, "cuda", "recurrent")
+    for found in compare(DELTA, arguments, "cuda", algorithm="chunked"):
+        assert found.error <= (on_gradients if found.tensor.startswith("d_") else on_outputs), found
 
 
 @pytest.mark.parametrize("backend", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])

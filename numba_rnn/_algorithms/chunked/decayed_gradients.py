@@ -19,7 +19,6 @@ from ..._cuda.tiles.accumulators import (
     GlobalTile,
     copy,
     own_rows,
-    row_dots,
     row_sums,
     scale_rows,
     set_own_rows,
@@ -32,7 +31,7 @@ from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.steps import PATCH, own_patch, patches_of
 from .backward import Backward, Work, find_work, key_tile_of
 from .decays import RUN, decayed_summer, decayed_sums_back, own_run
-from .key_gradients import add_pair, state_stages
+from .key_gradients import state_multiplier, state_stages
 from .plan import LEAVING, PREDICT, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
 
 _RUNS = 2, RUN  # of a thread
@@ -65,7 +64,7 @@ def _movers(aligned: bool) -> tuple[Callable[..., None], Callable[..., None]]:
 
 def decayed_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
     variant, gates_aligned = settings
-    tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
+    tiles = tiles_of(variant.tile_type)
     read_singles = registers_of(TileType("float32", aligned=False)).read
     delta, key_tiles, value_tiles = variant.delta, variant.key_tiles, variant.value_tiles
     decayed_sums = decayed_summer(from_state=True, diagonal=False)
@@ -76,31 +75,15 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
     shared = SharedMemory(per_warp=False)
     passing, write = shared.array((2, TILE), float32).parts()
     stages = state_stages(variant, shared)
-    advance = stages.advance
-    d_out_at, state_at, errors_at, d_state_at, d_values_at = stages.readers
+    multiply_states = state_multiplier(variant, stages, by_key_row=True)
     queries, keys, decays, pairs, beyond = shared.array((5, TILE, PITCH), float32, over=stages.buffer).parts()
 
     @device_function
-    def multiply_states(by_query: Array, by_key: Array, written: Array, work: Work) -> None:
+    def through_states(by_query: Array, by_key: Array, written: Array, work: Work) -> None:
         """The gradients by the paths that enter and leave the chunk, before their decays."""
-        one = cuda.local.array(FRAGMENT, float32)
-        other = cuda.local.array(FRAGMENT, float32)
         through = cuda.local.array(2, float32)
-        zero(by_query)
-        zero(by_key)
-        zero(written)
         clear(through, 2)
-        for step in range(value_tiles):
-            factors = advance(work, step, value_tiles)
-            state = state_at(work, step, 0)
-            tiles.mma(by_query, d_out_at(work, step, 0), state)
-            if delta:
-                tiles.mma(by_key, d_values_at(work, step, 0), state)
-            registers.read(one, state, True)
-            d_state = d_state_at(work, step, 0)
-            registers.read(other, d_state, True)
-            add_pair(through, row_dots(one, other), (float32(1), float32(1)))
-            tiles.mma(written, errors_at(work, step, 0), d_state)
+        factors = multiply_states(by_query, by_key, written, through, work, 0, 1)
         set_own_rows(passing(), (through[0], through[1]))
         scale_rows(by_query, own_rows(factors[READ]))
         if delta:
@@ -184,7 +167,7 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
         entering = cuda.local.array(FRAGMENT, float32)
         by_key = cuda.local.array(FRAGMENT, float32)
         written = cuda.local.array(FRAGMENT, float32)
-        multiply_states(entering, by_key, written, work)
+        through_states(entering, by_key, written, work)
 
         cuda.syncthreads()
         fill(queries(), key_tile_of(arrays.q, work, work.key_head), False)

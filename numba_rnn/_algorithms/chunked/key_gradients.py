@@ -9,7 +9,7 @@ from collections.abc import Callable
 from numpy import float32
 
 from ..._core.sequences import Sequences
-from ..._cuda.language import Array, Kernel, Scalar, SharedMemory, cuda, device_function, unrolled
+from ..._cuda.language import Array, Kernel, Scalar, SharedMemory, cuda, device_function, unrolled, viewing_function
 from ..._cuda.language.primitives import clear, prefetch, reciprocal
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
@@ -73,6 +73,40 @@ def add_pair(sums: Array, values: tuple[Scalar, Scalar], factors: tuple[Scalar, 
     sums[1] += values[1] * factors[1]
 
 
+def state_multiplier(variant: Variant, stages: Stages, by_key_row: bool) -> Callable[..., Array]:
+    tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
+    delta, value_tiles, advance = variant.delta, variant.value_tiles, stages.advance
+    d_out_at, state_at, errors_at, d_state_at, d_values_at = stages.readers
+
+    @viewing_function
+    def multiply_states(
+        by_query: Array, by_key: Array, written: Array, passing: Array, work: Work, done: int, heads: int
+    ) -> Array:
+        """For the head after `done` others: the gradients through the states, before their decays. Returns its factors.
+
+        `passing` gets the products of the state and its gradient, summed for each key if `by_key_row`.
+        """
+        one = cuda.local.array(FRAGMENT, float32)
+        other = cuda.local.array(FRAGMENT, float32)
+        zero(by_query)
+        zero(by_key)
+        zero(written)
+        for step in range(done * value_tiles, (done + 1) * value_tiles):
+            factors = advance(work, step, heads * value_tiles)
+            state = state_at(work, step, 0)
+            tiles.mma(by_query, d_out_at(work, step, 0), state)
+            if delta:
+                tiles.mma(by_key, d_values_at(work, step, 0), state)
+            registers.read(one, state, by_key_row)
+            d_state = d_state_at(work, step, 0)
+            registers.read(other, d_state, by_key_row)
+            add_pair(passing, row_dots(one, other), (float32(1), float32(1)))
+            tiles.mma(written, errors_at(work, step, 0), d_state)
+        return factors
+
+    return multiply_states
+
+
 def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
     variant, normalized = settings
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
@@ -80,18 +114,14 @@ def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
     shared = SharedMemory(per_warp=False)
     queries, keys = tiles.array(shared, 2).parts()
     stages = state_stages(variant, shared, across_keys=normalized)
-    advance, buffer = stages.advance, stages.buffer
+    multiply_states, buffer = state_multiplier(variant, stages, by_key_row=False), stages.buffer
     spare = (1, 3) if stages.count else (0, 1)  # the states' tiles
-    d_out_at, state_at, errors_at, d_state_at, d_values_at = stages.readers
     ones = float32(1), float32(1)
 
     @device_function
-    def add_term(total: Array, steps: Array, state: Array, factors: tuple[Scalar, Scalar], own: Array) -> Scalar:
-        """Adds `factors * (steps @ state)`. Returns the dot product of each row of that product with one of `own`."""
-        term = cuda.local.array(FRAGMENT, float32)
+    def add_term(total: Array, term: Array, factors: tuple[Scalar, Scalar], own: Array) -> tuple[Scalar, Scalar]:
+        """Adds `factors * term`. Returns the dot product of each row of the term with one of `own`."""
         rows = cuda.local.array(FRAGMENT, float32)
-        zero(term)
-        tiles.mma(term, steps, state)
         add_scaled_rows(total, term, factors)
         registers.read(rows, own, False)
         return row_dots(term, rows)
@@ -99,29 +129,22 @@ def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
     @device_function
     def add_states(d_q: Array, d_k: Array, work: Work) -> None:
         """The gradients by the paths that enter or leave the chunk."""
-        one = cuda.local.array(FRAGMENT, float32)
-        other = cuda.local.array(FRAGMENT, float32)
+        by_query = cuda.local.array(FRAGMENT, float32)
+        by_key = cuda.local.array(FRAGMENT, float32)
+        written = cuda.local.array(FRAGMENT, float32)
         paths = cuda.local.array((SUMS_A_TILE, 2), float32)
         entering, leaving, passing = paths[0], paths[1], paths[2]
         heads = 1 if delta else work.heads
-        steps = heads * value_tiles
         for done in range(heads):
             clear(paths, 6)
-            for step in range(done * value_tiles, (done + 1) * value_tiles):
-                factors = advance(work, step, steps)
-                state = state_at(work, step, 0)
-                read = own_rows(factors[READ])
-                add_pair(entering, add_term(d_q, d_out_at(work, step, 0), state, read, queries()), read)
-                if delta:
-                    upper, lower = own_rows(factors[PREDICT])
-                    read = -upper, -lower
-                    add_pair(entering, add_term(d_k, d_values_at(work, step, 0), state, read, keys()), read)
-                registers.read(one, state, False)
-                d_state = d_state_at(work, step, 0)
-                registers.read(other, d_state, False)
-                add_pair(passing, row_dots(one, other), ones)
-                write = own_rows(factors[WRITE])
-                add_pair(leaving, add_term(d_k, errors_at(work, step, 0), d_state, write, keys()), ones)
+            factors = multiply_states(by_query, by_key, written, passing, work, done, heads)
+            read = own_rows(factors[READ])
+            add_pair(entering, add_term(d_q, by_query, read, queries()), read)
+            if delta:
+                upper, lower = own_rows(factors[PREDICT])
+                read = -upper, -lower
+                add_pair(entering, add_term(d_k, by_key, read, keys()), read)
+            add_pair(leaving, add_term(d_k, written, own_rows(factors[WRITE]), keys()), ones)
             for i in unrolled(SUMS_A_TILE):
                 sums = work.arrays.sums[
                     work.chunk_id, ENTERING + work.key_tile * SUMS_A_TILE + i, work.first_head + done

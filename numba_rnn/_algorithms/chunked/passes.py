@@ -112,7 +112,7 @@ class Pass:
             self.no_state if end is None else self.of(permuted(device, end, 0, 3, 1, 2), heads) for end in ends
         )
         queries, keys, predictors = (self.of(rows, key_heads) for rows in self.rows)
-        unwanted: dict[str, Any] = dict(states=self.no_tiles, out=self.no_tiles, reads=False)
+        unwanted: dict[str, Any] = dict(z=None, states=self.no_tiles, out=self.no_tiles, reads=False)
         walk = Walk(
             queries=queries,
             keys=keys,
@@ -124,7 +124,7 @@ class Pass:
             inverses=self.of(self.inverses, heads),
             start=start,
             finish=finish,
-            **dict(z=None) | unwanted | arrays,
+            **unwanted | arrays,
         )
         bands = len(heads) * self.variant.value_tiles
         # Backward's two walks fill the card together.
@@ -139,7 +139,9 @@ class Pass:
         count = sequences.chunks(span)
         shape = count, len(heads), self.keys, self.values
         added, starts = (permuted(device, device.scratch(shape, "float32"), 0, 3, 1, 2) for _ in range(2))
-        from_nothing = walk._replace(start=self.no_state, finish=added, **unwanted)
+        from_nothing = walk._replace(start=self.no_state, finish=added, **unwanted)._replace(
+            z=walk.z
+        )  # the same kernel
         device.launch(walk_kernel, variant, count * bands, WARPS, from_nothing, sequences, span, False)
         joining = added, starts, start, finish, walk.factors, sequences, span, back
         self._by_warps(segments_kernel, self.variant, sequences.seqs * bands * self.keys, *joining)
