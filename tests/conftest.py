@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 
 import pytest
 
@@ -7,6 +8,7 @@ import numba_rnn as nr
 from numba_rnn._bench.system import why_no_gpu
 
 pytest.register_assert_rewrite("helpers")
+gc.set_threshold(100_000, 20, 100)  # with torch imported, the default spends a tenth of the time collecting
 obstacle = functools.cache(why_no_gpu)
 
 

@@ -56,8 +56,8 @@ def compile_kernel(
     """A kernel for `Threads.run`, whose parameters after the range of tasks have the given types."""
     # numba names its cache files after the function, and watches only the function's own file. A name of their own
     # keeps processes that compile different variants apart, and makes a changed helper count.
-    # The primitives' overloads are not reached by name, so their source counts too.
-    sources = reach_digest(function), source_digest(f"{__package__}.primitives")
+    # Overloads are not reached by name, so their source counts too.
+    sources = reach_digest(function), *(source_digest(f"{__package__}.{name}") for name in ("primitives", "vectors"))
     function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr((variant, sources)).encode()).hexdigest()[:16]}"
     kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, _nrt=allocates, **OPTIONS)(function)
     with contextlib.suppress(RuntimeError, OSError):  # nowhere to write

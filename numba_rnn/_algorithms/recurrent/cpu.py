@@ -42,6 +42,7 @@ class _Call:
             self.v,
             np.broadcast_to(decays, self.per_key),
             np.broadcast_to(strength, (batch, time, heads, 1)),
+            np.broadcast_to(source(problem.skip, (), acc_dtype), (1, 1, heads, values)),
             source(problem.start, self.state_shape, acc_dtype),
         )
 
@@ -62,8 +63,6 @@ def forward(
     found = target(out, out.shape, acc_dtype)
     finish = target(final_state, call.state_shape, acc_dtype)
     call.run(forward_kernel, found, finish)
-    if problem.skip is not None:
-        found += problem.skip.astype(acc_dtype) * call.v
     if problem.z is not None:
         z = unpadded(problem.z, sequences, acc_dtype)
         found *= z / (1 + np.exp(-z))
@@ -83,13 +82,15 @@ def backward(
 ) -> None:
     call = _Call(threads, rule, problem, sequences, acc_dtype)
     batch, time, heads, keys = call.per_key
-    d_out = unpadded(source(cotangents[0], call.v.shape, acc_dtype), sequences, acc_dtype)
+    d_out = source(cotangents[0], call.v.shape, acc_dtype)
     d_finish = source(cotangents[1], call.state_shape, acc_dtype)
-    d_q, d_k, d_g = np.zeros((3, *call.per_key), acc_dtype)
+    d_q, d_k = np.zeros((2, *call.per_key), acc_dtype)
+    d_g = np.zeros((batch, time, heads, 1 if problem.key_gates is None else keys), acc_dtype)
     d_v = target(gradients.v, call.v.shape, acc_dtype)
     d_strength = np.zeros((batch, time, heads, 1), acc_dtype)
     d_start = target(gradients.start, call.state_shape, acc_dtype)
-    call.run(backward_kernel, d_out, d_finish, d_q, d_k, d_v, d_g, d_strength, d_start)
+    d_skip = np.zeros((sequences.seqs, 1, *call.v.shape[2:]), acc_dtype)
+    call.run(backward_kernel, d_out, d_finish, d_q, d_k, d_v, d_g, d_strength, d_skip, d_start)
 
     key_heads = call.k.shape[2]
     for which, (parts, x, scale) in enumerate(((d_q, call.q, problem.scale), (d_k, call.k, 1))):
@@ -99,10 +100,8 @@ def backward(
             parts = (parts - x * np.vecdot(x, parts)[..., None]) / call.norms[which]
         deliver(gradients[which], parts if scale == 1 else parts * scale)
     if problem.skip is not None:
-        d_v += problem.skip.astype(acc_dtype) * d_out
-        d_skip = (d_out * call.v).sum((0, 1), np.float64)
-        deliver(gradients.skip, d_skip if gradients.skip.ndim == 2 else d_skip.sum(1))
+        deliver(gradients.skip, d_skip.sum((0, 1) if gradients.skip.ndim == 2 else (0, 1, 3), np.float64))
     deliver(gradients.v, d_v)
-    deliver(gradients.g, d_g.sum(3) if problem.key_gates is None else d_g)
+    deliver(gradients.g, d_g[..., 0] if problem.key_gates is None else d_g)
     deliver(gradients.strength, d_strength[..., 0])
     deliver(gradients.start, d_start)

@@ -1,4 +1,7 @@
-"""The recurrence's CPU kernels. A task is one head of one sequence, whose state has a contiguous row for each key."""
+"""The recurrence's CPU kernels. A task is one head of one sequence.
+
+The state's columns do not meet, so a task takes them in *strips* of `WIDTH`. A strip has one vector for each key.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,34 +10,167 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ..._cpu.jit import array, compile_kernel, helper
+from ..._cpu.jit import allocating_helper, array, compile_kernel, helper
 from ..._cpu.primitives import copy_row
+from ..._cpu.vectors import WIDTH, load, store, total, zeros_like
 
 SPAN = 16  # steps between checkpoints
 
 
 @helper
-def _step(new: Any, old: Any, k: Any, decays: Any, errors: Any, written: Any, strength: Any, delta: bool) -> None:
-    """Turns the values in `errors` into the errors."""
-    keys, size = old.shape
-    for i in range(keys if delta else 0):
-        weight = k[i] * decays[i]
-        for j in range(size):
-            errors[j] -= weight * old[i, j]
-    for j in range(size):
-        written[j] = strength * errors[j]
-    for i in range(keys):
-        decay, key = decays[i], k[i]
-        for j in range(size):
-            new[i, j] = decay * old[i, j] + key * written[j]
+def _fill(vector: Any, row: Any, left: int) -> None:
+    count = min(WIDTH, len(row) - left)
+    copy_row(vector[:count], row[left : left + count])
+    for j in range(count, WIDTH):
+        vector[j] = 0
 
 
 @helper
-def _flush(state: Any, tiny: Any) -> None:
+def _empty(row: Any, left: int, vector: Any) -> None:
+    count = min(WIDTH, len(row) - left)
+    copy_row(row[left : left + count], vector[:count])
+
+
+@helper
+def _copy_flushed(target: Any, source: Any, tiny: Any) -> None:
     """Subnormal numbers are slow."""
-    for i in range(state.shape[0]):
-        for j in range(state.shape[1]):
-            state[i, j] = 0 if abs(state[i, j]) < tiny else state[i, j]
+    for i in range(len(source)):
+        for j in range(WIDTH):
+            target[i, j] = 0 if abs(source[i, j]) < tiny else source[i, j]
+
+
+@helper
+def _step(new: Any, old: Any, values: Any, q: Any, k: Any, decays: Any, strength: Any, delta: bool) -> Any:
+    """Turns the `values` into the errors, and returns what the query reads. `new` may be `old`."""
+    error = load(values, 0)
+    if delta:
+        for i in range(len(k)):
+            error = error - k[i] * decays[i] * load(old, i)
+        store(values, 0, error)
+    written = strength * error
+    read = zeros_like(error)
+    for i in range(len(k)):
+        h = decays[i] * load(old, i) + k[i] * written
+        store(new, i, h)
+        read = read + q[i] * h
+    return read
+
+
+@helper
+def _step_back(
+    d_h: Any, old: Any, errors: Any, cotangent: Any, q: Any, k: Any, decays: Any, strength: Any, delta: bool,
+    d_q: Any, d_k: Any, d_g: Any, d_strength: Any,
+) -> Any:  # fmt: skip
+    """Adds to the step's gradients, and returns that of its values. `d_g` has an entry for each key, or just one."""
+    written, d_out = strength * load(errors, 0), load(cotangent, 0)
+    d_written = passing = d_predicted = zeros_like(written)  # the last has the opposite sign
+    for i in range(len(k) if delta else 0):
+        d_predicted = d_predicted + strength * k[i] * (load(d_h, i) + q[i] * d_out)
+    own = total(written * d_out)
+    for i in range(len(k)):
+        decayed = decays[i] * load(old, i)
+        d_new = load(d_h, i) + q[i] * d_out
+        d_decayed = d_new - k[i] * d_predicted
+        store(d_h, i, decays[i] * d_decayed)
+        d_written = d_written + k[i] * d_new
+        d_q[i] += total(decayed * d_out) + k[i] * own
+        d_k[i] += total(d_new * written - decayed * d_predicted)
+        if len(d_g) > 1:
+            d_g[i] += total(decayed * d_decayed)
+        else:
+            passing = passing + decayed * d_decayed
+    if len(d_g) == 1:
+        d_g[0] += total(passing)
+    d_strength[0] += total(d_written * load(errors, 0))
+    return strength * d_written
+
+
+@helper
+def _strip(
+    span: Any,
+    direction: int,
+    delta: bool,
+    head: int,
+    left: int,
+    given: Any,
+    out: Any,
+    finish: Any,
+    room: Any,
+    tiny: Any,
+) -> None:
+    q, k, v, decays, strength, skips, start = given
+    h, values, skip = room
+    _fill(skip, skips[0, 0, head], left)
+    key_head = head // (v.shape[2] // k.shape[2])
+    for i in range(len(h)):
+        _fill(h[i], start[head, i], left)
+    for step in range(span[2]):
+        time = span[1] + direction * step
+        at, key_at = (span[0], time, head), (span[0], time, key_head)
+        _fill(values, v[at], left)
+        skipped = load(skip, 0) * load(values, 0)
+        store(values, 0, skipped + _step(h, h, values, q[key_at], k[key_at], decays[at], strength[at][0], delta))
+        _empty(out[at], left, values)
+        if step % SPAN == SPAN - 1:
+            _copy_flushed(h, h, tiny)
+    for i in range(len(h)):
+        _empty(finish[head, i], left, h[i])
+
+
+@helper
+def _strip_back(
+    span: Any, direction: int, delta: bool, head: int, left: int, given: Any, found: Any, room: Any, tiny: Any
+) -> None:
+    q, k, v, decays, strength, skips, start, d_out, d_finish = given
+    d_q, d_k, d_v, d_g, d_strength, d_skip, d_start = found
+    checkpoints, history, errors, d_h, values, skip = room
+    _fill(skip, skips[0, 0, head], left)
+    by_skip = zeros_like(load(skip, 0))
+    key_head = head // (v.shape[2] // k.shape[2])
+    count = -(-span[2] // SPAN)
+    for i in range(len(d_h)):
+        _fill(checkpoints[0, i], start[head, i], left)
+        _fill(d_h[i], d_finish[head, i], left)
+
+    # Out through the spans, leaving checkpoints, and back again. The last span is made once.
+    for visit in range(2 * count - 1):
+        n = min(visit, 2 * count - 2 - visit)
+        outward = visit < count - 1
+        steps = min(SPAN, span[2] - n * SPAN)
+        _copy_flushed(history[0], checkpoints[n], tiny)
+        for t in range(steps):
+            time = span[1] + direction * (n * SPAN + t)
+            at, key_at = (span[0], time, head), (span[0], time, key_head)
+            new, old = history[0 if outward else t + 1], history[0 if outward else t]
+            _fill(errors[t], v[at], left)
+            _step(new, old, errors[t], q[key_at], k[key_at], decays[at], strength[at][0], delta)
+        if outward:
+            _copy_flushed(checkpoints[n + 1], history[0], tiny)
+            continue
+        for t in range(steps - 1, -1, -1):
+            time = span[1] + direction * (n * SPAN + t)
+            at, key_at = (span[0], time, head), (span[0], time, key_head)
+            _fill(values, d_out[at], left)
+            d_values = _step_back(
+                d_h, history[t], errors[t], values, q[key_at], k[key_at], decays[at], strength[at][0], delta,
+                d_q[at], d_k[at], d_g[at], d_strength[at],
+            )  # fmt: skip
+            by_skip = by_skip + load(values, 0) * load(errors, t)  # no rule has both a skip and a prediction
+            store(values, 0, d_values + load(skip, 0) * load(values, 0))
+            _empty(d_v[at], left, values)
+        _copy_flushed(d_h, d_h, tiny)
+    store(values, 0, by_skip)
+    _empty(d_skip[0, head], left, values)
+    for i in range(len(d_h)):
+        _empty(d_start[head, i], left, d_h[i])
+
+
+@allocating_helper
+def _vectors(count: int, like: Any) -> Any:
+    """Each starts a line of the cache, since one that straddles two takes twice the accesses."""
+    room = np.empty((count + 1) * WIDTH, like.dtype)
+    first = -np.int64(room.ctypes.data) % 64 // room.itemsize
+    return room[first : first + count * WIDTH].reshape(count, WIDTH)
 
 
 def _parameters(acc_dtype: str, sources: int, targets: int) -> tuple[Any, ...]:
@@ -44,121 +180,46 @@ def _parameters(acc_dtype: str, sources: int, targets: int) -> tuple[Any, ...]:
 
 @functools.cache
 def forward_kernel(acc_dtype: str) -> Callable[..., None]:
-    real = np.dtype(acc_dtype).type
-    tiny = real(np.finfo(acc_dtype).tiny * 2.0**12)
+    tiny = np.dtype(acc_dtype).type(np.finfo(acc_dtype).tiny * 2.0**12)
 
     def matrix_steps(
         first: int, end: int, spans: Any, direction: int, delta: bool,
-        q: Any, k: Any, v: Any, decays: Any, strength: Any, start: Any, out: Any, finish: Any,
+        q: Any, k: Any, v: Any, decays: Any, strength: Any, skip: Any, start: Any, out: Any, finish: Any,
     ) -> None:  # fmt: skip
         _, heads, keys, size = finish.shape
-        group = heads // k.shape[2]
-        h, spare = np.zeros((2, keys, size), real)
-        errors, written, read = np.zeros((3, size), real)
+        room = _vectors(keys, out), _vectors(1, out)[0], _vectors(1, out)[0]
         for task in range(first, end):
             sequence, head = divmod(task, heads)
-            row = spans[sequence, 0]
-            for i in range(keys):
-                copy_row(h[i], start[sequence, head, i])
-            for step in range(spans[sequence, 2]):
-                time = spans[sequence, 1] + direction * step
-                at, key_at = (row, time, head), (row, time, head // group)
-                copy_row(errors, v[at])
-                _step(spare, h, k[key_at], decays[at], errors, written, strength[at][0], delta)
-                h, spare = spare, h
-                read[:] = 0
-                for i in range(keys):
-                    query = q[key_at][i]
-                    for j in range(size):
-                        read[j] += query * h[i, j]
-                copy_row(out[at], read)
-                if step % SPAN == SPAN - 1:
-                    _flush(h, tiny)
-            for i in range(keys):
-                copy_row(finish[sequence, head, i], h[i])
+            given = q, k, v, decays, strength, skip, start[sequence]
+            for left in range(0, size, WIDTH):
+                _strip(spans[sequence], direction, delta, head, left, given, out, finish[sequence], room, tiny)
 
-    return compile_kernel(matrix_steps, acc_dtype, *_parameters(acc_dtype, 6, 2), allocates=True)
+    return compile_kernel(matrix_steps, acc_dtype, *_parameters(acc_dtype, 7, 2), allocates=True)
 
 
 @functools.cache
 def backward_kernel(acc_dtype: str) -> Callable[..., None]:
-    real = np.dtype(acc_dtype).type
-    tiny = real(np.finfo(acc_dtype).tiny * 2.0**12)
+    tiny = np.dtype(acc_dtype).type(np.finfo(acc_dtype).tiny * 2.0**12)
 
     def matrix_steps_back(
         first: int, end: int, spans: Any, direction: int, delta: bool,
-        q: Any, k: Any, v: Any, decays: Any, strength: Any, start: Any, d_out: Any, d_finish: Any,
-        d_q: Any, d_k: Any, d_v: Any, d_g: Any, d_strength: Any, d_start: Any,
+        q: Any, k: Any, v: Any, decays: Any, strength: Any, skip: Any, start: Any, d_out: Any, d_finish: Any,
+        d_q: Any, d_k: Any, d_v: Any, d_g: Any, d_strength: Any, d_skip: Any, d_start: Any,
     ) -> None:  # fmt: skip
-        """Each head writes its own `d_q`, `d_k` and `d_g`, with an entry for each key."""
+        """Each head adds to its own `d_q` and `d_k`."""
         _, heads, keys, size = d_start.shape
-        group = heads // k.shape[2]
-        history = np.zeros((SPAN + 1, keys, size), real)
-        errors = np.zeros((SPAN, size), real)
-        d_h = np.zeros((keys, size), real)
-        written, d_o, d_error = np.zeros((3, size), real)
+        history = _vectors((SPAN + 1) * keys, d_v).reshape(SPAN + 1, keys, WIDTH)
+        count = 1
+        for sequence in range(first // heads, (end - 1) // heads + 1):
+            count = max(count, spans[sequence, 2] // SPAN + 1)
+        checkpoints = _vectors(count * keys, d_v).reshape(count, keys, WIDTH)
+        pair = _vectors(2, d_v)
+        room = checkpoints, history, _vectors(SPAN, d_v), _vectors(keys, d_v), pair[0], pair[1]
         for task in range(first, end):
             sequence, head = divmod(task, heads)
-            row, origin, length = spans[sequence, 0], spans[sequence, 1], spans[sequence, 2]
-            count = -(-length // SPAN)
-            checkpoints = np.empty((count + 1, keys, size), real)
-            for i in range(keys):
-                copy_row(checkpoints[0, i], start[sequence, head, i])
-                copy_row(d_h[i], d_finish[sequence, head, i])
+            given = q, k, v, decays, strength, skip, start[sequence], d_out, d_finish[sequence]
+            found = d_q, d_k, d_v, d_g, d_strength, d_skip[sequence], d_start[sequence]
+            for left in range(0, size, WIDTH):
+                _strip_back(spans[sequence], direction, delta, head, left, given, found, room, tiny)
 
-            # Out through the spans, leaving checkpoints, and back again. The last span is made once.
-            for visit in range(2 * count - 1):
-                n = min(visit, 2 * count - 2 - visit)
-                steps = min(SPAN, length - n * SPAN)
-                copy_row(history[0].ravel(), checkpoints[n].ravel())
-                for t in range(steps):
-                    time = origin + direction * (n * SPAN + t)
-                    at, key_at = (row, time, head), (row, time, head // group)
-                    copy_row(errors[t], v[at])
-                    _step(history[t + 1], history[t], k[key_at], decays[at], errors[t], written, strength[at][0], delta)
-                if visit < count - 1:
-                    _flush(history[SPAN], tiny)
-                    copy_row(checkpoints[n + 1].ravel(), history[SPAN].ravel())
-                    continue
-
-                for t in range(steps - 1, -1, -1):
-                    time = origin + direction * (n * SPAN + t)
-                    at, key_at = (row, time, head), (row, time, head // group)
-                    old, new, error = history[t], history[t + 1], errors[t]
-                    b = strength[at][0]
-                    copy_row(d_o, d_out[at])
-                    d_error[:] = 0
-                    for i in range(keys):
-                        query, key = q[key_at][i], k[key_at][i]
-                        read = wrote = real(0)
-                        for j in range(size):
-                            d_new = d_h[i, j] + query * d_o[j]
-                            read += new[i, j] * d_o[j]
-                            wrote += d_new * error[j]
-                            d_error[j] += key * d_new
-                            d_h[i, j] = d_new
-                        d_q[at][i] = read
-                        d_k[at][i] = b * wrote
-                    total = real(0)
-                    for j in range(size):
-                        total += d_error[j] * error[j]
-                        d_error[j] *= b
-                    d_strength[at][0] = total
-                    copy_row(d_v[at], d_error)
-                    if not delta:
-                        d_error[:] = 0
-                    for i in range(keys):
-                        decay, key = decays[at][i], k[key_at][i]
-                        predicted = passing = real(0)
-                        for j in range(size):
-                            d_old = (d_h[i, j] - key * d_error[j]) * decay
-                            predicted += old[i, j] * d_error[j]
-                            passing += old[i, j] * d_old
-                            d_h[i, j] = d_old
-                        d_k[at][i] -= decay * predicted
-                        d_g[at][i] = passing
-                _flush(d_h, tiny)
-            for i in range(keys):
-                copy_row(d_start[sequence, head, i], d_h[i])
-
-    return compile_kernel(matrix_steps_back, acc_dtype, *_parameters(acc_dtype, 8, 6), allocates=True)
+    return compile_kernel(matrix_steps_back, acc_dtype, *_parameters(acc_dtype, 9, 7), allocates=True)
