@@ -115,10 +115,12 @@ class GatedDeltaNet(MarkingLayer):
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         *convs, h = self._checked(state, layout.seqs)
         qkv = [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
+        new_convs = []
         for i, conv in enumerate(self._convolutions()):
-            qkv[i], convs[i] = convolve(conv, qkv[i], convs[i], self.conv_size, layout)
+            qkv[i], new_conv = convolve(conv, qkv[i], convs[i], self.conv_size, layout)
+            new_convs.append(new_conv)
         o, h = call(self._recurrence(x, qkv, h, layout))
-        return self._output(x, o), (*convs, h)
+        return self._output(x, o), (*new_convs, h)
 
     def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:
         *convs, h = self._checked(state, layout.seqs)
