@@ -1,12 +1,14 @@
 """Brings arrays to and from the type that a CPU kernel works in, with no copy where they have it already."""
 
 import ctypes
+import math
 import mmap
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+CACHE_LINE = 64
 _HUGE_PAGE = 2 * 2**20
 _OFTEN_FRESH = 4 * 2**20  # the C library often hands blocks this large back, so that every page faults again
 
@@ -25,6 +27,12 @@ def target(array: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     if array.nbytes >= _OFTEN_FRESH:
         _ask_for_huge_pages(array)
     return array if array.dtype == dtype else np.zeros_like(array, dtype)
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that start a line of the cache, since a vector that straddles two takes twice the accesses."""
+    room = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % CACHE_LINE)
 
 
 def deliver(array: Any, value: np.ndarray) -> None:

@@ -13,7 +13,8 @@ from numba.extending import intrinsic, overload
 from numba.np.arrayobj import populate_array
 
 from .._core.numerics import EXP2_SERIES, LN_2, LOG1P_SERIES, LOG2_E
-from .jit import OPTIONS, helper
+from .jit import OPTIONS, allocating_helper, helper
+from .memory import CACHE_LINE
 
 _LOG1P = tuple(map(np.float32, LOG1P_SERIES))
 _TANH = tuple(map(np.float32, (-1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)))  # Taylor's, from x ** 3 on
@@ -45,6 +46,14 @@ def _stack_array(typing: Any, rows: Any, columns: Any, dtype: Any) -> Any:
 # `stack_array(rows, columns, dtype)`, with constant sizes, is an uninitialised array that lives until the function
 # returns. LLVM knows that it overlaps no other, so loops over it vectorise with no checks at run time.
 stack_array: Any = _stack_array
+
+
+@allocating_helper
+def aligned_rows(rows: int, columns: int, dtype: Any) -> Any:
+    """As `memory.aligned`, but within a kernel, and not cleared."""
+    room = np.empty(rows * columns + CACHE_LINE, dtype)
+    first = -np.int64(room.ctypes.data) % CACHE_LINE // room.itemsize
+    return room[first : first + rows * columns].reshape(rows, columns)
 
 
 @intrinsic

@@ -5,40 +5,52 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from .jit import OPTIONS
+from .memory import CACHE_LINE, aligned
 
-PANEL_BYTES = 64  # of adjacent columns, that are summed together
+# A block of sums must fill enough registers to keep the multipliers busy. With AVX-512, a cache line fills just one.
 ROWS = 4
+_WIDEST_BYTES = CACHE_LINE * (4 if "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features()) else 1)
 
 
 def padded(columns: int, dtype: Any) -> int:
     """The next count of columns that `add_product` takes."""
-    panel = PANEL_BYTES // np.dtype(dtype).itemsize
-    return -(-columns // panel) * panel
+    return _round_up(columns, CACHE_LINE // np.dtype(dtype).itemsize)
 
 
 def in_panels(matrices: np.ndarray, dtype: Any) -> np.ndarray:
     """(..., rows, columns) as contiguous (..., panels, rows, a panel's columns), padded with zeros."""
     *leading, columns = matrices.shape
-    wider = np.zeros((*leading, padded(columns, dtype)), dtype)
-    width = padded(1, dtype)
+    widest = _WIDEST_BYTES // np.dtype(dtype).itemsize
+    width = widest if columns > widest // 2 else padded(1, dtype)
+    wider = np.zeros((*leading, _round_up(columns, width)), dtype)
     wider[..., :columns] = matrices
-    return wider.reshape(*leading, wider.shape[-1] // width, width).swapaxes(-3, -2).copy()
+    turned = wider.reshape(*leading, wider.shape[-1] // width, width).swapaxes(-3, -2)
+    panels = aligned(turned.shape, dtype)
+    panels[...] = turned
+    return panels
+
+
+def _round_up(amount: int, size: int) -> int:
+    return -(-amount // size) * size
 
 
 @intrinsic(prefer_literal=True)
-def _add_block(typing: Any, target: Any, left: Any, right: Any, row: Any, column: Any, depth: Any, rows: Any) -> Any:
-    if not isinstance(rows, types.IntegerLiteral):
+def _add_block(
+    typing: Any, target: Any, left: Any, right: Any, row: Any, column: Any, depth: Any, rows: Any, row_bytes: Any
+) -> Any:
+    if not (isinstance(rows, types.IntegerLiteral) and isinstance(row_bytes, types.IntegerLiteral)):
         return None
 
     def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first_row, first_column, count = arguments[3:6]
         scalar = context.get_value_type(target.dtype)
-        lanes = 8 * PANEL_BYTES // target.dtype.bitwidth
+        lanes = 8 * row_bytes.literal_value // target.dtype.bitwidth
         vector = ir.VectorType(scalar, lanes)
         alignment = target.dtype.bitwidth // 8
 
@@ -64,7 +76,7 @@ def _add_block(typing: Any, target: Any, left: Any, right: Any, row: Any, column
                 builder.fadd(builder.load(place, align=alignment), builder.load(total)), place, align=alignment
             )
 
-    return types.void(target, left, right, types.int64, types.int64, types.int64, rows), codegen
+    return types.void(target, left, right, types.int64, types.int64, types.int64, rows, row_bytes), codegen
 
 
 add_block: Any = _add_block
@@ -77,8 +89,15 @@ def add_product(target: Any, left: Any, right: Any, rows: int, columns: int, dep
     `left` may have any strides. The rows of the other two must be contiguous, and as long as `padded(columns)`.
     """
     whole = rows - rows % ROWS
-    for column in range(0, columns, PANEL_BYTES // target.itemsize):
+    widest = _WIDEST_BYTES // target.itemsize
+    wide = columns - columns % widest
+    for column in range(0, wide, widest):
         for row in range(0, whole, ROWS):
-            add_block(target, left, right, row, column, depth, ROWS)
+            add_block(target, left, right, row, column, depth, ROWS, _WIDEST_BYTES)
         for row in range(whole, rows):
-            add_block(target, left, right, row, column, depth, 1)
+            add_block(target, left, right, row, column, depth, 1, _WIDEST_BYTES)
+    for column in range(wide, columns, CACHE_LINE // target.itemsize):
+        for row in range(0, whole, ROWS):
+            add_block(target, left, right, row, column, depth, ROWS, CACHE_LINE)
+        for row in range(whole, rows):
+            add_block(target, left, right, row, column, depth, 1, CACHE_LINE)

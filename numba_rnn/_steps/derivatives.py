@@ -26,6 +26,10 @@ class Step(NamedTuple):
     d_r: tuple[int, ...]
     d_p: tuple[int, ...]
 
+    def backward_reads_x(self) -> bool:
+        needed = self.graph.reached(self.d_state + self.d_x + self.d_r + self.d_p, self.saved)
+        return any(self.graph.nodes[i].operation == "x" for i in needed)
+
 
 class Gradient(NamedTuple):
     value: Any

@@ -232,9 +232,15 @@ def test_cpu_tanh():
     np.testing.assert_allclose(found, np.tanh(ANGLES.astype(float)), rtol=4 * 2**-23)
 
 
-def test_cpu_product():
-    rng, width = np.random.default_rng(0), padded(19, "float32")
+@numba.njit
+def add_transposed_product(target, left, right, columns):
+    add_product(target, left.T, right, 6, columns, 5)
+
+
+@pytest.mark.parametrize("columns", [19, 63, 64, 65, 147])
+def test_cpu_product(columns):
+    rng, width = np.random.default_rng(0), padded(columns, "float32")
     target, left, right = (rng.standard_normal(shape, np.float32) for shape in [(7, width), (5, 7), (5, width)])
     expected = target + np.vstack([left.T[:6] @ right, np.zeros(width)])
-    numba.njit(lambda target, left, right: add_product(target, left.T, right, 6, 19, 5))(target, left, right)
+    add_transposed_product(target, left, right, columns)
     np.testing.assert_allclose(target, expected, atol=1e-5)

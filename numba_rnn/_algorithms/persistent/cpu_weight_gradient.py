@@ -9,13 +9,15 @@ from numba import types
 
 from ..._core.sequences import Sequences
 from ..._cpu.jit import array, compile_kernel
-from ..._cpu.primitives import copy_row
+from ..._cpu.memory import aligned
+from ..._cpu.primitives import aligned_rows, copy_row, prefetch_row
 from ..._cpu.products import add_product, padded
 from ..._cpu.threads import Threads
 
 TASKS = 16  # at least, whatever the number of threads, on which the order of a sum must not depend
 SHARE_STEPS = 1024  # at least, for a share to be worth its own copy of the gradient
 CHUNK_STEPS = 64
+AHEAD = 8  # steps at which the cache is warmed
 
 
 def sum_outer_products(
@@ -24,7 +26,7 @@ def sum_outer_products(
     """(weight heads, size, size), from `y` and `d_x`, each (batch, time, heads, size). All are in the working type."""
     batch, time, heads, size = y.shape
     shares = max(min(TASKS // heads, batch * time // SHARE_STEPS), 1)
-    partials = np.zeros((heads, shares, size, padded(size, y.dtype)), y.dtype)
+    partials = aligned((heads, shares, size, padded(size, y.dtype)), y.dtype)
     arguments = sequences.spans(1), -1 if sequences.reverse else 1, y, d_x, initial_state, partials
     device.run(weight_kernel(y.dtype.name), heads * shares, y.size * (1 + size // 16), *arguments)
     return partials.reshape(weight_heads, -1, *partials.shape[2:]).sum(1)[..., :size]
@@ -41,7 +43,8 @@ def weight_kernel(acc_dtype: str) -> Callable[..., None]:
         heads, shares, size, width = partials.shape
         steps = spans[:, 2].sum()
         before = np.zeros((CHUNK_STEPS, width), real)
-        after = np.zeros((CHUNK_STEPS, width), real)
+        after = aligned_rows(CHUNK_STEPS, width, real)
+        after[:, size:] = 0
         for task in range(first, end):
             head = task % heads
             share = task // heads
@@ -55,6 +58,7 @@ def weight_kernel(acc_dtype: str) -> Callable[..., None]:
                 length = spans[sequence, 2]
                 for step in range(max(low - passed, 0), min(high - passed, length)):
                     time = origin + direction * step
+                    prefetch_row(d_x[row, time, head], AHEAD * direction * d_x.strides[1])
                     copy_row(before[held], y[row, time - direction, head] if step else initial_state[sequence, head])
                     copy_row(after[held], d_x[row, time, head])
                     held += 1

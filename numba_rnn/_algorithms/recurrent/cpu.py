@@ -95,7 +95,7 @@ def backward(
     key_heads = call.k.shape[2]
     for which, (parts, x, scale) in enumerate(((d_q, call.q, problem.scale), (d_k, call.k, 1))):
         if heads != key_heads:
-            parts = parts.reshape(batch, time, key_heads, heads // key_heads, keys).sum(3)
+            parts = np.einsum("btghk->btgk", parts.reshape(batch, time, key_heads, heads // key_heads, keys))
         if rule.normalize:
             parts = (parts - x * np.vecdot(x, parts)[..., None]) / call.norms[which]
         deliver(gradients[which], parts if scale == 1 else parts * scale)

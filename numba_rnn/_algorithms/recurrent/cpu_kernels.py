@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ..._cpu.jit import allocating_helper, array, compile_kernel, helper
-from ..._cpu.primitives import copy_row
+from ..._cpu.jit import array, compile_kernel, helper
+from ..._cpu.primitives import aligned_rows, copy_row
 from ..._cpu.vectors import WIDTH, load, store, total, zeros_like
 
 SPAN = 16  # steps between checkpoints
@@ -165,14 +165,6 @@ def _strip_back(
         _empty(d_start[head, i], left, d_h[i])
 
 
-@allocating_helper
-def _vectors(count: int, like: Any) -> Any:
-    """Each starts a line of the cache, since one that straddles two takes twice the accesses."""
-    room = np.empty((count + 1) * WIDTH, like.dtype)
-    first = -np.int64(room.ctypes.data) % 64 // room.itemsize
-    return room[first : first + count * WIDTH].reshape(count, WIDTH)
-
-
 def _parameters(acc_dtype: str, sources: int, targets: int) -> tuple[Any, ...]:
     settings = array("int64", 2), types.int64, types.boolean
     return *settings, *[array(acc_dtype, 4)] * sources, *[array(acc_dtype, 4, writable=True)] * targets
@@ -187,7 +179,8 @@ def forward_kernel(acc_dtype: str) -> Callable[..., None]:
         q: Any, k: Any, v: Any, decays: Any, strength: Any, skip: Any, start: Any, out: Any, finish: Any,
     ) -> None:  # fmt: skip
         _, heads, keys, size = finish.shape
-        room = _vectors(keys, out), _vectors(1, out)[0], _vectors(1, out)[0]
+        pair = aligned_rows(2, WIDTH, out.dtype)
+        room = aligned_rows(keys, WIDTH, out.dtype), pair[0], pair[1]
         for task in range(first, end):
             sequence, head = divmod(task, heads)
             given = q, k, v, decays, strength, skip, start[sequence]
@@ -208,13 +201,14 @@ def backward_kernel(acc_dtype: str) -> Callable[..., None]:
     ) -> None:  # fmt: skip
         """Each head adds to its own `d_q` and `d_k`."""
         _, heads, keys, size = d_start.shape
-        history = _vectors((SPAN + 1) * keys, d_v).reshape(SPAN + 1, keys, WIDTH)
+        real = d_v.dtype
+        history = aligned_rows((SPAN + 1) * keys, WIDTH, real).reshape(SPAN + 1, keys, WIDTH)
         count = 1
         for sequence in range(first // heads, (end - 1) // heads + 1):
             count = max(count, spans[sequence, 2] // SPAN + 1)
-        checkpoints = _vectors(count * keys, d_v).reshape(count, keys, WIDTH)
-        pair = _vectors(2, d_v)
-        room = checkpoints, history, _vectors(SPAN, d_v), _vectors(keys, d_v), pair[0], pair[1]
+        checkpoints = aligned_rows(count * keys, WIDTH, real).reshape(count, keys, WIDTH)
+        pair = aligned_rows(2, WIDTH, real)
+        room = checkpoints, history, aligned_rows(SPAN, WIDTH, real), aligned_rows(keys, WIDTH, real), pair[0], pair[1]
         for task in range(first, end):
             sequence, head = divmod(task, heads)
             given = q, k, v, decays, strength, skip, start[sequence], d_out, d_finish[sequence]

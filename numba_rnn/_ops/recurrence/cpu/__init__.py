@@ -7,7 +7,7 @@ import numpy as np
 
 from ...._algorithms.persistent.cpu_weight_gradient import sum_outer_products
 from ...._core.sequences import Sequences
-from ...._cpu.memory import deliver, source, target
+from ...._cpu.memory import aligned, deliver, source, target
 from ...._cpu.products import ROWS as FEWEST_ROWS
 from ...._cpu.products import in_panels
 from ...._cpu.threads import Threads
@@ -51,7 +51,7 @@ def backward(
         batch, time, hidden = y.shape
         state_shape = layout.seqs, hidden
         reads = (
-            source(given.x, (), acc_dtype),
+            source(given.x if derived.backward_reads_x() else None, (batch, time, 0, hidden), acc_dtype),
             source(values, (), acc_dtype),
             source(d_y, y.shape, acc_dtype)[:, :, None],
         )
@@ -93,7 +93,8 @@ def _run(
         gates, heads, size, _ = inputs.weight.shape
         matrices = inputs.weight.transpose(1, 2, 0, 3).reshape(heads, size, gates * size)
         panels = in_panels(matrices.mT if backward else matrices, state.dtype)
-        rows = ROWS if seqs * heads >= ROWS * device.count else FEWEST_ROWS
+        # With one task for each thread, a thread that starts late would hold up the call.
+        rows = ROWS if seqs * heads >= 2 * ROWS * device.count else FEWEST_ROWS
     reverse = sequences.reverse != backward
     spans = sequences._replace(reverse=reverse).spans(1)
     settings = spans, np.argsort(-spans[:, 2], kind="stable"), rows, -1 if reverse else 1, size, panels
@@ -103,6 +104,6 @@ def _run(
     work = given[0].shape[1] * given[0].shape[2] * (4 * hidden + panels.size // 16)
     tasks = -(-seqs // rows) * -(-hidden // size)
     _, panel_count, depth, panel = panels.shape
-    scratch = (np.empty((tasks, rows, columns), state.dtype) for columns in (depth, panel_count * panel))
+    scratch = (aligned((tasks, rows, columns), state.dtype) for columns in (depth, panel_count * panel))
     device.run(kernel, tasks, work, *settings, given, constants, results, state, sums, *scratch)
     return sums

@@ -70,6 +70,7 @@ def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> 
     reads = inputs + (len(derived.saved) + 1) * backward
     writes = inputs + gate_count * writes_d_r if backward else 1 + len(derived.saved)
     sum_count = constant_count * backward
+    uses_x = not backward or derived.backward_reads_x()
     sizes = dict(state=states, given=reads, gates=gate_count, constants=constant_count, results=writes + sum_count)
     *starts, fields = np.cumsum([0, *sizes.values()]).tolist()
     _, first_given, first_gate, first_constant, first_result = starts
@@ -83,8 +84,9 @@ def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> 
     ) -> None:  # fmt: skip
         """A task is `size` units of `rows` sequences. `order` lists them longest first, so that the running ones lead.
 
-        `given` and `results` are tuples of (fields, batch, time, hidden). `state` is (states, seqs, hidden), and is
-        updated in place. `panels` is the weight, or backward its transpose: (heads, panels, depth, columns).
+        `given` and `results` are tuples of (fields, batch, time, hidden); x has no fields if the step does not use it.
+        `state` is (states, seqs, hidden), and is updated in place. `panels` is the weight, or backward its transpose:
+        (heads, panels, depth, columns).
         Each task is given its scratch, since a kernel that allocates must count references to every view.
         """
         hidden = state.shape[2]
@@ -104,7 +106,9 @@ def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> 
                     if not backward:
                         for i in range(running):
                             copy_row(operands[i], state[0, mine[i], low:high])
-                    products[:running] = 0
+                    for i in range(running):
+                        for column in range(panel_count * panel):  # numba's slice assignment does not vectorise
+                            products[i, column] = 0
                     for j in range(panel_count):
                         add_product(products[:, j * panel :], operands, panels[head, j], running, panel, depth)
                     for i in range(running if backward else 0):
@@ -123,7 +127,7 @@ def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> 
                         count = right - left
                         for j in range(states):
                             copy_row(tile[j], state[j, sequence, left:right])
-                        field = first_given
+                        field = first_given + (0 if uses_x else inputs)
                         for each in given:
                             for j in range(len(each)):
                                 prefetch_row(each[j, row, time, left:right], AHEAD * direction * each.strides[2])
