@@ -30,6 +30,7 @@ from numba_rnn._bench.accuracy import flat, mapped, random_like, results
 from numba_rnn._cpu.threads import Threads
 
 RECURRENCES = SCAN, RNN, SLOTS, EGRU, CONV, LSTM, SRU, SSD, GLA, DELTA
+SLOW_TO_EMULATE = SLOTS, EGRU, LSTM, SSD, GLA, DELTA
 seeds = pytest.mark.parametrize("seed", range(3))
 every_recurrence = pytest.mark.parametrize(
     ("entry", "backend", "algorithm"),
@@ -51,7 +52,7 @@ PER_SEQUENCE = {"state", "initial_state", "d_initial_state"}
 
 
 def random_case(entry, seed, backend="cpu", batch=1, **layout):
-    if backend == "emulator" and entry in (SLOTS, EGRU, LSTM, SSD, GLA, DELTA) and seed:
+    if backend == "emulator" and entry in SLOW_TO_EMULATE and seed:
         pytest.skip("one seed is as much as the emulator has time for")
     rng = np.random.default_rng(seed)
     time, channels = rng.integers(34, 70), rng.integers(2, 9)
@@ -156,6 +157,8 @@ def test_reversed_equals_flipped(entry, seed, backend, algorithm):
 @every_recurrence
 @pytest.mark.parametrize("reverse", [False, True])
 def test_padding_affects_nothing(entry, backend, algorithm, reverse):
+    if backend == "emulator" and entry in SLOW_TO_EMULATE and not reverse:
+        pytest.skip("the emulator takes the harder direction alone")
     _, time, arguments = random_case(
         entry, 0, backend, batch=2, lengths=lambda rng, time: [time - 1, 7], reverse=lambda *_: reverse
     )
