@@ -79,6 +79,14 @@ def copy_row(target: Any, source: Any) -> None:
             target[i] = source[i]
 
 
+@helper
+def dot(one: Any, other: Any) -> Any:
+    total = one.dtype.type(0)
+    for j in range(len(one)):
+        total += one[j] * other[j]
+    return total
+
+
 @intrinsic
 def _prefetch(typing: Any, address: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -57,6 +57,11 @@ def test_agrees_with_the_reference(entry, shape, options, backend, algorithm):
     agrees(entry, entry.arguments(*shape, **options), backend, algorithm)
 
 
+@pytest.mark.parametrize("time", [1, 31, 32, 33, 64, 97])
+def test_the_edges_of_the_cpu_s_chunks(time):
+    agrees(SSD, SSD.arguments(2, time, 4, 17, 2, 15, initial_state=True, reverse=time == 33), "cpu", "auto")
+
+
 @cases(
     (GLA, (1, 70, 1, 256), dict(HALF, values=512), ""),
     (DELTA, (1, 70, 1, 256), dict(HALF, values=256), ""),

@@ -172,6 +172,19 @@ def test_padding_affects_nothing(entry, backend, algorithm, reverse):
         assert name.partition(".")[0] not in TIMED or not value[padding].any(), name
 
 
+@for_entries(*RECURRENCES)
+def test_on_the_cpu_nan_stays_in_its_own_sequence(entry):
+    """A thread keeps its scratch from one sequence to the next."""
+    _, _, arguments = random_case(entry, 0, batch=3)
+    clean, (d_y, d_state) = with_cotangents(entry, arguments, "cpu", None)
+    for array in flat(dict(output=d_y) | {name: arguments[name] for name in entry.activations}).values():
+        array[1] = np.nan
+    dirty, gradients = differentiate(entry, arguments, "cpu", None)
+    for name, value in flat(dirty | gradients(d_y, d_state)).items():
+        if name.partition(".")[0] in TIMED | PER_SEQUENCE:
+            assert np.array_equal(value[::2], flat(clean)[name][::2]), name
+
+
 @pytest.mark.parametrize("backend", ["reference", "cpu", "emulator"])
 @for_entries(*RECURRENCES)
 def test_inputs_are_never_written(entry, backend):

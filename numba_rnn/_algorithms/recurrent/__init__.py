@@ -1,1 +1,1 @@
-"""A `chunked.problem.Problem` one step at a time: for one token, for float64 and old cards, and on the CPU."""
+"""A `chunked.problem.Problem` without tensor cores: for one token, for float64 and old cards, and on the CPU."""

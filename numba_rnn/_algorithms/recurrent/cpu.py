@@ -1,4 +1,4 @@
-"""The recurrence on the CPU. NumPy does what each step does alone, and the kernels the rest."""
+"""The recurrence on the CPU: prepares the arrays, and runs the kernels on several threads."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +8,10 @@ import numpy as np
 from ..._core.sequences import Sequences
 from ..._cpu.memory import deliver, source, target
 from ..._cpu.threads import Threads
-from ..chunked.problem import NORM_EPSILON, Gradients, Problem, Rule
-from .cpu_kernels import backward_kernel, forward_kernel
+from ..chunked.problem import Gradients, Problem, Rule
+from .cpu_chunks import chunks_backward_kernel
+from .cpu_kernels import backward_kernel, forward_kernel, smallest_kept
+from .cpu_norms import normalize_backward, normalized
 
 
 def unpadded(array: np.ndarray, sequences: Sequences, acc_dtype: str) -> np.ndarray:
@@ -24,21 +26,22 @@ def unpadded(array: np.ndarray, sequences: Sequences, acc_dtype: str) -> np.ndar
 class _Call:
     def __init__(self, threads: Threads, rule: Rule, problem: Problem, sequences: Sequences, acc_dtype: str) -> None:
         self.threads, self.sequences, self.delta, self.acc_dtype = threads, sequences, rule.delta, acc_dtype
-        q, k, self.v = (unpadded(array, sequences, acc_dtype) for array in problem[:3])
-        self.norms = [np.sqrt(np.vecdot(x, x)[..., None] + NORM_EPSILON) for x in (q, k) if rule.normalize]
-        self.q: np.ndarray = q / self.norms[0] if rule.normalize else q
-        self.k: np.ndarray = k / self.norms[1] if rule.normalize else k
+        self.q, self.k, self.v = (unpadded(array, sequences, acc_dtype) for array in problem[:3])
+        if rule.normalize:
+            q, k = normalized(threads, self.q, problem.scale), normalized(threads, self.k, 1)
+        else:
+            q, k = self.q if problem.scale == 1 else self.q * problem.scale, self.k
         batch, time, heads, values = self.v.shape
         self.per_key = batch, time, heads, k.shape[3]
         self.state_shape = sequences.seqs, heads, k.shape[3], values
         g, strength = problem.gates
         g = problem.key_gates if g is None else g[..., None]
         decays = np.exp(source(g, (), acc_dtype))
-        decays = np.where(decays < np.finfo(acc_dtype).tiny * 2.0**12, 0, decays)  # subnormal numbers are slow
+        decays = np.where(decays < smallest_kept(acc_dtype), 0, decays)
         strength = np.ones((), acc_dtype) if strength is None else source(strength[..., None], (), acc_dtype)
         self.arrays = (
-            self.q if problem.scale == 1 else self.q * problem.scale,
-            self.k,
+            q,
+            k,
             self.v,
             np.broadcast_to(decays, self.per_key),
             np.broadcast_to(strength, (batch, time, heads, 1)),
@@ -90,15 +93,21 @@ def backward(
     d_strength = np.zeros((batch, time, heads, 1), acc_dtype)
     d_start = target(gradients.start, call.state_shape, acc_dtype)
     d_skip = np.zeros((sequences.seqs, 1, *call.v.shape[2:]), acc_dtype)
-    call.run(backward_kernel, d_out, d_finish, d_q, d_k, d_v, d_g, d_strength, d_skip, d_start)
+    arrays = d_out, d_finish, d_q, d_k, d_v, d_g, d_strength, d_start
+    if problem.key_gates is None and not rule.delta:
+        call.run(chunks_backward_kernel, *arrays, d_skip)
+    else:
+        call.run(backward_kernel, *arrays)
 
     key_heads = call.k.shape[2]
     for which, (parts, x, scale) in enumerate(((d_q, call.q, problem.scale), (d_k, call.k, 1))):
         if heads != key_heads:
-            parts = np.einsum("btghk->btgk", parts.reshape(batch, time, key_heads, heads // key_heads, keys))
+            parts = np.einsum("btghk->btgk", parts.reshape(batch, time, key_heads, heads // key_heads, keys), order="C")
         if rule.normalize:
-            parts = (parts - x * np.vecdot(x, parts)[..., None]) / call.norms[which]
-        deliver(gradients[which], parts if scale == 1 else parts * scale)
+            normalize_backward(threads, x, scale, parts)
+        elif scale != 1:
+            parts *= scale
+        deliver(gradients[which], parts)
     if problem.skip is not None:
         deliver(gradients.skip, d_skip.sum((0, 1) if gradients.skip.ndim == 2 else (0, 1, 3), np.float64))
     deliver(gradients.v, d_v)

@@ -1,4 +1,4 @@
-"""The recurrence's CPU kernels. A task is one head of one sequence.
+"""The CPU kernels that go step by step. A task is one head of one sequence.
 
 The state's columns do not meet, so a task takes them in *strips* of `WIDTH`. A strip has one vector for each key.
 """
@@ -33,7 +33,6 @@ def _empty(row: Any, left: int, vector: Any) -> None:
 
 @helper
 def _copy_flushed(target: Any, source: Any, tiny: Any) -> None:
-    """Subnormal numbers are slow."""
     for i in range(len(source)):
         for j in range(WIDTH):
             target[i, j] = 0 if abs(source[i, j]) < tiny else source[i, j]
@@ -121,11 +120,9 @@ def _strip(
 def _strip_back(
     span: Any, direction: int, delta: bool, head: int, left: int, given: Any, found: Any, room: Any, tiny: Any
 ) -> None:
-    q, k, v, decays, strength, skips, start, d_out, d_finish = given
-    d_q, d_k, d_v, d_g, d_strength, d_skip, d_start = found
-    checkpoints, history, errors, d_h, values, skip = room
-    _fill(skip, skips[0, 0, head], left)
-    by_skip = zeros_like(load(skip, 0))
+    q, k, v, decays, strength, start, d_out, d_finish = given
+    d_q, d_k, d_v, d_g, d_strength, d_start = found
+    checkpoints, history, errors, d_h, values = room
     key_head = head // (v.shape[2] // k.shape[2])
     count = -(-span[2] // SPAN)
     for i in range(len(d_h)):
@@ -155,24 +152,26 @@ def _strip_back(
                 d_h, history[t], errors[t], values, q[key_at], k[key_at], decays[at], strength[at][0], delta,
                 d_q[at], d_k[at], d_g[at], d_strength[at],
             )  # fmt: skip
-            by_skip = by_skip + load(values, 0) * load(errors, t)  # no rule has both a skip and a prediction
-            store(values, 0, d_values + load(skip, 0) * load(values, 0))
+            store(values, 0, d_values)
             _empty(d_v[at], left, values)
         _copy_flushed(d_h, d_h, tiny)
-    store(values, 0, by_skip)
-    _empty(d_skip[0, head], left, values)
     for i in range(len(d_h)):
         _empty(d_start[head, i], left, d_h[i])
 
 
-def _parameters(acc_dtype: str, sources: int, targets: int) -> tuple[Any, ...]:
+def smallest_kept(acc_dtype: str) -> Any:
+    """Smaller values become 0, since subnormal numbers are slow."""
+    return np.dtype(acc_dtype).type(np.finfo(acc_dtype).tiny * 2.0**12)
+
+
+def parameters(acc_dtype: str, sources: int, targets: int) -> tuple[Any, ...]:
     settings = array("int64", 2), types.int64, types.boolean
     return *settings, *[array(acc_dtype, 4)] * sources, *[array(acc_dtype, 4, writable=True)] * targets
 
 
 @functools.cache
 def forward_kernel(acc_dtype: str) -> Callable[..., None]:
-    tiny = np.dtype(acc_dtype).type(np.finfo(acc_dtype).tiny * 2.0**12)
+    tiny = smallest_kept(acc_dtype)
 
     def matrix_steps(
         first: int, end: int, spans: Any, direction: int, delta: bool,
@@ -187,19 +186,19 @@ def forward_kernel(acc_dtype: str) -> Callable[..., None]:
             for left in range(0, size, WIDTH):
                 _strip(spans[sequence], direction, delta, head, left, given, out, finish[sequence], room, tiny)
 
-    return compile_kernel(matrix_steps, acc_dtype, *_parameters(acc_dtype, 7, 2), allocates=True)
+    return compile_kernel(matrix_steps, acc_dtype, *parameters(acc_dtype, 7, 2), allocates=True)
 
 
 @functools.cache
 def backward_kernel(acc_dtype: str) -> Callable[..., None]:
-    tiny = np.dtype(acc_dtype).type(np.finfo(acc_dtype).tiny * 2.0**12)
+    tiny = smallest_kept(acc_dtype)
 
     def matrix_steps_back(
         first: int, end: int, spans: Any, direction: int, delta: bool,
         q: Any, k: Any, v: Any, decays: Any, strength: Any, skip: Any, start: Any, d_out: Any, d_finish: Any,
-        d_q: Any, d_k: Any, d_v: Any, d_g: Any, d_strength: Any, d_skip: Any, d_start: Any,
+        d_q: Any, d_k: Any, d_v: Any, d_g: Any, d_strength: Any, d_start: Any,
     ) -> None:  # fmt: skip
-        """Each head adds to its own `d_q` and `d_k`."""
+        """Each head adds to its own `d_q` and `d_k`. The rules that come here have no skip."""
         _, heads, keys, size = d_start.shape
         real = d_v.dtype
         history = aligned_rows((SPAN + 1) * keys, WIDTH, real).reshape(SPAN + 1, keys, WIDTH)
@@ -207,13 +206,13 @@ def backward_kernel(acc_dtype: str) -> Callable[..., None]:
         for sequence in range(first // heads, (end - 1) // heads + 1):
             count = max(count, spans[sequence, 2] // SPAN + 1)
         checkpoints = aligned_rows(count * keys, WIDTH, real).reshape(count, keys, WIDTH)
-        pair = aligned_rows(2, WIDTH, real)
-        room = checkpoints, history, aligned_rows(SPAN, WIDTH, real), aligned_rows(keys, WIDTH, real), pair[0], pair[1]
+        values = aligned_rows(1, WIDTH, real)[0]
+        room = checkpoints, history, aligned_rows(SPAN, WIDTH, real), aligned_rows(keys, WIDTH, real), values
         for task in range(first, end):
             sequence, head = divmod(task, heads)
-            given = q, k, v, decays, strength, skip, start[sequence], d_out, d_finish[sequence]
-            found = d_q, d_k, d_v, d_g, d_strength, d_skip[sequence], d_start[sequence]
+            given = q, k, v, decays, strength, start[sequence], d_out, d_finish[sequence]
+            found = d_q, d_k, d_v, d_g, d_strength, d_start[sequence]
             for left in range(0, size, WIDTH):
                 _strip_back(spans[sequence], direction, delta, head, left, given, found, room, tiny)
 
-    return compile_kernel(matrix_steps_back, acc_dtype, *_parameters(acc_dtype, 9, 7), allocates=True)
+    return compile_kernel(matrix_steps_back, acc_dtype, *parameters(acc_dtype, 9, 6), allocates=True)
