@@ -50,6 +50,9 @@ def launches(monkeypatch):
         seen = []
 
         class Recorder(emulator.Emulator):
+            def scratch(self, shape, dtype, zeroed=False):
+                return super().scratch(shape, dtype, zeroed=True)  # zeros take no memory until they are written
+
             def launch(self, factory, variant, blocks, warps, *arguments):
                 assert factory(variant).shared_bytes(warps) <= self.shared_bytes
                 seen.append((factory, variant, warps, arguments))
