@@ -1,4 +1,4 @@
-"""The instructions behind the `primitives` that compute, in the manner of `lowering`."""
+"""The instructions behind the `primitives` that compute, in the manner of `memory_lowering`."""
 
 import math
 from collections.abc import Callable

@@ -246,6 +246,11 @@ def lowered(signature: Any, emit: Callable[[Emitter], Value]) -> Lowered:
     return signature, codegen
 
 
+def lowered_if_given(array: Type, signature: Any, emit: Callable[[Emitter], Value]) -> Lowered:
+    """As `lowered`, but emits nothing if the array is None."""
+    return lowered(signature, (lambda code: None) if array == types.none else emit)
+
+
 def with_signature_of(twin: Callable[..., Any], lowering: Callable[..., Lowered]) -> Callable[..., Lowered]:
     """Gives a lowering the order, the keywords and the defaults of its primitive. A default is an integer constant."""
     public = inspect.signature(twin)

@@ -111,15 +111,21 @@ def _callable(value: Any, capability: Capability) -> Any:
         field_lowering,
         matrix_lowering,
         memory_lowering,
+        patch_lowering,
+        shared_lowering,
+        sync_lowering,
         warpgroup_lowering,
     )
     from .emitter import with_signature_of
 
     if isinstance(value, SharedArray):
-        return numba_cuda.intrinsic(memory_lowering.shared_array(value, _scalar_type(value.dtype)))
+        return numba_cuda.intrinsic(shared_lowering.shared_array(value, _scalar_type(value.dtype)))
     if value.kernel_role == "primitive":
         modules = (
             memory_lowering,
+            patch_lowering,
+            shared_lowering,
+            sync_lowering,
             arithmetic_lowering,
             matrix_lowering,
             field_lowering,
