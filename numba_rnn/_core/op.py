@@ -49,6 +49,8 @@ class Op:
     reads_output: bool = False
     # or the op is linear in it, and this gives the call, less its input, that takes the cotangent to the gradient.
     transposed: "Callable[[Call], Call] | None" = None
+    # For an op that can do so only in some calls: from the call and its first output, what torch keeps in that place.
+    stand_in: "Callable[[Call, Any], Any] | None" = None
 
     def __post_init__(self) -> None:
         if self.internal:

@@ -25,10 +25,7 @@ class Step(NamedTuple):
     d_x: tuple[int, ...]
     d_r: tuple[int, ...]
     d_p: tuple[int, ...]
-
-    def backward_reads_x(self) -> bool:
-        needed = self.graph.reached(self.d_state + self.d_x + self.d_r + self.d_p, self.saved)
-        return any(self.graph.nodes[i].operation == "x" for i in needed)
+    backward_reads_x: bool
 
 
 class Gradient(NamedTuple):
@@ -54,9 +51,13 @@ def derive(text: str) -> Step:
         found = arriving[graph.add(Node(name, value=j)).id]
         return _unguarded(graph, _merged(graph, found)).id if found else graph.real(0).id
 
-    gradients = [tuple(gradient_of(name, j) for j in range(count)) for name, count in counts._asdict().items()]
-    saved = _saved(graph, [i for each in gradients for i in each], forward_nodes)
-    return Step(counts, graph, outputs, saved, *gradients)
+    d_state, d_x, d_r, d_p = (
+        tuple(gradient_of(name, j) for j in range(count)) for name, count in counts._asdict().items()
+    )
+    gradients = [*d_state, *d_x, *d_r, *d_p]
+    saved = _saved(graph, gradients, forward_nodes)
+    reads_x = any(graph.nodes[i].operation == "x" for i in graph.reached(gradients, saved))
+    return Step(counts, graph, outputs, saved, d_state, d_x, d_r, d_p, reads_x)
 
 
 def _unguarded(graph: Graph, gradient: Gradient) -> Symbol:

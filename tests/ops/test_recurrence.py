@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -177,9 +178,37 @@ def test_time_major_input_gives_time_major_output():
     assert SRU.function(x, None, torch.ones(1, 3))[0].transpose(0, 1).is_contiguous()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_x_that_backward_does_not_read_is_not_kept(device, compiled):
+    given = to_torch(LSTM.arguments(5, 2, 6), device)
+    leaf, weight = given["x"], given["weight"]
+    cell = torch.compile(nr.cells.lstm, fullgraph=True, backend="aot_eager") if compiled else nr.cells.lstm
+    x = leaf.clone().transpose(0, 1)
+    [expected] = torch.autograd.grad(nr.cells.lstm(x.cpu(), weight.cpu(), backend="reference")[0].sum(), leaf)
+
+    for _ in range(3):  # the last call takes a GPU's fast path
+        x = leaf.clone().transpose(0, 1)
+        y, memory = cell(x, weight)[0], weakref.ref(x.untyped_storage())
+        del x
+        assert memory() is None
+        [found] = torch.autograd.grad(y.sum(), leaf)
+        torch.testing.assert_close(found, expected)
+        assert found.is_contiguous()
+
+
+def test_an_output_that_stands_in_for_x_is_freed_with_no_backward_pass():
+    y = nr.cells.lstm(**to_torch(LSTM.arguments(2, 5, 6), "cpu"))[0]
+    memory = weakref.ref(y.untyped_storage())
+    del y
+    assert memory() is None
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_torch_compile_takes_a_cell_that_was_never_called(device, dynamic):
-    entry = entry_for(nr.recurrence()(nr.cells.gru.step), Counts(1, 3, 3, 1))
+@pytest.mark.parametrize(
+    ("cell", "counts"), [(nr.cells.gru, Counts(1, 3, 3, 1)), (nr.cells.lstm, Counts(2, 4, 4, 0))], ids=["gru", "lstm"]
+)
+def test_torch_compile_takes_a_cell_that_was_never_called(device, dynamic, cell, counts):
+    entry = entry_for(nr.recurrence(states=counts.state)(cell.step), counts)
     compiled = torch.compile(entry.function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     for time in (4, 7):
         arguments = to_torch(entry.arguments(2, time, 6, initial_state=True), device)

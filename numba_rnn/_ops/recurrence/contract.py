@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from ..._core.checks import Spec, check_rank, check_shape, checked_working_type
-from ..._core.op import Op
+from ..._core.op import Call, Op
 from ..._core.sequences import Sequences
 from ..._steps.derivatives import derive
 
@@ -54,6 +54,14 @@ def gradients(inputs: Any, options: Options) -> Any:
     return inputs._make([_timed(x, x.dtype, *x.shape[2:]), *(spec and Spec(spec.shape, spec.dtype) for spec in rest)])
 
 
+def stand_in(call: Call, y: Any) -> Any:
+    """Where backward needs only the shape, the type and the memory order of x, a view of y has them."""
+    x = call.inputs.x
+    if derive(call.options.step).backward_reads_x or call.backend == "reference":  # which runs the steps again
+        return x
+    return y.unsqueeze(2).expand(x.shape)
+
+
 def flops(shapes: Any) -> int:
     return 2 * math.prod(shapes.x[:2]) * math.prod(shapes.weight or shapes.x[2:])
 
@@ -76,4 +84,5 @@ def op_for(states: int) -> Op:
         gradients=gradients,
         flops=flops,
         kept_outputs=1,
+        stand_in=stand_in,
     )

@@ -119,7 +119,7 @@ def _register_forward(op: Op) -> None:
 
     def set_up(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
         call, (ctx.has_saved,) = unflat(op, inputs)
-        remember(ctx, call, output[:count], output[count:])
+        remember(ctx, call, output[:count], output[count:], runs_again=not ctx.has_saved)
         ctx.mark_non_differentiable(*output[count:])
 
     def differentiate(context: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:

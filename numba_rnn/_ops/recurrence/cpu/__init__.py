@@ -51,7 +51,7 @@ def backward(
         batch, time, hidden = y.shape
         state_shape = layout.seqs, hidden
         reads = (
-            source(given.x if derived.backward_reads_x() else None, (batch, time, 0, hidden), acc_dtype),
+            source(given.x if derived.backward_reads_x else None, (batch, time, 0, hidden), acc_dtype),
             source(values, (), acc_dtype),
             source(d_y, y.shape, acc_dtype)[:, :, None],
         )

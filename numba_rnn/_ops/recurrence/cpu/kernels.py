@@ -70,7 +70,7 @@ def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> 
     reads = inputs + (len(derived.saved) + 1) * backward
     writes = inputs + gate_count * writes_d_r if backward else 1 + len(derived.saved)
     sum_count = constant_count * backward
-    uses_x = not backward or derived.backward_reads_x()
+    uses_x = not backward or derived.backward_reads_x
     sizes = dict(state=states, given=reads, gates=gate_count, constants=constant_count, results=writes + sum_count)
     *starts, fields = np.cumsum([0, *sizes.values()]).tolist()
     _, first_given, first_gate, first_constant, first_result = starts

@@ -95,7 +95,8 @@ def backward(
     writes_d_r = call.gates > 0 and not shares_d_x
     d_r = call.for_each_step(y, call.gates, y.shape[2]) if writes_d_r else None
 
-    reads = call.fields(inputs.x, 2), call.fields(values, 2), call.fields(cotangents[0])
+    x = inputs.x if derived.backward_reads_x else None
+    reads = call.fields(x, 2), call.fields(values, 2), call.fields(cotangents[0])
     writes = as_fields(device, gradients.x, 2, call.heads), call.fields(d_r, 2)
     cell = cell_of(options.step, True, acc_dtype, call.rounds, writes_d_r)
     sums = call.run(cell, reads, writes, cotangents[1:], gradients[3:])
