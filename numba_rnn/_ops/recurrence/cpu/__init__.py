@@ -16,7 +16,7 @@ from ..contract import Options
 from ..directions import each_direction
 from .kernels import ROWS, WIDTH, loop_kernel
 
-UNWEIGHTED_UNITS = 2 * WIDTH  # of a task
+UNWEIGHTED_UNITS = 4 * WIDTH  # of a task
 
 
 def forward(

@@ -15,7 +15,7 @@ from ...._cpu.products import add_product
 from ...._steps import source
 from ...._steps.derivatives import derive
 
-WIDTH = 256  # units of a tile
+WIDTH = 128  # units of a tile: in float32, as much of a row as `prefetch_row` asks for
 ROWS = 8  # the most sequences of a task
 AHEAD = 2  # steps at which the cache is warmed
 
