@@ -9,7 +9,7 @@ from ..._cuda.language import WARP, Array, Device, Kernel, cuda, unrolled
 from ..._cuda.language.fields import load_fields, store_fields
 from ..._cuda.language.primitives import clear, unpack
 from ..._cuda.tiles.chunks import backwards, whole_sequence
-from ..._cuda.tiles.indices import ceil_div, div32, divmod32
+from ..._cuda.tiles.indices import ceil_div, div32, divmod32, lane_id, warp_id
 from ..sums import add_groups
 from .cell import Arrays, Cell, as_fields
 
@@ -20,9 +20,10 @@ MOST_STEPS = 16
 
 def run(device: Device, cell: Cell, arrays: Arrays, sequences: Sequences, size: int) -> Array:
     """Runs the cell on one head. Returns its sums, (1, sums, size)."""
-    warps = min(ceil_div(size, WARP), WARPS)
+    all_warps = sequences.seqs * ceil_div(size, WARP)
+    warps = min(all_warps, WARPS)
     shares = device.scratch((sequences.seqs, cell.sums, size), cell.acc_dtype) if cell.sums else None
-    blocks = sequences.seqs * ceil_div(size, warps * WARP)
+    blocks = ceil_div(all_warps, warps)
     device.launch(unweighted_kernel, cell, blocks, warps, arrays, as_fields(device, shares, 1), sequences, size)
     if not cell.sums:
         return None
@@ -45,10 +46,10 @@ def unweighted_kernel(cell: Cell) -> Kernel:
 
     def unweighted_loop(arrays: Arrays, shares: Array, sequences: Sequences, size: int) -> None:
         """A thread owns one unit of one sequence. It works on a run of steps while the next is being read."""
-        sequence, block = divmod32(cuda.blockIdx.x, div32(size + cuda.blockDim.x - 1, cuda.blockDim.x))
-        unit = block * cuda.blockDim.x + cuda.threadIdx.x
-        if unit >= size:
-            return
+        warp = cuda.blockIdx.x * div32(cuda.blockDim.x, WARP) + warp_id()
+        sequence, warp_in_sequence = divmod32(warp, div32(size + WARP - 1, WARP))
+        unit = warp_in_sequence * WARP + lane_id()
+        owned: Any = np.int32((sequence < sequences.seqs) & (unit < size))  # 0 stops every load and store
         chunk = whole_sequence(sequences, sequence)
         chunk = backwards(chunk) if backward else chunk
         direction = chunk.direction
@@ -60,30 +61,34 @@ def unweighted_kernel(cell: Cell) -> Kernel:
         subtotals = cuda.local.array(sums_room, real)
         no_gates = cuda.local.array(1, real)
         clear(sums, sums_room)
-        unpack(state, load_fields(arrays.start, each_state, (sequence, 0, unit), 2, 1))
-        unpack(constants, load_fields(arrays.constants, constant_counts, (0, unit), 1, 1))
+        unpack(state, load_fields(arrays.start, each_state, (sequence, 0, unit), 2, owned))
+        unpack(constants, load_fields(arrays.constants, constant_counts, (0, unit), 1, owned))
 
         following = load_fields(
-            arrays.reads, reads, (chunk.row, chunk.origin, 0, unit), 1, chunk.steps, steps, 1, direction
+            arrays.reads, reads, (chunk.row, chunk.origin, 0, unit), 1, owned * chunk.steps, steps, 1, direction
         )
-        for first in range(0, chunk.steps, steps):
-            left: Any = np.int32(chunk.steps - first)
-            time = chunk.origin + direction * first
+        left: Any = np.int32(chunk.steps)
+        time = chunk.origin
+        # With no barrier, the warps would drift apart in time, and memory is slower for scattered accesses.
+        while cuda.syncthreads_or(np.int32(left > 0)):
             unpack(given, following)
             if left > steps:  # the branch also stops the assembler from putting these loads off
                 index = chunk.row, time + direction * steps, 0, unit
-                following = load_fields(arrays.reads, reads, index, 1, left - steps, steps, 1, direction)
+                following = load_fields(arrays.reads, reads, index, 1, owned * (left - steps), steps, 1, direction)
             clear(subtotals, sums_room)
             for step in unrolled(steps):
                 if step < left:
                     advance(state[0], given[step], no_gates, constants, arrays.settings, results[0])
-                    store_fields(arrays.writes, writes, (chunk.row, time + direction * step, 0, unit), results, 1, 1)
+                    index = chunk.row, time + direction * step, 0, unit
+                    store_fields(arrays.writes, writes, index, results, 1, owned)
                     for n in unrolled(sum_count):
                         subtotals[n] += results[0, written + n]
             for n in unrolled(sum_count):
                 sums[0, n] += subtotals[n]
+            left = np.int32(left - steps)
+            time += direction * steps
 
-        store_fields(arrays.finish, each_state, (sequence, 0, unit), state, 2, 1)
-        store_fields((shares,), each_sum, (sequence, 0, unit), sums, 2, 1)
+        store_fields(arrays.finish, each_state, (sequence, 0, unit), state, 2, owned)
+        store_fields((shares,), each_sum, (sequence, 0, unit), sums, 2, owned)
 
     return Kernel(unweighted_loop, max_warps=WARPS, min_blocks=MIN_BLOCKS)
