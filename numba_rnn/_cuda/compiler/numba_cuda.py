@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -12,10 +13,18 @@ import numpy as np
 
 from ..._core.optional import require
 
+_LOADING = threading.Lock()  # numba-cuda fills its registries from generators, which two threads cannot share
+
+
+def load() -> ModuleType:
+    """`numba.cuda`, with its registries filled."""
+    with _LOADING:
+        return _loaded()
+
 
 @functools.cache
-def load() -> ModuleType:
-    """`numba.cuda`, with its registries filled. That looks up `np.row_stack`, which NumPy 2.5 removed."""
+def _loaded() -> ModuleType:
+    """Filling the registries looks up `np.row_stack`, which NumPy 2.5 removed."""
     require("numba_cuda", "Compiling a GPU kernel")
     lent = "row_stack" not in vars(np)
     if lent:
