@@ -1,5 +1,6 @@
 """Runs an op forward or backward: allocates its results, and hands plain arrays to the back end."""
 
+import contextlib
 import functools
 import importlib
 import operator
@@ -13,6 +14,10 @@ from .._cuda.language import VECTOR_BYTES
 from . import boundaries
 from .libraries import ArrayLibrary, GpuLibrary
 from .plan import Plan, plan_of, signatures
+
+# The back ends are imported on first use. They and SciPy need this, which cannot be imported once the main thread ends.
+with contextlib.suppress(RuntimeError):
+    importlib.import_module("concurrent.futures.thread")
 
 # Is given a GPU pass's results, and the `Replay` that made them.
 OnReplay = Callable[[Sequence[Any], Any], None]

@@ -68,6 +68,7 @@ def test_a_cpu_call_works_in_a_thread_that_outlives_the_main_one(warm):
     code = f"""
 import threading, numpy as np, numba_rnn as nr
 def total():
+    from concurrent.futures import ThreadPoolExecutor  # as SciPy 1.18 does, when numba imports it
     return nr.cumsum(np.ones((8, 1000, 64)))[:, -1].sum()
 if {warm}:
     total()
