@@ -40,6 +40,15 @@ both_generations = pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
 
 
+@pytest.fixture
+def recent_assembler(request):
+    """The limits on spills hold for CUDA 13.5. With 13.0, two kernels exceed them by 16 bytes."""
+    from cuda.bindings import nvjitlink
+
+    known = pytest.mark.xfail(nvjitlink.version() <= (13, 0), reason="an older CUDA spills more", raises=AssertionError)
+    request.applymarker(known)
+
+
 def computes_in_doubles(ptx):
     """Beyond taking a setting as one, and rounding it."""
     return ".f64" in re.sub(r"(param ?|reg |cvt\.rn\.f32)\.f64", "", ptx)
@@ -203,7 +212,7 @@ def test_egru_compiles(launches, capability, seqs, hidden, dtype, instruction):
 @pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_a_wide_egru_spills_nothing_on_turing(launches, dtype):
+def test_a_wide_egru_spills_nothing_on_turing(launches, recent_assembler, dtype):
     seen = launches(EGRU.arguments(64, 1, 3, 1350, dtype=dtype), (7, 5), op=nr.egru)
     loops = [launch for launch in seen if launch[0].__name__ == "loop_kernel"]
     assert len(loops) == 2
@@ -281,7 +290,7 @@ def test_the_kernels_of_generation_compile(launches, capability):
 
 @pytest.mark.slow
 @needs_compiler
-def test_headline_kernels_barely_spill(launches):
+def test_headline_kernels_barely_spill(launches, recent_assembler):
     small, large = (launches(shaped(batch, 70, 1024, 16, dtype="bfloat16")) for batch in (1, 32))
     assert len({launch[0] for launch in small + large}) == 5
     for launch in small[:2] + large:
@@ -304,6 +313,29 @@ def triple(x):
 
 assert ".entry triple" in compiler.compile_ptx(language.Kernel(triple), (np.ones(3),), (7, 5))
 assert not hasattr(np, "row_stack")
+"""
+    result = run_python(code)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_several_threads_may_be_the_first_to_compile():
+    code = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+from numba_rnn._cuda.compiler import ptx as compiler
+from numba_rnn._cuda import language
+
+cuda = language.cuda
+def triple(x):
+    x[cuda.threadIdx.x] *= 3
+
+sys.setswitchinterval(1e-5)
+with ThreadPoolExecutor(8) as pool:
+    images = pool.map(lambda _: compiler.compile_image(language.Kernel(triple), (np.ones(3),), (8, 0)), range(8))
+    assert all(image.startswith(b"\\x7fELF") for image in images)
 """
     result = run_python(code)
     assert result.returncode == 0, result.stderr
