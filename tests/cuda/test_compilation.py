@@ -40,13 +40,12 @@ both_generations = pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
 
 
-@pytest.fixture
-def recent_assembler(request):
-    """The limits on spills hold for CUDA 13.5. With 13.0, two kernels exceed them by 16 bytes."""
+def expect_more_spills_from_cuda_13_0(request):
+    """With that release, two kernels exceed their limits by 16 bytes. The rest of the test may then fail."""
     from cuda.bindings import nvjitlink
 
-    known = pytest.mark.xfail(nvjitlink.version() <= (13, 0), reason="an older CUDA spills more", raises=AssertionError)
-    request.applymarker(known)
+    if nvjitlink.version() == (13, 0):
+        request.applymarker(pytest.mark.xfail(reason="CUDA 13.0 spills more", raises=AssertionError))
 
 
 def computes_in_doubles(ptx):
@@ -212,11 +211,14 @@ def test_egru_compiles(launches, capability, seqs, hidden, dtype, instruction):
 @pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_a_wide_egru_spills_nothing_on_turing(launches, recent_assembler, dtype):
+def test_a_wide_egru_spills_nothing_on_turing(launches, request, dtype):
     seen = launches(EGRU.arguments(64, 1, 3, 1350, dtype=dtype), (7, 5), op=nr.egru)
     loops = [launch for launch in seen if launch[0].__name__ == "loop_kernel"]
     assert len(loops) == 2
-    for launch in loops:
+    forward, backward = loops
+    for launch in (backward, forward):
+        if launch is forward and dtype == "float32":
+            expect_more_spills_from_cuda_13_0(request)
         assert re.findall(r"(\d+) bytes spill stores", compiled(launch, (7, 5))[1].report) == ["0"]
 
 
@@ -290,10 +292,12 @@ def test_the_kernels_of_generation_compile(launches, capability):
 
 @pytest.mark.slow
 @needs_compiler
-def test_headline_kernels_barely_spill(launches, recent_assembler):
+def test_headline_kernels_barely_spill(launches, request):
     small, large = (launches(shaped(batch, 70, 1024, 16, dtype="bfloat16")) for batch in (1, 32))
     assert len({launch[0] for launch in small + large}) == 5
-    for launch in small[:2] + large:
+    for launch in large + small[:2]:
+        if launch[0].__name__ == "split_backward_kernel":  # the last
+            expect_more_spills_from_cuda_13_0(request)
         spilled = re.findall(r"(\d+) bytes spill stores", compiled(launch, (9, 0))[1].report)
         assert spilled and int(spilled[0]) <= 64, launch[0].__name__
 
