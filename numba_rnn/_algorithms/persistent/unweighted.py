@@ -9,7 +9,7 @@ from ..._cuda.language import WARP, Array, Device, Kernel, cuda, unrolled
 from ..._cuda.language.fields import load_fields, store_fields
 from ..._cuda.language.primitives import clear, unpack
 from ..._cuda.tiles.chunks import backwards, whole_sequence
-from ..._cuda.tiles.indices import ceil_div, div32, divmod32, lane_id, warp_id
+from ..._cuda.tiles.indices import ceil_div, div32, divmod32, lane_id, warp_in_grid
 from ..sums import add_groups
 from .cell import Arrays, Cell, as_fields
 
@@ -46,8 +46,7 @@ def unweighted_kernel(cell: Cell) -> Kernel:
 
     def unweighted_loop(arrays: Arrays, shares: Array, sequences: Sequences, size: int) -> None:
         """A thread owns one unit of one sequence. It works on a run of steps while the next is being read."""
-        warp = cuda.blockIdx.x * div32(cuda.blockDim.x, WARP) + warp_id()
-        sequence, warp_in_sequence = divmod32(warp, div32(size + WARP - 1, WARP))
+        sequence, warp_in_sequence = divmod32(warp_in_grid(), div32(size + WARP - 1, WARP))
         unit = warp_in_sequence * WARP + lane_id()
         owned: Any = np.int32((sequence < sequences.seqs) & (unit < size))  # 0 stops every load and store
         chunk = whole_sequence(sequences, sequence)

@@ -20,6 +20,12 @@ def warp_id() -> int:
 
 
 @device_function
+def warp_in_grid() -> int:
+    """Its warp's index among those of all blocks."""
+    return cuda.blockIdx.x * (cuda.blockDim.x >> 5) + warp_id()
+
+
+@device_function
 def div32(amount: int, size: int) -> Any:
     """`amount // size` below 2 ** 32. A 64-bit division is a subroutine, after which the assembler no longer knows
     that a warp's lanes agree, and spends instructions on every later branch and load."""

@@ -20,7 +20,7 @@ from ...._cuda.language.primitives import (
     store_run,
     unpack,
 )
-from ...._cuda.tiles.indices import lane_id, warp_id
+from ...._cuda.tiles.indices import lane_id, warp_id, warp_in_grid
 from ...._cuda.tiles.strips import SWAP_SHAPE, TILE, Strip, fetch_tile, prefetch_tile, unpack_tile, write_tile
 from ..contract import CHECKPOINT_STEPS, Inputs
 from .parts import (
@@ -39,7 +39,6 @@ from .parts import (
     share_ring,
     start_table,
     state_at,
-    warp_in_grid,
     write_states,
 )
 

@@ -4,7 +4,7 @@ from ...._core.numerics import LOG2_E
 from ...._cuda.language import Array, Kernel, SharedMemory, cuda
 from ...._cuda.language.activations import sigmoid
 from ...._cuda.language.primitives import exp2, load, store
-from ...._cuda.tiles.indices import lane_id
+from ...._cuda.tiles.indices import lane_id, warp_in_grid
 from ...._cuda.tiles.strips import SWAP_SHAPE, TILE, fetch_tile, unpack_tile, write_tile
 from ..contract import CHECKPOINT_STEPS, Inputs
 from .parts import (
@@ -20,7 +20,6 @@ from .parts import (
     read_state,
     share_ring,
     start_table,
-    warp_in_grid,
     write_states,
 )
 

@@ -10,7 +10,7 @@ from ...._cuda.language import Array, Kernel, SharedMemory, cuda
 from ...._cuda.language.activations import sigmoid
 from ...._cuda.language.primitives import conjugate, exp2, load, store
 from ...._cuda.tiles.chunks import first_chunk_id
-from ...._cuda.tiles.indices import div32
+from ...._cuda.tiles.indices import div32, warp_in_grid
 from ...._cuda.tiles.strips import SWAP_SHAPE, TILE, fetch_tile, unpack_tile
 from ..contract import Inputs
 from .parts import (
@@ -24,7 +24,6 @@ from .parts import (
     make_step_sizes,
     share_ring,
     start_table,
-    warp_in_grid,
     write_states,
 )
 

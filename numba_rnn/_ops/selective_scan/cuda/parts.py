@@ -28,7 +28,7 @@ from ...._cuda.language.primitives import (
     write_vector,
 )
 from ...._cuda.tiles.chunks import chunk_by_id, first_chunk_id
-from ...._cuda.tiles.indices import div32, divmod32, lane_id, warp_id
+from ...._cuda.tiles.indices import div32, divmod32, lane_id
 from ...._cuda.tiles.strips import PITCH, TILE, Strip
 from ..contract import CHECKPOINT_STEPS
 
@@ -110,11 +110,6 @@ def first_checkpoint(grid: Grid, strip: Strip) -> int:
 @device_function
 def group_of(matrix: Array, strip: Strip, channels: int) -> int:
     return div32(max(strip.channel_end - 1, 0), max(div32(channels, max(matrix.shape[2], 1)), 1))
-
-
-@device_function
-def warp_in_grid() -> int:
-    return cuda.blockIdx.x * (cuda.blockDim.x >> 5) + warp_id()
 
 
 @device_function
