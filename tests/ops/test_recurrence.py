@@ -24,7 +24,7 @@ from helpers import (
 )
 
 import numba_rnn as nr
-from numba_rnn._algorithms.persistent import cluster_plan, loop
+from numba_rnn._algorithms.persistent import cluster_plan, cpu_weight_gradient, loop
 from numba_rnn._bench.accuracy import compare, mapped, results
 from numba_rnn._bench.cells import entry_for
 from numba_rnn._steps.tracing import Counts
@@ -97,6 +97,13 @@ def test_units_that_do_not_exist_leak_no_nan(backend):
     cell = nr.recurrence()(lambda state, x, r, p: (nr.math.tanh(x[0] + r[0] * p[0]) / p[0],))
     entry = entry_for(cell, Counts(1, 1, 1, 1))
     assert_passes(compare(entry, entry.arguments(2, 3, 5, dtype="float16", lengths=[3, 1]), backend))
+
+
+@for_entries(LSTM, GRU)
+def test_the_cpu_shares_out_the_weight_gradient_by_gate_head_and_steps(entry, monkeypatch):
+    monkeypatch.setattr(cpu_weight_gradient, "SHARE_STEPS", 8)
+    arguments = entry.arguments(3, 9, 10, heads=2, initial_state=True, lengths=[4, 9, 7])
+    assert_passes(compare(entry, arguments, "cpu"))
 
 
 CLUSTER_CASES = {  # the cell and its sizes; then the members, the rows, the registers, and the multiprocessors

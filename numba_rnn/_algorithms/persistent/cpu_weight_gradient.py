@@ -23,13 +23,16 @@ AHEAD = 8  # steps at which the cache is warmed
 def sum_outer_products(
     device: Threads, y: np.ndarray, d_x: np.ndarray, initial_state: np.ndarray, sequences: Sequences, weight_heads: int
 ) -> np.ndarray:
-    """(weight heads, size, size), from `y` and `d_x`, each (batch, time, heads, size). All are in the working type."""
-    batch, time, heads, size = y.shape
-    shares = max(min(TASKS // heads, batch * time // SHARE_STEPS), 1)
-    partials = aligned((heads, shares, size, padded(size, y.dtype)), y.dtype)
+    """(gates, weight heads, size, size), from `y`, (batch, time, heads, size), and `d_x`, with gates after time.
+
+    All are in the working type.
+    """
+    batch, time, gates, heads, size = d_x.shape
+    shares = max(min(TASKS // (gates * heads), batch * time // SHARE_STEPS), 1)
+    partials = aligned((gates, heads, shares, size, padded(size, y.dtype)), y.dtype)
     arguments = sequences.spans(1), -1 if sequences.reverse else 1, y, d_x, initial_state, partials
-    device.run(weight_kernel(y.dtype.name), heads * shares, y.size * (1 + size // 16), *arguments)
-    return partials.reshape(weight_heads, -1, *partials.shape[2:]).sum(1)[..., :size]
+    device.run(weight_kernel(y.dtype.name), gates * heads * shares, d_x.size * (1 + size // 16), *arguments)
+    return partials.reshape(gates, weight_heads, -1, *partials.shape[3:]).sum(2)[..., :size]
 
 
 @functools.cache
@@ -39,15 +42,18 @@ def weight_kernel(acc_dtype: str) -> Callable[..., None]:
     def rnn_weight_gradient(
         first: int, end: int, spans: Any, direction: int, y: Any, d_x: Any, initial_state: Any, partials: Any
     ) -> None:
-        """A task is one head of one share of all steps: `partials` is (heads, shares, size, padded size)."""
-        heads, shares, size, width = partials.shape
+        """A task is one gate of one head, over one share of all steps.
+
+        `partials` is (gates, heads, shares, size, padded size).
+        """
+        gates, heads, shares, size, width = partials.shape
         steps = spans[:, 2].sum()
         before = np.zeros((CHUNK_STEPS, width), real)
         after = aligned_rows(CHUNK_STEPS, width, real)
         after[:, size:] = 0
         for task in range(first, end):
             head = task % heads
-            share = task // heads
+            share, gate = divmod(task // heads, gates)
             passed = 0
             held = 0
             low = steps * share // shares
@@ -58,14 +64,14 @@ def weight_kernel(acc_dtype: str) -> Callable[..., None]:
                 length = spans[sequence, 2]
                 for step in range(max(low - passed, 0), min(high - passed, length)):
                     time = origin + direction * step
-                    prefetch_row(d_x[row, time, head], AHEAD * direction * d_x.strides[1])
+                    prefetch_row(d_x[row, time, gate, head], AHEAD * direction * d_x.strides[1])
                     copy_row(before[held], y[row, time - direction, head] if step else initial_state[sequence, head])
-                    copy_row(after[held], d_x[row, time, head])
+                    copy_row(after[held], d_x[row, time, gate, head])
                     held += 1
                     if held == CHUNK_STEPS or passed + step + 1 == high:
-                        add_product(partials[head, share], before.T, after, size, size, held)
+                        add_product(partials[gate, head, share], before.T, after, size, size, held)
                         held = 0
                 passed += length
 
-    arrays = array(acc_dtype, 4), array(acc_dtype, 4), array(acc_dtype, 3), array(acc_dtype, 4, writable=True)
+    arrays = array(acc_dtype, 4), array(acc_dtype, 5), array(acc_dtype, 3), array(acc_dtype, 5, writable=True)
     return compile_kernel(rnn_weight_gradient, acc_dtype, array("int64", 2), types.int64, *arrays, allocates=True)

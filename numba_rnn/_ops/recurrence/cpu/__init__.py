@@ -66,9 +66,8 @@ def backward(
             _, heads, size, _ = given.weight.shape
             outputs = source(y, (), acc_dtype).reshape(batch, time, heads, size)
             start = source(given[3], state_shape, acc_dtype).reshape(layout.seqs, heads, size)
-            for gate in range(gates):
-                d_gate = (d_r if writes_d_r else d_x)[:, :, gate].reshape(outputs.shape)
-                deliver(wanted.weight[gate], sum_outer_products(device, outputs, d_gate, start, layout, heads))
+            d_gates = (d_r if writes_d_r else d_x)[:, :, :gates].reshape(batch, time, gates, heads, size)
+            deliver(wanted.weight, sum_outer_products(device, outputs, d_gates, start, layout, heads))
 
 
 def _run(

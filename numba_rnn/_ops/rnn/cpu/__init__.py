@@ -54,7 +54,8 @@ def backward(
     )
     if gradients.weight.size:
         start = source(inputs.initial_state, state_shape, acc_dtype)
-        deliver(gradients.weight, sum_outer_products(device, y, d_x, start, sequences, len(inputs.weight)))
+        [d_weight] = sum_outer_products(device, y, d_x[:, :, None], start, sequences, len(inputs.weight))
+        deliver(gradients.weight, d_weight)
 
 
 def _run(device: Threads, loop: Loop, weight: np.ndarray, sequences: Sequences, limit: float, backward: bool) -> None:
