@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import as_number
+from .._runtime.torch.graphs import CAPTURING
 from ..nn import GraphedStep
 from ._tensors import check_rank
 
@@ -45,7 +46,8 @@ def sample(logits: Tensor, top_k: int, top_p: float, min_p: float, temperature: 
     kept = chances >= min_p * chances[:, :1]
     if 0 < top_p < 1:
         kept &= chances.cumsum(-1) - chances < top_p
-    return tokens.gather(1, torch.multinomial(chances * kept, 1))[:, 0]
+    with CAPTURING:
+        return tokens.gather(1, torch.multinomial(chances * kept, 1))[:, 0]
 
 
 def _penalised(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:

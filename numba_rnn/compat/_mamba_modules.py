@@ -10,6 +10,7 @@ from .. import nn as layers
 from .._runtime.torch.tensors import boundaries_beside
 from ..nn._checks import check_tensor, positive
 from ..nn._layer import SequenceLayout, precise
+from ..nn._states import without_view
 from ._mamba_norms import RMSNorm
 from ._tensors import as_one_row, boundaries_of, check_rank
 
@@ -116,7 +117,7 @@ class Mamba2(_Caching, layers.Mamba2):
             layout = SequenceLayout(len(x) if edges is None else len(edges) - 1, edges)
             states = self._get_states_from_cache(inference_params, layout.seqs, inference_params.seqlen_offset == 0)
             y = self._continued(x, states[0], states[1], layout)[0]
-        return y.view(*u.shape[:-1], y.shape[2])
+        return without_view(y.view(*u.shape[:-1], y.shape[2])) if y.shape != u.shape else y
 
 
 class GatedMLP(nn.Module):

@@ -4,6 +4,6 @@ from .._core import optional as _optional
 
 _optional.require("torch", "numba_rnn.compat.torch")
 
-from ._torch import GRU, LSTM, RNN  # noqa: E402
+from ._torch import GRU, LSTM, RNN, convert  # noqa: E402
 
-__all__ = ["GRU", "LSTM", "RNN"]
+__all__ = ["GRU", "LSTM", "RNN", "convert"]

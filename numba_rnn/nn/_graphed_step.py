@@ -6,17 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.torch.graphs import capture
+from .._runtime.torch.graphs import ModulesRead, capture
+from .._runtime.torch.memory import shares_memory
 from ._checks import check_tensor
-from ._states import copy_tensors, tensors_of
+from ._states import copy_tensors, map_tensors, parts_of, tensors_of, with_own_memory
 
 
 class GraphedStep:
     """Runs `function(x, state) -> (y, state)` again and again without gradients, on a GPU as one CUDA graph.
 
-    `step(x)` returns `y`, and leaves the new state in the tensors of `state`. The first call captures the graph, so
-    later ones must have the same shape, and the function must not read a tensor's values on the host. It is fastest if
-    it calls its layers with `inplace=True`. On a CPU the function is simply called.
+    `step(x)` returns `y`, and leaves the new state in the tensors of `step.state`. Those are the tensors of `state`, or
+    copies where its parts share memory. The first call captures the graph, so later ones must have the same shape, and
+    the function must not read a tensor's values on the host. It is captured again if the state or a module's weights
+    are replaced. It is fastest if it calls its layers with `inplace=True`. On a CPU the function is simply called.
 
     >>> from numba_rnn.nn import Mamba
     >>> layer, x = Mamba(8), torch.randn(1, 5, 8)
@@ -26,38 +28,71 @@ class GraphedStep:
     """
 
     def __init__(self, function: Callable[[Tensor, Any], tuple[Tensor, Any]], state: Any) -> None:
-        if not tensors_of(state):
-            raise ValueError("state holds no tensor; expected the state that a call on the prompt returned")
-        self.state = state
+        self.state = _usable(state)
         self._function = function
         self._x: Any = None
         self._y: Any = None
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._modules = ModulesRead()
+        self._parts: dict[str, Any] = {}
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
         check_tensor("x", x)
-        if self._x is not None and (x.shape, x.dtype, x.device) != (self._x.shape, self._x.dtype, self._x.device):
+        if self._has_other_state() or self._modules.have_changed():
+            return self._first_step(x)
+        if (x.shape, x.dtype, x.device) != (self._x.shape, self._x.dtype, self._x.device):
             found, expected = (f"{tuple(each.shape)} of {each.dtype} on {each.device}" for each in (x, self._x))
             raise ValueError(f"x is {found}; expected {expected}, as in the first call")
-        if self._graph is not None:
-            self._x.copy_(x)
-            self._graph.replay()
-            return self._y.clone()
+        if self._graph is None:
+            return self._step(x)
+        self._x.copy_(x)
+        self._graph.replay()
+        return self._y.clone()
 
-        y = self._step(x)  # on a GPU this also compiles the kernels, which a capture could not
-        own = x.clone()
-        if x.is_cuda:
-            with torch.cuda.device(x.device), capture(torch.cuda.Stream()) as graph:
-                torch.clear_autocast_cache()  # the graph must not rest on casts that autocast will free
-                self._y = self._step(own)
-                torch.clear_autocast_cache()
-            self._graph = graph
-        self._x = own
+    def _has_other_state(self) -> bool:
+        parts = parts_of(self.state)
+        return parts.keys() != self._parts.keys() or any([part is not self._parts[key] for key, part in parts.items()])
+
+    def _first_step(self, x: Tensor) -> Tensor:
+        self._parts, self._graph, self._y = {}, None, None
+        self.state = _usable(self.state)
+        self._x = x.clone()
+        if not x.is_cuda:
+            y = self._step(x)
+        else:
+            before = map_tensors(Tensor.clone, self.state)
+            y = self._step(x)  # this also compiles the kernels, which a capture could not
+            try:
+                self._capture()
+            except BaseException:
+                copy_tensors(self.state, before)
+                raise
+        self._parts = parts_of(self.state)
         return y
+
+    def _capture(self) -> None:
+        for path, part in parts_of(self.state).items():
+            if isinstance(part, Tensor) and part.device != self._x.device:
+                raise ValueError(f"{path} is on {part.device}; expected {self._x.device}, which the graph runs on")
+        with torch.cuda.device(self._x.device), capture() as graph, self._modules.noting(self._function):
+            torch.clear_autocast_cache()  # the graph must not rest on casts that autocast will free
+            try:
+                self._y = self._step(self._x)
+            finally:
+                torch.clear_autocast_cache()
+        self._graph = graph
 
     def _step(self, x: Tensor) -> Tensor:
-        y, new_state = self._function(x, self.state)
+        # The function gets containers of its own, so that it may assign to them.
+        y, new_state = self._function(x, map_tensors(lambda part: part, self.state))
         check_tensor("the function's first result", y)
+        y = y.clone() if shares_memory(y, tensors_of(self.state)) else y
         copy_tensors(self.state, new_state)
         return y
+
+
+def _usable(state: Any) -> Any:
+    if not tensors_of(state):
+        raise ValueError("state holds no tensor; expected the state that a call on the prompt returned")
+    return with_own_memory(state)

@@ -11,7 +11,7 @@ from .._runtime.torch import registered  # noqa: F401 (a flop counter looks for 
 from .._runtime.torch.private import may_have_hooks
 from .._runtime.torch.tensors import ORDINARY, boundaries_beside
 from ._checks import check_tensor
-from ._states import copy_tensors, map_tensors
+from ._states import copy_tensors, map_tensors, refuse_shared_memory, without_view
 
 
 class SequenceLayout(NamedTuple):
@@ -68,10 +68,12 @@ class Layer(nn.Module):
         if as_flag("inplace", inplace) and state is not None:
             for part in state if isinstance(state, (tuple, list)) else (state,):
                 check_tensor("with inplace=True, a part of state", part)
+            refuse_shared_memory(state)
             y = self._mix_in_place(x, state, layout)
         else:
             y, state = self._mix(x, state, layout)
-        return y if within is None else y.where(within, 0), state
+            state = map_tensors(without_view, state)
+        return without_view(y) if within is None else y.where(within, 0), state
 
 
 def is_plain(module: nn.Module, kind: type) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from numba_rnn._ops.projection import contract as projection
 from numba_rnn._runtime.dispatch import call
 from numba_rnn.compat import torch as ours
 
-every_kind = pytest.mark.parametrize("kind", ours.__all__)
+every_kind = pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
 
 
 def pair(kind, *sizes, **options):
@@ -126,9 +127,139 @@ def test_it_is_an_ordinary_layer_of_torch_s():
     torch.testing.assert_close(layer(x), theirs(x))
 
 
+def detached(layer, x):
+    with torch.no_grad():
+        quiet = tree_leaves(layer(x))
+    return [each.detach_() for each in (*quiet, *tree_leaves(layer(x)), *tree_leaves(layer(x[:, 0])))]
+
+
+def changed_in_place(layer, x):
+    with torch.backends.cudnn.flags(enabled=False):  # cuDNN keeps its output, and refuses this
+        return torch.autograd.grad(layer(x)[0].relu_().sum(), list(layer.parameters()))
+
+
+def in_another_type(layer, x):
+    return torch.func.functional_call(layer, {name: each.float() for name, each in layer.named_parameters()}, x.float())
+
+
+def copied_with_a_norm(layer, x):
+    torch.nn.utils.parametrizations.weight_norm(layer, "weight_hh_l0")
+    with torch.no_grad():
+        layer(x)
+    return copy.deepcopy(layer)(x)
+
+
+def traced_by_fx(layer, x):
+    layer.register_forward_hook(lambda module, inputs, output: 2 * output[0])
+    return torch.fx.symbolic_trace(torch.nn.Sequential(layer))(x)
+
+
+def jacobian_at_once(layer, x):
+    with torch.backends.cudnn.flags(enabled=False):
+        return torch.autograd.functional.jacobian(lambda x: layer(x)[0], x, vectorize=True)
+
+
+def with_a_gradient_penalty(layer, x):
+    x.requires_grad_()
+    with torch.backends.cudnn.flags(enabled=False):
+        y, state = layer(x)
+        y, _ = layer(pack_sequence([x[:, 0], x[:2, 1], x[:4, 2]], enforce_sorted=False), state)
+    slopes = torch.autograd.grad(y.data.sin().sum(), [x, *layer.parameters()], create_graph=True)
+    return torch.autograd.grad(y.data.sum() + sum(each.square().sum() for each in slopes), list(layer.parameters()))
+
+
+def learning_to_learn(layer, x):
+    def loss(weights):
+        return torch.func.functional_call(layer, weights, x)[0].square().sum()
+
+    weights = dict(layer.named_parameters())
+    with torch.backends.cudnn.flags(enabled=False):
+        slopes = torch.func.grad(loss)(weights)
+        adapted = loss({name: each - 0.1 * slopes[name] for name, each in weights.items()})
+    return torch.autograd.grad(adapted, list(weights.values()))
+
+
+def in_forward_mode(layer, x):
+    if x.is_cuda and layer.mode != "RNN_TANH":
+        pytest.skip("torch's own cells have no forward mode on a GPU")
+    with torch.backends.cudnn.flags(enabled=False):
+        return torch.func.jvp(lambda x: layer(x)[0], (x,), (x.cos(),))
+
+
+@every_kind
+@pytest.mark.parametrize(
+    "use",
+    [
+        detached,
+        changed_in_place,
+        in_another_type,
+        copied_with_a_norm,
+        traced_by_fx,
+        jacobian_at_once,
+        with_a_gradient_penalty,
+        learning_to_learn,
+        in_forward_mode,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:RNN module weights are not part")
+def test_only_the_import_changes(device, kind, use):
+    layer, theirs = pair(kind, 4, 5, num_layers=2, bidirectional=True, dtype=torch.float64, device=device)
+    x = torch.randn(6, 3, 4, dtype=torch.float64, device=device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        found = use(layer, x.clone())
+        if use is detached:  # some of torch's own results are views
+            expected = [*tree_leaves(theirs(x))] * 2 + tree_leaves(theirs(x[:, 0]))
+        else:
+            expected = use(theirs, x.clone())
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_projection(device):
+    layer, theirs = pair("LSTM", 4, 5, proj_size=2, dtype=torch.float64, device=device)
+    x = torch.randn(6, 3, 4, dtype=torch.float64, device=device, requires_grad=True)
+    torch.testing.assert_close(results(layer, x), results(theirs, x))
+
+
+@every_kind
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_gets_its_own_layer(kind):
+    onnx = pytest.importorskip("onnx")
+    graphs = []
+    for layer in pair(kind, 4, 5):
+        torch.onnx.export(layer, (torch.ones(6, 1, 4),), file := io.BytesIO(), dynamo=False)
+        graphs.append(onnx.load_from_string(file.getvalue()).graph)
+    assert kind in [node.op_type for node in graphs[0].node]
+    assert [each.raw_data for each in graphs[0].initializer] == [each.raw_data for each in graphs[1].initializer]
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.filterwarnings("ignore")
+def test_quantize_dynamic(kind):
+    found, expected = (torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(each)) for each in pair(kind, 4, 5))
+    x = torch.randn(6, 3, 4)
+    assert not list(found.parameters())
+    torch.testing.assert_close(found(x), expected(x), rtol=0, atol=0)
+
+
+def test_convert_keeps_each_layer_and_its_parameters(device):
+    class Own(torch.nn.GRU):
+        pass
+
+    model = torch.nn.ModuleList(kind(4, 5) for kind in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN, Own))
+    torch.nn.utils.parametrizations.weight_norm(model[1], "weight_hh_l0")
+    model.to(device, torch.float64)
+    x = torch.randn(6, 3, 4, dtype=torch.float64, device=device, requires_grad=True)
+    expected, parameters = [results(layer, x) for layer in model], list(map(id, model.parameters()))
+
+    assert ours.convert(ours.convert(model)) is model and list(map(id, model.parameters())) == parameters
+    assert [isinstance(layer, (ours.LSTM, ours.GRU, ours.RNN)) for layer in model] == [True, True, True, False]
+    torch.testing.assert_close([results(layer, x) for layer in model], expected)
+    torch.testing.assert_close(copy.deepcopy(model[1])(x), model[1](x))
+
+
 def test_mistakes():
-    with pytest.raises(ValueError, match="proj_size is 2"):
-        ours.LSTM(4, 5, proj_size=2)
+    with pytest.raises(TypeError, match="model is dict"):
+        ours.convert({})
     with pytest.raises(RuntimeError, match="input_size"):
         ours.GRU(4, 5)(torch.ones(6, 3, 2))
     with pytest.raises(ValueError, match="expected 3 axes, or 2"):

@@ -97,6 +97,8 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+        if all([each is None for each in cotangents]):
+            return (None,) * len(context.needs_input_grad)
         eager = not torch.is_grad_enabled() and is_plain_eager()
         tensors = *context.saved_tensors, *cotangents
         if eager and (found := context.paths.backward.find(tensors)):

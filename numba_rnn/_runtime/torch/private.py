@@ -40,6 +40,25 @@ dispatch_modes = _found("_C._len_torch_dispatch_stack", lambda: 1)
 under_transform = _found("_C._are_functorch_transforms_active", lambda: True)
 is_jit_tracing = _found("_C._is_tracing", torch.jit.is_tracing)
 is_functional = _found("_is_functional_tensor", _has_null_pointer)
+# Those of `jacobian(vectorize=True)` and `is_grads_batched`, which are older than torch.func.
+is_batched_by_autograd = _found("_C._functorch.is_legacy_batchedtensor", lambda tensor: True)
+_interpreters = _found("_C._functorch.get_interpreter_stack", lambda: None)
+_backward_pass = _found("_C._current_graph_task_id", lambda: 0)
+
+
+def is_in_backward() -> bool:
+    return _backward_pass() != -1
+
+
+def transforms() -> list[str]:
+    """Those of torch.func that are running, such as "Grad" and "Vmap"."""
+    return [interpreter.key().name for interpreter in _interpreters() or ()]
+
+
+def abandon_pool(device: int, pool: Any) -> None:
+    """Stops the allocator from serving a capture that failed, and frees what it took."""
+    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
+        _found(f"_C.{name}", lambda *_: None)(device, pool)
 
 
 def may_have_tangents() -> bool:
