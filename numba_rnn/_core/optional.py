@@ -8,6 +8,7 @@ _INSTALL = {
     "torch": 'pip install ".[torch]"',
     "tqdm": 'pip install ".[torch]"',
     "psutil": 'pip install ".[torch]"',
+    "safetensors.torch": 'pip install ".[torch]"',
     "transformers": 'pip install ".[transformers]"',
     "huggingface_hub": "pip install huggingface_hub",
     "greenlet": 'pip install ".[emulator]"',

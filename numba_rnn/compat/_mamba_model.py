@@ -1,23 +1,20 @@
-"""mamba-ssm's language model, and its checkpoints."""
+"""mamba-ssm's language model."""
 
 import dataclasses
 import functools
-import json
 import math
-import tempfile
 from collections import namedtuple
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.optional import require
+from . import _checkpoints as checkpoints
 from ._mamba_generation import GenerationMixin
 from ._mamba_modules import Block, GatedMLP, Mamba, Mamba2, add_and_norm
 from ._mamba_norms import RMSNorm
 
-CONFIG, WEIGHTS = "config.json", "pytorch_model.bin"
+_EMBEDDINGS = "backbone.embedding.weight", "lm_head.weight"
 _LAYERS = dict(Mamba1=Mamba, Mamba2=Mamba2)
 CausalLMOutput = namedtuple("CausalLMOutput", ["logits"])
 
@@ -143,6 +140,7 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
         self.backbone = MixerModel(**settings, initializer_cfg=initializer_cfg, device=device, dtype=dtype)
         self.lm_head = nn.Linear(config.d_model, words, False, device, dtype)
         self.tie_weights()
+        self.register_load_state_dict_pre_hook(_check_tie)
 
     def tie_weights(self) -> None:
         if self.config.tie_embeddings:
@@ -166,28 +164,36 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
     @classmethod
     def from_pretrained(cls, pretrained_model_name: Any, device: Any = None, dtype: Any = None, **kwargs: Any) -> Any:
         """From a folder, or from a repository of the Hugging Face Hub."""
-        settings = json.loads(_found(pretrained_model_name, CONFIG).read_text("utf-8"))
-        if unknown := settings.keys() - {each.name for each in dataclasses.fields(MambaConfig)}:
+        settings = checkpoints.read_config(pretrained_model_name)
+        weights = checkpoints.read_weights(pretrained_model_name) if "d_model" in settings else {}
+        if "d_model" not in settings or "backbone.embeddings.weight" in weights:
             raise ValueError(
-                f"{pretrained_model_name}'s {CONFIG} has the key {min(unknown)!r}; expected a checkpoint in "
-                "mamba-ssm's format, not in that of transformers"
+                f"{pretrained_model_name} has no d_model in its config, or no {_EMBEDDINGS[0]}; expected a checkpoint "
+                "in mamba-ssm's format, not in that of transformers"
             )
-        model = cls(MambaConfig(**settings), device=device, dtype=dtype, **kwargs)
-        model.load_state_dict(torch.load(_found(pretrained_model_name, WEIGHTS), "cpu", weights_only=True))
+        config = MambaConfig()
+        config.tie_embeddings = _are_tied(weights, settings.get("tie_embeddings"))
+        vars(config).update(settings)
+        if config.tie_embeddings and (shared := [weights[name] for name in _EMBEDDINGS if name in weights]):
+            weights |= dict.fromkeys(_EMBEDDINGS, shared[0])
+        model = cls(config, device=device, dtype=dtype, **kwargs)
+        model.load_state_dict(weights)
         return model
 
     def save_pretrained(self, save_directory: Any) -> None:
         """An earlier checkpoint there is replaced only once the new one is whole."""
-        folder = Path(save_directory)
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as drafts:
-            Path(drafts, CONFIG).write_text(json.dumps(vars(self.config), indent=4), "utf-8")
-            torch.save(self.state_dict(), Path(drafts, WEIGHTS))
-            for name in (WEIGHTS, CONFIG):
-                Path(drafts, name).replace(folder / name)
+        checkpoints.write(save_directory, vars(self.config), self.state_dict())
 
 
-def _found(source: Any, name: str) -> Path:
-    if Path(source).exists() or isinstance(source, Path) or source.startswith((".", "/")):
-        return Path(source, name)
-    return Path(require("huggingface_hub", f"{source} is not a folder, and loading it").hf_hub_download(source, name))
+def _are_tied(weights: dict[str, Any], stated: bool | None, prefix: str = "") -> bool:
+    """Where the config does not say, the weights do. Tying two that differ would lose one of them."""
+    both = [weights[prefix + name] for name in _EMBEDDINGS if prefix + name in weights]
+    differ = len(both) == 2 and both[0].shape == both[1].shape and not both[0].is_meta
+    differ = differ and not both[0].isclose(both[1].to(both[0]), rtol=0, atol=0, equal_nan=True).all()
+    if stated and differ:
+        raise ValueError(f"{' and '.join(_EMBEDDINGS)} differ, but the model ties them; expected tie_embeddings=False")
+    return not differ if stated is None else stated
+
+
+def _check_tie(model: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    _are_tied(weights, model.config.tie_embeddings, prefix)

@@ -1,8 +1,10 @@
 """mamba-ssm's layer, norms and language model, and `install`."""
 
+import concurrent.futures
 import json
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from helpers import assert_close, run_python
@@ -81,7 +83,7 @@ def test_checkpoints(tmp_path):
         loaded(tokens).logits.equal(model(tokens).logits) and loaded.lm_head.weight is loaded.backbone.embedding.weight
     )
     for settings, error, message in [
-        (dict(hidden_size=4), ValueError, "has the key 'hidden_size'"),
+        (dict(hidden_size=4), ValueError, "not in that of transformers"),
         (dict(d_model=4, attn_layer_idx=[0]), NotImplementedError, "attn_layer_idx"),
     ]:
         (tmp_path / "config.json").write_text(json.dumps(settings))
@@ -89,6 +91,72 @@ def test_checkpoints(tmp_path):
             mamba.MambaLMHeadModel.from_pretrained(tmp_path)
     with pytest.raises(FileNotFoundError, match="absent"):
         mamba.MambaLMHeadModel.from_pretrained(tmp_path / "absent")
+
+
+def save_weights(model, folder, name, without=()):
+    """As other tools save them. An index gets two shards."""
+    (folder / "pytorch_model.bin").unlink()
+    weights = {key: each.clone() for key, each in model.state_dict().items() if key not in without}
+    whole = name.removesuffix(".index.json")
+    places = {key: whole if name == whole else f"{i % 2}-{whole}" for i, key in enumerate(weights)}
+    (folder / name).write_text(json.dumps(dict(weight_map=places)))
+    for shard in set(places.values()):
+        save = safetensors.torch.save_file if "safetensors" in name else torch.save
+        save({key: each for key, each in weights.items() if places[key] == shard}, folder / shard)
+    return folder / shard
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
+@pytest.mark.parametrize("index", ["", ".index.json"])
+@pytest.mark.parametrize("without", [(), ["lm_head.weight"], ["backbone.embedding.weight"]])
+def test_checkpoints_as_people_save_them(tmp_path, name, index, without):
+    model, tokens = small()
+    model.config.use_cache = False
+    model.save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text(), "utf-8-sig", newline="\r\n")
+    shard = save_weights(model, tmp_path, name + index, without)
+    loaded = mamba.MambaLMHeadModel.from_pretrained(tmp_path)
+    assert loaded(tokens).logits.equal(model(tokens).logits) and vars(loaded.config) == vars(model.config)
+
+    for file in (shard, config):
+        file.write_bytes(file.read_bytes()[:-40])
+        with pytest.raises(ValueError, match=f"{file.name} is cut short"):
+            mamba.MambaLMHeadModel.from_pretrained(tmp_path)
+        file.unlink()
+        with pytest.raises(FileNotFoundError, match=f"has no .*{file.name}"):
+            mamba.MambaLMHeadModel.from_pretrained(tmp_path)
+
+
+def test_two_embeddings_never_overwrite_each_other(tmp_path):
+    model, tokens = small(tie_embeddings=False)
+    with pytest.raises(ValueError, match="differ, but the model ties them"):
+        small()[0].load_state_dict(model.state_dict())
+    del model.config.tie_embeddings
+    model.save_pretrained(tmp_path)
+    assert mamba.MambaLMHeadModel.from_pretrained(tmp_path)(tokens).logits.equal(model(tokens).logits)
+
+
+@pytest.mark.gpu
+def test_generating_from_graphs_keeps_no_memory():
+    model, tokens = small("cuda")
+    held = []
+    for _ in range(40):
+        model.generate(tokens, 13, cg=True)
+        held.append(torch.cuda.memory_reserved())
+    assert held[-1] <= held[3]
+
+
+@pytest.mark.gpu
+def test_threads_generate_from_graphs_at_once():
+    model, tokens = small("cuda")
+    expected = model.generate(tokens, 20)
+
+    def generate(i):
+        return model.generate(tokens, 20, top_k=1 + i % 2, cg=i % 3 > 0).cpu()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(text.equal(expected.cpu()) for text in list(pool.map(generate, range(24)))[::2])
 
 
 @pytest.mark.parametrize(
