@@ -27,9 +27,14 @@ def gru(state: _Scalars, x: _Scalars, r: _Scalars, p: _Scalars) -> _Scalars:
 
     The one parameter, if there is one, is the bias of the candidate's product.
     """
-    reset = _math.sigmoid(x[0] + r[0])
-    update = _math.sigmoid(x[1] + r[1])
-    candidate = _math.tanh(x[2] + reset * (r[2] + p[0] if p else r[2]))
+    x_reset, x_update, x_new = x
+    r_reset, r_update, r_new = r
+    if p:
+        (bias,) = p
+        r_new = r_new + bias
+    reset = _math.sigmoid(x_reset + r_reset)
+    update = _math.sigmoid(x_update + r_update)
+    candidate = _math.tanh(x_new + reset * r_new)
     return (candidate + update * (state[0] - candidate),)
 
 
@@ -57,7 +62,11 @@ def lif(state: _Scalars, x: _Scalars, r: _Scalars, p: _Scalars) -> _Scalars:
     A spike is 0 or 1, and takes the threshold off the voltage. Its slope is SuperSpike's (Zenke and Ganguli, 2018).
     """
     decay, threshold = p
-    v = decay * state[1] + (x[0] + r[0] if r else x[0])
+    (current,) = x
+    if r:
+        (fed,) = r
+        current = current + fed
+    v = decay * state[1] + current
     excess = v - threshold
     spike = _math.with_gradient_of(excess > 0, excess / (1 + 4 * abs(excess)))
     return spike, v - spike * threshold

@@ -89,7 +89,7 @@ def _sru_in_torch(x: Any, parameters: Any) -> Any:
     state = (x.new_zeros(len(x), x.shape[3]),)
     outputs = []
     for x_t in x.unbind(1):
-        state = sru.step(state, x_t.unbind(1), (), parameters)
+        state = sru.step.__wrapped__(state, x_t.unbind(1), (), parameters)
         outputs.append(state[0])
     return torch.stack(outputs, 1), state
 

@@ -1,6 +1,7 @@
 """The keys of the disk caches: digests of the code that a kernel reaches, wherever that lives."""
 
 import ast
+import enum
 import functools
 import hashlib
 import importlib.util
@@ -15,6 +16,7 @@ import numpy as np
 _PACKAGE = __name__.partition(".")[0]
 # What these define is known by its name. Their versions are part of each cache's key.
 _LIBRARIES = {"numpy", "numba", "llvmlite", "ml_dtypes", *sys.stdlib_module_names}
+_CONSTANTS = int, float, complex, str, tuple, np.generic, np.ndarray, enum.Enum
 
 
 def reach_digest(function: Any) -> str:
@@ -27,12 +29,21 @@ def reach_digest(function: Any) -> str:
 
 def _describe(value: Any, names: tuple[str, ...], seen: dict[int, Any]) -> Iterator[Any]:
     """`names` are those that the code which refers to `value` uses, and so the attributes that it can read."""
-    if isinstance(value, types.FunctionType | type) and _is_from_library(value.__module__):
+    if isinstance(value, enum.Enum):
+        yield type(value).__name__, value.name
+        yield from _describe(value.value, names, seen)
+    elif isinstance(value, types.FunctionType | type) and _is_from_library(value.__module__):
         yield value.__module__, value.__qualname__
     elif isinstance(value, types.FunctionType):
         yield from _describe_function(value, seen)
     elif isinstance(value, type):
         yield value.__name__, getattr(value, "_fields", None), getattr(value, "_field_defaults", None)
+        if issubclass(value, enum.Enum):
+            yield from _describe(dict(value.__members__), names, seen)
+        else:  # a constant of the class
+            read = [name for name in names if hasattr(value, name) and not name.startswith("__")]
+            constants = [getattr(value, name) for name in read]
+            yield from _describe([each for each in constants if isinstance(each, _CONSTANTS)], (), seen)
     elif isinstance(value, types.ModuleType):
         yield value.__name__
         if not _is_from_library(value.__name__):
@@ -71,7 +82,7 @@ def _describe_function(function: types.FunctionType, seen: dict[int, Any]) -> It
     names = tuple(dict.fromkeys(name for code in codes for name in code.co_names))
     named = tuple((name, function.__globals__[name]) for name in names if name in function.__globals__)
     enclosed = tuple(cell.cell_contents for cell in function.__closure__ or ())
-    yield from _describe((named, enclosed, function.__defaults__, vars(function)), names, seen)
+    yield from _describe((named, enclosed, function.__defaults__, function.__kwdefaults__, vars(function)), names, seen)
 
 
 def _describe_object(value: Any, names: tuple[str, ...], seen: dict[int, Any]) -> Iterator[Any]:

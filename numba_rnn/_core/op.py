@@ -55,9 +55,9 @@ class Op:
     def __post_init__(self) -> None:
         if self.internal:
             return
-        OPS[self.name] = self
         for listener in ON_DECLARED:
             listener(self)
+        OPS[self.name] = self  # last, so that an op that fails here does not fail every later import
 
 
 class Call(NamedTuple):
@@ -83,7 +83,7 @@ class Call(NamedTuple):
 
 OPS: dict[str, Op] = {}
 ON_DECLARED: list[Callable[[Op], None]] = []
-PUBLIC: list[Callable[..., Any]] = []
+PUBLIC: list[Callable[..., Any]] = []  # functions, and classes whose objects are such functions
 
 
 def public(function: Function) -> Function:

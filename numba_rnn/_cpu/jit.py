@@ -19,7 +19,10 @@ OPTIONS: dict[str, Any] = dict(error_model="numpy", fastmath={"contract", "reass
 
 allocating_helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 # With no reference counts: a view of an array that the threads share would otherwise cost two contended atomics.
-helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, **OPTIONS)
+_HELPER = OPTIONS | dict(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+helper = numba.njit(**_HELPER)
+# A user's arithmetic keeps its order, as it does on a GPU.
+ordered_helper = numba.njit(**_HELPER | dict(fastmath={"contract"}))
 # One with no reference counts may not return a view, unless it is pasted into its caller.
 viewing_helper = numba.njit(inline="always", **OPTIONS)
 

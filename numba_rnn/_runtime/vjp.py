@@ -27,7 +27,8 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     >>> pullback(np.ones_like(y))["u"].ravel().tolist()
     [1.75, 1.5, 1.0]
     """
-    if (op.func if isinstance(op, functools.partial) else op) not in PUBLIC:
+    function = op.func if isinstance(op, functools.partial) else op
+    if function not in PUBLIC and type(function) not in PUBLIC:
         raise TypeError(f"op is {op!r}; expected one of numba_rnn's ops, such as numba_rnn.selective_scan")
     recorded: list[Any] = []
     token = tape.set(recorded)

@@ -2,6 +2,7 @@
 
 Each gradient carries a *guard*: the condition under which it counts. `where` narrows the guard and leaves the value
 alone, and the value is set to 0 only where guards meet. So a NaN in a branch that was not taken never multiplies a 0.
+Nor does one in a part of the state that no loss reads, whose guard is that its own gradient is not 0.
 """
 
 import functools
@@ -12,6 +13,10 @@ from typing import Any, NamedTuple
 
 from .graph import Graph, Node, Symbol
 from .tracing import Counts, load
+
+REMEMBERED_STEPS = 256  # a program may make cells without end, so what is derived from one is not kept for ever
+# Each of these may have a slope that is not finite, at operands that are.
+_STEEP = "/", "power", "exp", "expm1", "log", "log1p", "sqrt"
 
 
 class Step(NamedTuple):
@@ -33,13 +38,14 @@ class Gradient(NamedTuple):
     guard: Any = None  # always, if None
 
 
-@functools.cache
+@functools.lru_cache(REMEMBERED_STEPS)
 def derive(text: str) -> Step:
     counts, graph, outputs = load(text)
     forward_nodes = len(graph.nodes)
     arriving: dict[int, list[Gradient]] = defaultdict(list)
     for j, output in enumerate(outputs):
-        arriving[output].append(Gradient(graph.add(Node("d_state", value=j))))
+        d_part = graph.add(Node("d_state", value=j))
+        arriving[output].append(Gradient(d_part, d_part != 0 if _may_spoil(graph, outputs, j) else None))
     for i in reversed(range(forward_nodes)):
         if arriving[i] and graph.nodes[i].operands:
             total, guard = _merged(graph, arriving[i])
@@ -58,6 +64,13 @@ def derive(text: str) -> Step:
     saved = _saved(graph, gradients, forward_nodes)
     reads_x = any(graph.nodes[i].operation == "x" for i in graph.reached(gradients, saved))
     return Step(counts, graph, outputs, saved, d_state, d_x, d_r, d_p, reads_x)
+
+
+def _may_spoil(graph: Graph, outputs: tuple[int, ...], j: int) -> bool:
+    """Whether a part that no loss reads could make a gradient NaN while the output stays finite."""
+    if any(graph.nodes[i].operation in _STEEP for i in graph.reached([outputs[j]])):
+        return True
+    return j > 0 and outputs[j] not in graph.reached(outputs[:1])  # it may overflow unseen
 
 
 def _unguarded(graph: Graph, gradient: Gradient) -> Symbol:
@@ -142,10 +155,12 @@ def _saved(graph: Graph, gradients: list[int], forward_nodes: int) -> tuple[int,
             transient.add(i)
 
     def advanced(i: int) -> int:
-        if len(users[i]) != 1:
-            return i
-        [user] = users[i]
-        stands_alone = transient.intersection(graph.nodes[user].operands) == {i}
-        return advanced(user) if user < forward_nodes and stands_alone and not Symbol(graph, user).is_condition else i
+        while len(users[i]) == 1:
+            [user] = users[i]
+            stands_alone = transient.intersection(graph.nodes[user].operands) == {i}
+            if user >= forward_nodes or not stands_alone or Symbol(graph, user).is_condition:
+                break
+            i = user
+        return i
 
     return tuple(advanced(i) for i in needed if graph.nodes[i].operation in ("state", "r"))

@@ -1,6 +1,7 @@
 """A graph of scalar operations, and the symbols whose arithmetic builds it."""
 
 import numbers
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,17 +18,30 @@ class Node(NamedTuple):
     value: Any = None  # of a number, or an argument's index
 
 
+def is_compiling() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+
+
+def _constant(number: float) -> float:
+    """torch.compile makes a symbol of a number that it has seen change. A kernel needs the value."""
+    if not is_compiling():
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)
+
+
 class Graph:
     """Equal nodes are one node, so what a step computes twice is computed once."""
 
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self.nodes: list[Node] = []
-        self._ids: dict[str, int] = {}
+        self._ids: dict[tuple[Any, ...], int] = {}
         for node in nodes:
             self.add(node)
 
     def add(self, node: Node) -> "Symbol":
-        key = repr(node)  # which tells 0.0 from -0.0, and NaN equals
+        key = node.operation, node.operands, repr(node.value)  # the text tells 0.0 from -0.0, and equals for NaN
         if key not in self._ids:
             self._ids[key] = len(self.nodes)
             self.nodes.append(node)
@@ -41,8 +55,8 @@ class Graph:
 
     def real(self, value: Any) -> "Symbol":
         """A condition counts as 1 or 0."""
-        if isinstance(value, numbers.Real | np.bool_):
-            return self.add(Node("number", value=float(value)))
+        if not isinstance(value, Symbol) and isinstance(value, (numbers.Real, np.bool_)):
+            return self.add(Node("number", value=_constant(float(value))))
         if not isinstance(value, Symbol):
             raise TypeError(
                 f"a value of type {type(value).__name__} was used; expected a Python number, or a value made from the "
@@ -53,11 +67,14 @@ class Graph:
         return self.apply("where", value, 1, 0) if value.is_condition else value
 
     def condition(self, value: Any, operation: str) -> "Symbol":
-        if isinstance(value, bool | np.bool_):
+        if isinstance(value, (bool, np.bool_)):
             return self.apply("==", value, 1)
         if not (isinstance(value, Symbol) and value.is_condition and value.graph is self):
             raise TypeError(f"`{operation}` was given a value; expected a comparison, in brackets, such as (x[0] > 0)")
         return value
+
+    def describe(self, symbol: "Symbol") -> str:
+        return f"<a traced {'condition' if symbol.is_condition else 'value'}>"
 
     def reached(self, outputs: Iterable[int], known: Iterable[int] = ()) -> list[int]:
         """The nodes that the outputs are computed from, in order. Nothing is needed to compute a `known` one."""
@@ -119,4 +136,4 @@ class Symbol:
         )
 
     def __repr__(self) -> str:
-        return f"<a traced {'condition' if self.is_condition else 'value'}>"
+        return self.graph.describe(self)

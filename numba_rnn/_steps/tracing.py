@@ -1,13 +1,14 @@
-"""Calls a user's step once, on symbols, and says where it went wrong if it did."""
+"""Calls a user's step on symbols, and says where it went wrong if it did."""
 
 import dis
+import inspect
 import json
 import linecache
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .graph import Graph, Node
+from .graph import Graph, Node, is_compiling
 
 _ARRAYS = dict(state="`states`", x="axis 2 of x", r="axis 0 of weight", p="axis 0 of parameters")
 _ALLOWED = "A step may use arithmetic, comparisons, Python numbers and the functions of numba_rnn.math"
@@ -25,6 +26,12 @@ class Counts(NamedTuple):
 class _Argument(tuple[Any, ...]):
     name: str
 
+    @classmethod
+    def named(cls, name: str, symbols: tuple[Any, ...]) -> tuple[Any, ...]:
+        argument = cls(symbols)
+        argument.name = name
+        return argument
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int) and not -len(self) <= index < len(self):
             raise IndexError(
@@ -39,15 +46,16 @@ def trace(step: Callable[..., Any], counts: Counts) -> str:
     graph = Graph()
     arguments = []
     for name, count in zip(Counts._fields, counts, strict=True):
-        arguments.append(_Argument(graph.add(Node(name, value=j)) for j in range(count)))
-        arguments[-1].name = name
+        symbols = tuple([graph.add(Node(name, (), j)) for j in range(count)])
+        arguments.append(symbols if is_compiling() else _Argument.named(name, symbols))
     try:
         result = step(*arguments)
     except (TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
         raise _explained(error, step, counts) from error
 
-    if not isinstance(result, tuple | list) or len(result) != counts.state:
-        found = f"{len(result)} parts" if isinstance(result, tuple | list) else "None" if result is None else "no tuple"
+    is_tuple = isinstance(result, (tuple, list))
+    if not is_tuple or len(result) != counts.state:
+        found = f"{len(result)} parts" if is_tuple else "None" if result is None else "no tuple"
         raise ValueError(
             f"{_return_line(step)}: it returns {found}; expected the new state, a tuple of {counts.state}. Change "
             "`states`, or what it returns. One part is written `return (h,)`"
@@ -56,7 +64,25 @@ def trace(step: Callable[..., Any], counts: Counts) -> str:
         outputs = [graph.real(part).id for part in result]
     except TypeError as error:
         raise TypeError(f"{_return_line(step)}: {error}") from None
-    return json.dumps([counts, graph.nodes, outputs], separators=(",", ":"))
+    return _text(tuple(counts), tuple([tuple(node) for node in graph.nodes]), tuple(outputs))
+
+
+def _text(*parts: tuple[Any, ...]) -> str:
+    return json.dumps(parts, separators=(",", ":"))
+
+
+# What `torch.compiler.assume_constant_result` does, with no import of torch: its compiler calls this as it is.
+vars(_text)["_dynamo_marked_constant"] = True
+
+
+def may_read_parameters(step: Callable[..., Any]) -> bool:
+    """False only where the step's code never names its last argument."""
+    code = getattr(step, "__code__", None)
+    if code is None or code.co_argcount != 4 + inspect.ismethod(step):
+        return True
+    name = code.co_varnames[code.co_argcount - 1]
+    used = [each.argval for each in dis.get_instructions(code)]
+    return any(name in (each if isinstance(each, tuple) else (each,)) for each in used)
 
 
 def load(text: str) -> tuple[Counts, Graph, tuple[int, ...]]:

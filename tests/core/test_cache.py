@@ -131,6 +131,17 @@ def test_a_digest_follows_calls_into_any_module_and_needs_no_file():
     assert len({digest(), digest(factor=3), digest(factor=2.0), digest(limit=2)}) == 4
 
 
+@pytest.mark.parametrize("kind", ["enum.Enum", "enum.IntEnum", "object"])
+@pytest.mark.parametrize("reading", ["Size.LARGE", "LARGE"])
+def test_a_digest_sees_the_value_of_an_enum_or_of_a_class_s_constant(kind, reading):
+    def digest(value):
+        scope = dict(__name__="program")
+        exec(f"import enum\nclass Size({kind}): LARGE = {value}\nLARGE = Size.LARGE\ndef f(): return {reading}", scope)
+        return reach_digest(scope["f"])
+
+    assert digest(2) == digest(2) != digest(3)
+
+
 SOFTMAX = "import numpy as np, numba_rnn as nr; print(nr.softmax(np.zeros(2)).tolist())"
 
 

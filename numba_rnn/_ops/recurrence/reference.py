@@ -10,12 +10,12 @@ from numba_rnn_reference import recurrence
 
 from ..._core.sequences import Sequences
 from ..._steps import on_arrays, source
-from ..._steps.derivatives import derive
+from ..._steps.derivatives import REMEMBERED_STEPS, derive
 from .contract import Options
 from .directions import each_direction
 
 
-@functools.cache
+@functools.lru_cache(REMEMBERED_STEPS)
 def steps_of(text: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Forward and backward, from their readable source. A branch that is not taken may overflow unseen."""
     scope = source.defined(source.readable(derive(text), "real({})"), on_arrays.FUNCTIONS | dict(real=np.float64))

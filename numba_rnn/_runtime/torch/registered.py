@@ -17,6 +17,7 @@ from .libraries import TorchLibrary, library_of
 from .tensors import has_memory
 
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
+_MOST_ARGUMENTS = 64  # of an op, in torch's dispatcher
 
 
 def flat(call: Call) -> tuple[Any, ...]:
@@ -33,13 +34,28 @@ def unflat(op: Op, arguments: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     return Call(op, inputs, cu_seqlens, lengths, reverse, op.options(*rest[:options]), backend), after
 
 
+def _fits(op: Op) -> bool:
+    layout_and_backend = 4
+    counts = map(len, (op.inputs._fields, op.options._fields, op.saved, op.outputs))
+    return sum(counts) + op.kept_outputs + layout_and_backend <= _MOST_ARGUMENTS
+
+
+def operator_of(op: Op, suffix: str = "") -> Any:
+    if not _fits(op):
+        raise NotImplementedError(
+            f"a state of {len(op.outputs) - op.timed_outputs} parts runs only in an ordinary eager call: "
+            f"torch's tracers and transforms need a registered op, which has at most {_MOST_ARGUMENTS} arguments"
+        )
+    return getattr(torch.ops.numba_rnn, op.name + suffix)
+
+
 def forward(call: Call, save: bool) -> list[torch.Tensor]:
     """The outputs, and then what backward needs."""
-    return getattr(torch.ops.numba_rnn, call.op.name)(*flat(call), save)
+    return operator_of(call.op)(*flat(call), save)
 
 
 def backward(call: Call, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-    return spread(call, getattr(torch.ops.numba_rnn, f"{call.op.name}_backward")(*flat(call), *saved, *cotangents))
+    return spread(call, operator_of(call.op, "_backward")(*flat(call), *saved, *cotangents))
 
 
 def spread(call: Call, gradients: Sequence[torch.Tensor]) -> list[Any]:
@@ -155,6 +171,8 @@ def _register_backward(op: Op) -> None:
 
 
 def _register(op: Op) -> None:
+    if not _fits(op):
+        return
     _register_forward(op)
     if not op.transposed:
         _register_backward(op)

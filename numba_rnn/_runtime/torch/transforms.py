@@ -53,7 +53,7 @@ def backward(request: Call, saved: Sequence[Any], cotangents: Sequence[Any]) -> 
 class _Backward(_Looped):
     @staticmethod
     def forward(op: Op, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        return tuple(getattr(torch.ops.numba_rnn, f"{op.name}_backward")(*arguments))
+        return tuple(registered.operator_of(op, "_backward")(*arguments))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

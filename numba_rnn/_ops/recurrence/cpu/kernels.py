@@ -9,11 +9,11 @@ import numpy as np
 from numba import types
 
 from ...._core.numerics import LOG2_E
-from ...._cpu.jit import array, compile_kernel, helper
+from ...._cpu.jit import array, compile_kernel, helper, ordered_helper
 from ...._cpu.primitives import copy_row, exp2, prefetch_row, sigmoid, softplus, stack_array, tanh
 from ...._cpu.products import add_product
 from ...._steps import source
-from ...._steps.derivatives import derive
+from ...._steps.derivatives import REMEMBERED_STEPS, derive
 
 WIDTH = 128  # units of a tile: in float32, as much of a row as `prefetch_row` asks for
 ROWS = 8  # the most sequences of a task
@@ -62,7 +62,7 @@ _FUNCTIONS = {function.__name__: function for function in _OWN}
 _FUNCTIONS |= {name: getattr(np, name) for name in ("log", "log1p", "expm1", "sqrt", "sin", "cos", "power")}
 
 
-@functools.cache
+@functools.lru_cache(REMEMBERED_STEPS)
 def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> Callable[..., None]:
     real = np.dtype(acc_dtype).type
     derived = derive(text)
@@ -76,7 +76,7 @@ def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> 
     _, first_given, first_gate, first_constant, first_result = starts
     first_rows = dict(zip(sizes, starts, strict=True))
     lines = source.cell_lines(derived, backward, lambda name, j: f"tile[{first_rows[name] + j}, i]", writes_d_r)
-    step = helper(source.defined_step("tile, i", lines, _FUNCTIONS | dict(real=real)))
+    step = ordered_helper(source.defined_step("tile, i", lines, _FUNCTIONS | dict(real=real)))
 
     def cell_loop(
         first: int, end: int, spans: Any, order: Any, rows: int, direction: int, size: int, panels: Any,

@@ -11,7 +11,7 @@ from ...._cuda.language import Scalar, device_function, libdevice
 from ...._cuda.language.activations import sigmoid, softplus
 from ...._cuda.language.primitives import exp, rough_tanh, tanh
 from ...._steps import source
-from ...._steps.derivatives import derive
+from ...._steps.derivatives import REMEMBERED_STEPS, derive
 
 
 @device_function
@@ -49,7 +49,7 @@ _FUNCTIONS = {function.__name__: function for function in _OWN} | dict(log=libde
 _FUNCTIONS |= {name: getattr(libdevice, name) for name in ("log1p", "expm1", "sqrt", "sin", "cos", "power")}
 
 
-@functools.cache
+@functools.lru_cache(REMEMBERED_STEPS)
 def cell_of(text: str, backward: bool, acc_dtype: str, rounds: bool, writes_d_r: bool = False) -> Cell:
     """`rounds` says that the state is rounded for tensor cores in each step, which hides the error of `rough_tanh`."""
     derived = derive(text)
