@@ -54,6 +54,8 @@ def chunk_gsa(
     chunk_size: int | None = None,
 ) -> tuple[Any, list[Any]]:
     """As `fused_recurrent_gsa`. Backward always recomputes. `cu_seqlens_cpu` and `chunk_size` are not needed."""
+    if isinstance(checkpoint_level, bool):  # fla now has state_v_first in this place
+        raise TypeError(f"checkpoint_level is {checkpoint_level}; expected 0, 1 or 2. Give state_v_first by name")
     if checkpoint_level not in (None, 0, 1, 2):
         raise ValueError(f"checkpoint_level is {checkpoint_level!r}; expected 0, 1 or 2")
     options = dict(cu_seqlens=cu_seqlens, state_v_first=state_v_first)

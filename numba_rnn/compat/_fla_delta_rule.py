@@ -6,6 +6,11 @@ from .. import math
 from .._ops.linear_attention import gated_delta_rule
 from ._fla_linear_attention import run
 
+_GATE_KEYWORDS = (
+    *("g", "gk", "use_gate_in_kernel", "A_log", "dt_bias", "lower_bound"),
+    *("use_beta_sigmoid_in_kernel", "allow_neg_eigval"),
+)
+
 
 def chunk_gated_delta_rule(
     q: Any, k: Any, v: Any, g: Any, beta: Any, scale: float | None = None, initial_state: Any = None,
@@ -80,7 +85,8 @@ def fused_recurrent_kda(
 def _delta_rule(given: dict[str, Any]) -> tuple[Any, Any]:
     given = given | given.get("kwargs", {})
     arrays = given["q"], given["k"], given["v"], _log_decay(given), _beta(given)
-    return run(gated_delta_rule, *arrays, given=given, normalize_qk=given["use_qk_l2norm_in_kernel"] or False)
+    normalizes = given["use_qk_l2norm_in_kernel"] or False
+    return run(gated_delta_rule, *arrays, given=given, reads=_GATE_KEYWORDS, normalize_qk=normalizes)
 
 
 def _log_decay(given: dict[str, Any]) -> Any:

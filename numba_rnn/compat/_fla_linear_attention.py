@@ -7,12 +7,20 @@ from .._core.checks import as_flag
 from .._ops.linear_attention import gated_linear_attention
 
 _UNSUPPORTED = "cp_context", "gv", "head_first", "return_intermediate_states"
+# These tune fla's speed, or are other forms of `cu_seqlens`. The last are what a model's call passes on to each layer.
+_HARMLESS = (
+    *("chunk_size", "chunk_indices", "cu_seqlens_cpu", "checkpoint_level", "disable_recompute", "safe_gate"),
+    *("use_graph", "max_num_seqs", "use_cache", "output_attentions", "output_hidden_states", "return_dict"),
+    *("num_items_in_batch", "output_router_logits", "max_length_q", "max_length_k"),
+)
+_READ = "transpose_state_layout", "state_v_first", "reverse", "out"
 
 
-def run(op: Callable[..., Any], *arrays: Any, given: dict[str, Any], **keywords: Any) -> tuple[Any, Any]:
-    """`given` holds an adapter's arguments. Those that only tune fla's speed are not read."""
-    given = given | given.get("kwargs", {})
-    for name in _UNSUPPORTED:
+def run(op: Callable[..., Any], *arrays: Any, given: dict[str, Any], reads: Any = (), **keywords: Any) -> Any:
+    """`given` holds an adapter's arguments, and `reads` names those among its `kwargs` that the caller has used."""
+    extra = given.get("kwargs", {})
+    given = given | extra
+    for name in (*_UNSUPPORTED, *(name for name in extra if name not in (*_HARMLESS, *_READ, *reads))):
         if given.get(name) is not None and given[name] is not False:
             raise NotImplementedError(f"{name} was given, but numba_rnn does not support it")
     swaps = as_flag("state_v_first", given.get("state_v_first") or given.get("transpose_state_layout") or False)

@@ -1,7 +1,7 @@
 """mamba-ssm's functions for Mamba-2, over `numba_rnn.ssd`."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,32 +12,7 @@ from .._ops.ssd import ssd
 from ..nn._checks import check_tensor
 from ..nn._layer import SequenceLayout
 from ..nn._mamba2_mixing import Operands, Settings, beside_mlp, mix
-from ._tensors import as_one_row, boundaries_of, check_rank
-
-
-class _Rows(NamedTuple):
-    """Rows of packed sequences, laid end to end. Upstream has one state for each row, and not for each sequence."""
-
-    edges: Tensor
-    batch: int
-    time: int
-
-    def initial_states(self, of_rows: Tensor | None) -> Tensor | None:
-        if of_rows is None:
-            return None
-        check_rank("initial_states", of_rows, "batch, heads, size, states")
-        if len(of_rows) != self.batch:
-            raise ValueError(f"initial_states has shape {tuple(of_rows.shape)}; expected batch = {self.batch}")
-        zeros = of_rows.new_zeros(len(self.edges) - 1, *of_rows.shape[1:])
-        return zeros.index_copy(0, self._holding(0).to(of_rows.device), of_rows)
-
-    def final_states(self, of_sequences: Tensor) -> Tensor:
-        return of_sequences[self._holding(self.time - 1).to(of_sequences.device)]
-
-    def _holding(self, step: int) -> Tensor:
-        """The sequence that has that step of each row."""
-        places = torch.arange(self.batch, device=self.edges.device) * self.time + step
-        return torch.searchsorted(self.edges.long(), places, right=True) - 1
+from ._tensors import Rows, as_one_row, boundaries_of, check_rank
 
 
 def mamba_chunk_scan_combined(
@@ -78,7 +53,7 @@ def mamba_chunk_scan_combined(
     if seq_idx is not None and not return_varlen_states:
         cu_seqlens = boundaries_of(seq_idx, batch, time) if batch * time else None
         steps = {name: _in_one_row(name, each, batch, time) for name, each in steps.items()} if batch * time else steps
-    rows = None if cu_seqlens is None else _Rows(torch.as_tensor(cu_seqlens), batch, time)
+    rows = None if cu_seqlens is None else Rows(torch.as_tensor(cu_seqlens), batch, time)
     y, states = ssd(
         **steps,
         A=A,
@@ -149,7 +124,7 @@ def mamba_split_conv1d_scan_combined(
     if of_mlp < 0 or of_mlp % 2:
         raise ValueError(f"zxbcdt has {width} channels; expected {settings.projected}, and an even number for an MLP")
 
-    rows = None if seq_idx is None or not batch * time else _Rows(boundaries_of(seq_idx, batch, time), batch, time)
+    rows = None if seq_idx is None or not batch * time else Rows(boundaries_of(seq_idx, batch, time), batch, time)
     projected = as_one_row(zxbcdt) if rows else zxbcdt
     start = rows.initial_states(initial_states) if rows else initial_states
     layout = SequenceLayout(len(rows.edges) - 1, rows.edges.to(zxbcdt.device)) if rows else SequenceLayout(batch)

@@ -1,7 +1,7 @@
 """What the adapters for tensors share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,3 +46,28 @@ def boundaries_of(seq_idx: Tensor, batch: int, time: int) -> Tensor:
 
 def as_one_row(steps: Any) -> Any:
     return None if steps is None else steps.flatten(0, 1)[None]
+
+
+class Rows(NamedTuple):
+    """Rows of packed sequences, laid end to end. Upstream has one state for each row, and not for each sequence."""
+
+    edges: Tensor
+    batch: int
+    time: int
+
+    def initial_states(self, of_rows: Tensor | None) -> Tensor | None:
+        if of_rows is None:
+            return None
+        check_tensor("initial_states", of_rows)
+        if of_rows.shape[:1] != (self.batch,):
+            raise ValueError(f"initial_states has shape {tuple(of_rows.shape)}; expected batch = {self.batch}")
+        zeros = of_rows.new_zeros(len(self.edges) - 1, *of_rows.shape[1:])
+        return zeros.index_copy(0, self._holding(0).to(of_rows.device), of_rows)
+
+    def final_states(self, of_sequences: Tensor) -> Tensor:
+        return of_sequences[self._holding(self.time - 1).to(of_sequences.device)]
+
+    def _holding(self, step: int) -> Tensor:
+        """The sequence that has that step of each row."""
+        places = torch.arange(self.batch, device=self.edges.device) * self.time + step
+        return torch.searchsorted(self.edges.long(), places, right=True) - 1

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._core.optional import require
 from ._transformers_functions import MAKERS, declined, mixer_forward
+from ._transformers_packing import scoped
 
 _OLDEST, _FIRST_UNKNOWN = (5, 17), (6, 0)
 _DEFINITION = re.compile(rb"^def (%s)\(" % "|".join(MAKERS).encode(), re.MULTILINE)
@@ -77,10 +78,13 @@ def _replacements(module: ModuleType, names: tuple[str, ...], version: str) -> I
             raise _not_understood(version, f"{module.__name__}.{name} has other parameters than expected")
         yield (module, name), ours
 
-    if "mamba_selective_scan" in names:
-        for name, mixer in vars(module).items():
-            if name.endswith("Mixer") and hasattr(mixer, "forward"):
-                yield (mixer, "forward"), mixer_forward(mixer.forward, "mamba_scan_forward" not in names)
+    for name, layer in vars(module).items():
+        if isinstance(layer, type) and layer.__module__ == module.__name__ and "forward" in vars(layer):
+            forward = layer.forward  # type: ignore[attr-defined]
+            if "mamba_selective_scan" in names and name.endswith("Mixer"):
+                forward = mixer_forward(forward, "mamba_scan_forward" not in names)
+            if any(each.kind is each.VAR_KEYWORD for each in inspect.signature(forward).parameters.values()):
+                yield (layer, "forward"), scoped(forward, is_model=hasattr(layer, "from_pretrained"))
 
 
 def _parameters(function: Any) -> list[str]:

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._ops.causal_conv1d import causal_conv1d
 from .._ops.causal_conv1d.contract import MOST_WIDTH
+from .._ops.selective_scan import selective_scan
 from ..nn._layer import SequenceLayout, precise
 from ..nn._mamba import has_plain_children, weights_of
 from ..nn._mamba_mixing import Operands, mix
 from . import _causal_conv1d
 from . import _transformers_matrix_state as matrix_state
 from ._mamba import scan_time_last, selective_state_update
+from ._transformers_packing import packing_of
 
 Function = Callable[..., Any]
-_PACKING = "cu_seqlens", "seq_idx"
 _ACTIVATIONS = None, "silu", "swish"
 
 
@@ -32,27 +34,24 @@ class _Offered(threading.local):
 _offered = _Offered()
 
 
-def _is_packed(keywords: dict[str, Any]) -> bool:
-    return any(keywords.get(name) is not None for name in _PACKING)
-
-
-def _refuse_packing(keywords: dict[str, Any]) -> None:
-    for name in _PACKING:
-        if keywords.get(name) is not None:
-            raise ValueError(
-                f"{name} was given, but the patched scan cannot keep packed sequences apart; expected None"
-            )
-
-
 def mamba_selective_scan(_: Function) -> Function:
     def scan(
         hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None,
         z: Tensor | None = None, delta_bias: Tensor | None = None, delta_softplus: bool = False,
         return_last_state: bool = False, use_mambapy: bool = False, use_associative_scan: bool = False, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        _refuse_packing(kwargs)
         start = _offered.states.pop(0) if _offered.states else None
-        y, state = scan_time_last(hidden_states, dt, A, B, C, D, z, delta_bias, delta_softplus, start)
+        if packing := packing_of(kwargs, hidden_states, time_axis=2):
+
+            def op(u: Tensor, delta: Tensor, B: Tensor, C: Tensor, z: Any, **state: Any) -> Any:
+                options = dict(z=z, delta_bias=delta_bias, delta_softplus=delta_softplus)
+                return selective_scan(u, delta, A, B, C, D, **options, **state)
+
+            timed = [None if each is None else each.mT for each in (hidden_states, dt, B, C, z)]
+            y, state = packing.run(op, timed, start)
+            y = y.mT
+        else:
+            y, state = scan_time_last(hidden_states, dt, A, B, C, D, z, delta_bias, delta_softplus, start)
         return (y, state) if return_last_state else y
 
     return scan
@@ -63,7 +62,6 @@ def mamba_selective_state_update(_: Function) -> Function:
         state: Tensor, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None,
         dt_bias: Tensor | None = None, dt_softplus: bool = False, z: Tensor | None = None, **kwargs: Any,
     ) -> Tensor:  # fmt: skip
-        _refuse_packing(kwargs)
         return selective_state_update(state, hidden_states, dt, A, B, C, D, z, dt_bias, dt_softplus)
 
     return update
@@ -78,12 +76,21 @@ def causal_conv1d_fn(original: Function) -> Function:
         hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None,
         dilation: int = 1, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        seq_idx = kwargs.get("seq_idx")
-        is_whole = seq_idx is None or seq_idx.shape[-1] == hidden_states.shape[-1]  # or a cache has added steps
-        if dilation == 1 and is_whole and _is_ours(hidden_states, weight, activation):
-            return _causal_conv1d.causal_conv1d_fn(hidden_states, weight, bias, seq_idx, activation=activation)
+        packing = packing_of(kwargs, hidden_states, time_axis=2)
+        packing = packing and packing.after(hidden_states.shape[2] - packing.opens.shape[1])
+        if dilation == 1 and _is_ours(hidden_states, weight, activation):
+            if packing is None:
+                return _causal_conv1d.causal_conv1d_fn(hidden_states, weight, bias, activation=activation)
+            op = functools.partial(causal_conv1d, weight=weight, bias=bias, activation=activation and "silu")
+            return packing.run(op, [hidden_states.mT], None)[0].mT
+
+        kwargs = {name: value for name, value in kwargs.items() if name != "seq_idx"}
         kwargs |= {} if dilation == 1 else dict(dilation=dilation)
-        return original(hidden_states, weight, bias, activation=activation, **kwargs)
+        theirs = functools.partial(original, weight=weight, bias=bias, activation=activation, **kwargs)
+        if packing is None:
+            return theirs(hidden_states)
+        samples = hidden_states.mT.flatten(0, 1).split(packing.edges.diff().tolist())
+        return torch.cat([theirs(each.T[None])[0].T for each in samples]).unflatten(0, packing.opens.shape).mT
 
     return convolve
 
@@ -135,7 +142,8 @@ def mixer_forward(original: Function, offers_state: bool) -> Function:
     def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
         given = dict(zip((cache_name, mask_name), arguments, strict=False)) | keywords
         cache = given.get(cache_name, given.get("cache_params"))
-        if cache is None and given.get(mask_name) is None and not _is_packed(given) and _is_ordinary_mixer(self):
+        is_whole = given.get(mask_name) is None and packing_of(given, hidden_states) is None
+        if cache is None and is_whole and _is_ordinary_mixer(self):
             operands = Operands(self.in_proj(hidden_states), *weights_of(self), -precise(self.A_log).exp(), self.D)
             return self.out_proj(mix(operands, SequenceLayout(len(hidden_states)))[0].to(hidden_states.dtype))
         run = functools.partial(original, self, hidden_states, *arguments, **keywords)

@@ -1,5 +1,6 @@
 """What takes the place of transformers' functions for Mamba-2 and the delta rule. Each maker is given the original."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,15 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from .._ops.linear_attention import gated_delta_rule
+from .._ops.ssd import ssd
 from ._mamba import selective_state_update
-from ._mamba2 import mamba_chunk_scan_combined
+from ._transformers_packing import packing_of
 
 Function = Callable[..., Any]
 
 
-def _boundaries(keywords: dict[str, Any]) -> Tensor | None:
-    """Of packed sequences. Some families rename attention's keyword, and some pass it on."""
-    return keywords.get("cu_seq_lens_q") if keywords.get("cu_seqlens") is None else keywords["cu_seqlens"]
+def _run(op: Function, timed: tuple[Any, ...], state: Tensor | None, keywords: dict[str, Any]) -> Any:
+    packing = packing_of(keywords, timed[0])
+    return packing.run(op, timed, state) if packing else op(*timed, initial_state=state)
 
 
 def mamba2_chunk_scan(_: Function) -> Function:
@@ -24,10 +26,12 @@ def mamba2_chunk_scan(_: Function) -> Function:
         dt_bias: Tensor | None = None, initial_states: Tensor | None = None, dt_softplus: bool = False,
         dt_limit: tuple[float, float] = (0.0, math.inf), return_final_states: bool = False, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        return mamba_chunk_scan_combined(
-            hidden_states, dt, A, B, C, chunk_size, D, kwargs.get("z"), dt_bias, initial_states, kwargs.get("seq_idx"),
-            dt_softplus=dt_softplus, dt_limit=dt_limit, return_final_states=return_final_states,
-        )  # fmt: skip
+        def op(x: Tensor, dt: Tensor, B: Tensor, C: Tensor, z: Any, **state: Any) -> Any:
+            options = dict(z=z, delta_bias=dt_bias, delta_softplus=dt_softplus, delta_limit=dt_limit)
+            return ssd(x, dt, A, B, C, D, **options, **state)
+
+        y, state = _run(op, (hidden_states, dt, B, C, kwargs.get("z")), initial_states, kwargs)
+        return (y, state) if return_final_states else y
 
     return scan
 
@@ -47,13 +51,9 @@ def torch_recurrent_gated_delta_rule(_: Function) -> Function:
         query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None = None,
         output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False, **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-        edges = _boundaries(kwargs) if len(query) == 1 and initial_state is None else None
-        o, state = gated_delta_rule(
-            query, key, value, g, beta,
-            normalize_qk=use_qk_l2norm_in_kernel, initial_state=initial_state, cu_seqlens=edges,
-        )  # fmt: skip
-        last = state if edges is None else state[-1:]  # the cache has one state for each row
-        return o, last if output_final_state else None
+        op = functools.partial(gated_delta_rule, normalize_qk=use_qk_l2norm_in_kernel)
+        o, state = _run(op, (query, key, value, g, beta), initial_state, kwargs)
+        return o, state if output_final_state else None
 
     return recurrent
 

@@ -120,3 +120,20 @@ def test_gates_made_in_the_kernel(function, gate, lower_bound):
     assert_close(function(q, k, v, raw, logits, **options)[0], expected)
     with pytest.raises(ValueError, match="allow_neg_eigval is True; expected use_beta_sigmoid_in_kernel"):
         function(q, k, v, g, logits, allow_neg_eigval=True)
+
+
+@pytest.mark.parametrize("keyword", ["ssm_state_indices", "initial_states", "use_qk_l2norm"])
+@pytest.mark.parametrize("name", ["chunk_gla", "chunk_gated_delta_rule", "fused_recurrent_kda"])
+def test_an_unknown_keyword_is_refused_unless_it_asks_for_nothing(name, keyword):
+    q = torch.rand(1, 2, 1, 4)
+    arguments = dict(q=q, k=q, v=q, g=-q) | ({} if name == "chunk_gla" else dict(beta=q[..., 0]))
+    function = getattr(fla, name)
+    assert function(**arguments, **{keyword: None}, chunk_size=16)[0].equal(function(**arguments)[0])
+    with pytest.raises(NotImplementedError, match=f"{keyword} was given"):
+        function(**arguments, **{keyword: True})
+
+
+def test_a_bool_in_the_place_of_checkpoint_level_is_refused():
+    q = torch.rand(1, 2, 1, 4)
+    with pytest.raises(TypeError, match="Give state_v_first by name"):
+        fla.chunk_gsa(q, q, q, q, -q, None, None, True, True)

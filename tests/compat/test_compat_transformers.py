@@ -150,8 +150,7 @@ def test_patching_twice_and_undoing():
     patch()
     with patch():
         pass
-    with pytest.raises(ValueError, match="seq_idx was given"):
-        modeling_mamba.mamba_selective_scan(*[None] * 5, seq_idx=torch.zeros(1))
+    assert vars(modeling_mamba) != before
     unpatch()
     unpatch()
     assert vars(modeling_mamba) == before

@@ -44,6 +44,13 @@ FAMILIES = dict(
     glm5_next=("Glm5Next", dict(q_lora_rank=8, qk_rope_head_dim=0, index_head_dim=8, index_n_heads=2, head_dim=0)),
     kimi_linear=("KimiLinear", {}),
 )
+OTHERS = dict(
+    mamba=("Mamba", {}),
+    falcon_mamba=("FalconMamba", {}),
+    jamba=("Jamba", dict(attn_layer_period=2, attn_layer_offset=1, use_mamba_kernels=False)),
+    zamba=("Zamba", dict(num_hidden_layers=3, layers_block_type=["mamba", "hybrid", "hybrid"], n_mamba_heads=2)),
+    lfm2=("Lfm2", dict(layer_types=["conv", "full_attention"])),
+)
 RECURRENCES = {
     "The selective scan": "mamba_selective_scan",
     "Mamba-2's scan": "mamba2_chunk_scan",
@@ -70,7 +77,7 @@ def ops_run(monkeypatch):
 def small(family, device):
     if not importlib.util.find_spec(f"transformers.models.{family}"):
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
-    name, settings = FAMILIES[family]
+    name, settings = (FAMILIES | OTHERS)[family]
     kind = getattr(transformers, f"{name}ForCausalLM", None) or getattr(transformers, f"{name}TextModel")
     config = getattr(transformers, f"{name}TextConfig", kind.config_class)
     torch.manual_seed(0)
@@ -121,15 +128,58 @@ def test_training_generating_and_a_cache(device, family, ops_run):
     assert_within([torch.cat(pieces, 1)], [whole])
 
 
-@pytest.mark.parametrize("family", ["bamba", "qwen3_next", "kimi_linear"])
+def packed(tokens, lengths):
+    """The samples of rows that are cut to those lengths, and each form of their boundaries."""
+    sizes = torch.tensor(lengths, device=tokens.device)
+    samples = tokens.flatten().split(lengths)
+    forms = dict(
+        seq_idx=torch.arange(len(lengths)).to(sizes).repeat_interleave(sizes).view_as(tokens).int(),
+        cu_seq_lens_q=torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int(),
+        position_ids=torch.cat([torch.arange(length) for length in lengths]).to(sizes).view_as(tokens),
+    )
+    return samples, forms
+
+
+@pytest.mark.parametrize("family", FAMILIES | OTHERS)
 @torch.no_grad()
-def test_packed_sequences_stay_apart(family):
-    model, _ = small(family, "cpu")
-    [mixer] = [module for module in model.modules() if hasattr(module, "conv1d")]
-    x, edges = torch.randn(1, 12, 16), torch.tensor([0, 5, 12], dtype=torch.int32)
-    expected = torch.cat([mixer(x[:, :5]), mixer(x[:, 5:])], 1)
+def test_packed_samples_stay_apart_with_any_form_of_boundaries(device, family):
+    model, tokens = small(family, device)
+    is_sparse = family.startswith(("qwen4", "glm5"))  # that attention takes packed samples in one row only
+    tokens = tokens.view(1, -1) if is_sparse else tokens
+    samples, forms = packed(tokens, [5, 2, 17, 11, 13])
+    alone = torch.cat([model.eval()(each[None], use_cache=False)[0] for each in samples], 1).view(*tokens.shape, -1)
     with patch():
-        assert_within([mixer(x, seq_idx=(torch.arange(12) >= 5).int()[None], cu_seq_lens_q=edges)], [expected])
+        for given in (forms, *({name: forms[name]} for name in forms)):
+            assert_within([model(tokens, use_cache=False, **given)[0]], [alone])
+        assert_within([model(tokens[:1], seq_idx=forms["seq_idx"][:1])[0]], [alone[:1]])
+
+
+@pytest.mark.parametrize("family", ["mamba", "mamba2", "jamba", "qwen3_5"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers_keep_the_boundaries_of_their_own_call(family, reentrant):
+    model, tokens = small(family, "cpu")
+    batches = [packed(tokens, lengths) for lengths in ([5, 19, 24], [24, 9, 15])]
+
+    def gradients(results):
+        model.zero_grad()
+        sum(each[0].sin().sum() for each in results).backward()
+        return [each.grad for each in model.parameters() if each.grad is not None]
+
+    expected = gradients([model.train()(each[None], use_cache=False) for samples, _ in batches for each in samples])
+    model.gradient_checkpointing_enable(dict(use_reentrant=reentrant))
+    with patch():
+        assert_within(gradients([model(tokens, seq_idx=forms["seq_idx"]) for _, forms in batches]), expected)
+
+
+def test_boundaries_that_cannot_be_kept():
+    model, tokens = small("jamba", "cpu")
+    with patch():
+        with pytest.raises(ValueError, match="attention lets packed samples see each other"):
+            model(tokens, seq_idx=tokens, use_cache=True)
+        with pytest.raises(ValueError, match=r"cu_seq_lens_q is \[0, 5, 24\]; expected .* = 48"):
+            model(tokens, cu_seq_lens_q=torch.tensor([0, 5, 24]))
+        with pytest.raises(ValueError, match="seq_idx has shape"):
+            model(tokens, seq_idx=tokens[:, 1:])
 
 
 def test_the_manual_s_table_of_families():
