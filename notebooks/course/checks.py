@@ -1,17 +1,16 @@
 """Compares results with a reference, and marks exercises."""
 
-import importlib.util
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from numba_rnn.kernel import KernelError
+from numba_rnn.kernel import KernelError, cuda
 
 from .pictures import trace_map
 
-_HAS_COMPILER = bool(importlib.util.find_spec("numba_cuda"))
 _traces: list[Any] = []  # of the exercise that is being marked
 
 
@@ -32,13 +31,23 @@ def check(actual: Any, expected: Any, operand: str = "float32", name: str = "the
 
 def run(kernel: Any, blocks: int, threads: int, *arguments: Any) -> Any:
     """Runs a kernel in the emulator, and returns its trace. numba must accept it, and it must have no race."""
-    if _HAS_COMPILER and not _traces:
+    if not _traces and _has_compiler():
         _type_check(kernel, arguments)
     trace = kernel.trace[blocks, threads](*arguments)
     _traces[:] = [trace]
     race = next(trace.races(), None)
     assert not race, f"there is a race. {race}."
     return trace
+
+
+@functools.cache
+def _has_compiler() -> bool:
+    """numba-cuda may be installed without NVIDIA's libraries, so only a kernel that is known to be right can tell."""
+    try:
+        cuda.jit(lambda x: None).type_check(0)
+    except Exception:  # each missing library has an error of its own
+        return False
+    return True
 
 
 def _type_check(kernel: Any, arguments: tuple[Any, ...]) -> None:

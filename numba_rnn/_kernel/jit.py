@@ -31,6 +31,11 @@ def _load(name: str) -> Any:
     return importlib.import_module(f"numba_rnn._cuda.{name}")
 
 
+def _signatures() -> Any:
+    """It imports numba, which takes long."""
+    return importlib.import_module(f"{__package__}.signatures")
+
+
 def _sizes(name: str, given: Any, limits: Index) -> Index:
     try:
         sizes = tuple(map(operator.index, given if isinstance(given, tuple | list) else (given,)))
@@ -59,11 +64,12 @@ class _Bracketed:
 
 
 class JitKernel(_Bracketed, Launchable):
-    def __init__(self, function: Callable[..., None], shared: SharedMemory) -> None:
+    def __init__(self, function: Callable[..., None], shared: SharedMemory, signature: Any = None) -> None:
         super().__init__(self._run)
         functools.update_wrapper(self, function, updated=())
         self.function = numba_code(function)
         self._shared = shared
+        self._types = _signatures().parsed(signature) if signature else []
         self._signature = inspect.signature(function)
         self.trace = _Bracketed(self._trace)
 
@@ -88,7 +94,8 @@ class JitKernel(_Bracketed, Launchable):
         except TypeError as error:
             raise TypeError(f"{self.function.__name__}: {error}") from None
         bound.apply_defaults()
-        return tuple(_as_argument(name, value) for name, value in bound.arguments.items())
+        arguments = tuple(_as_argument(name, value) for name, value in bound.arguments.items())
+        return _signatures().converted(self.function.__name__, self._types, arguments) if self._types else arguments
 
     def _run(self, blocks: Index, threads: Index, stream: Any, dynamic_bytes: int, *arguments: Any) -> None:
         if not has_gpu():
@@ -169,12 +176,17 @@ class Cuda(EmulatedCuda):
     def jit(
         self, function: Any = None, device: bool = False, *, shared: SharedMemory | None = None, **options: Any
     ) -> Any:
-        """As numba's. Types always come from the arguments, so a signature is not needed, nor are options for speed."""
+        """As numba's. A signature converts scalars and checks a kernel's arrays. Options for speed are not used."""
         if unknown := options.keys() - _TUNING:
             raise NotImplementedError(f"cuda.jit's option {min(unknown)} is not supported by numba_rnn.kernel")
 
+        signature = None if inspect.isfunction(function) else function
+
         def decorate(function: Any) -> Any:
-            return numba_code(function) if device else JitKernel(function, shared or SharedMemory())
+            if not device:
+                return JitKernel(function, shared or SharedMemory(), signature)
+            code = numba_code(function)
+            return _signatures().converting(code, _signatures().parsed(signature)) if signature else code
 
         return decorate(function) if inspect.isfunction(function) else decorate
 

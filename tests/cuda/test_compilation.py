@@ -53,6 +53,15 @@ def computes_in_doubles(ptx):
     return ".f64" in re.sub(r"(param ?|reg |cvt\.rn\.f32)\.f64", "", ptx)
 
 
+def distinct(launches):
+    """One launch of each variant of each kernel."""
+    return {(factory, repr(variant)): (factory, variant, *rest) for factory, variant, *rest in launches}.values()
+
+
+def spilled_bytes(binary):
+    return sum(map(int, re.findall(r"(\d+) bytes spill stores", binary.report)))
+
+
 def compiled(launch, capability, halves=True):
     """Assembles for later cards too, where the primitives emit the same: from 8.0 on, or with no half types."""
     factory, variant, _, arguments = launch
@@ -139,7 +148,7 @@ def test_scans_and_softmax_compile(launches, entry, shape, options):
 )
 def test_rnn_compiles(launches, capability, size, dtype, instruction):
     arguments = RNN.arguments(1, 3, 2, size, dtype=dtype, initial_state=True, gradient_clipping=1, cu_seqlens=[0, 3])
-    for launch in {each[0]: each for each in launches(arguments, capability, op=nr.rnn)}.values():  # the last of each
+    for launch in distinct(launches(arguments, capability, op=nr.rnn)):
         ptx, binary = compiled(launch, capability)
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)
         assert instruction in ptx or launch[0].__name__ not in ("narrow_kernel", "loop_kernel", "weight_kernel")
@@ -161,9 +170,9 @@ def test_rnn_compiles(launches, capability, size, dtype, instruction):
 def test_slot_attention_compiles(launches, capability, time, options, kernels):
     arguments = SLOTS.arguments(1, time, 1, 8, 8, dtype="bfloat16", **options)
     seen = launches(arguments, capability, backward=time > 2, op=nr.gated_slot_attention)
-    last = {each[0](each[1]).function.__name__: each for each in seen if "softmax" not in each[0].__module__}
-    assert kernels <= last.keys()
-    for launch in last.values():
+    seen = distinct(each for each in seen if "softmax" not in each[0].__module__)
+    assert kernels <= {factory(variant).function.__name__ for factory, variant, *_ in seen}
+    for launch in seen:
         ptx, binary = compiled(launch, capability)
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx) and not computes_in_doubles(ptx)
 
@@ -183,7 +192,8 @@ def test_slot_attention_compiles(launches, capability, time, options, kernels):
 )
 def test_a_matrix_of_state_compiles(launches, entry, capability, sizes, options, instruction):
     seen = launches(entry.arguments(1, 9, 1, *sizes, dtype="bfloat16", **options), capability, op=entry.function)
-    texts = [compiled(launch, capability)[0] for launch in {each[0]: each for each in seen}.values()]
+    texts, binaries = zip(*(compiled(launch, capability) for launch in distinct(seen)), strict=True)
+    assert max(map(spilled_bytes, binaries)) <= 64
     assert any(instruction in ptx for ptx in texts) and not any(map(computes_in_doubles, texts))
 
 
@@ -200,7 +210,7 @@ def test_a_matrix_of_state_compiles(launches, entry, capability, sizes, options,
 def test_egru_compiles(launches, capability, seqs, hidden, dtype, instruction):
     options = dict(dtype=dtype, masked=True, initial_state=True, settings=dict(max_grad_norm=1))
     seen = launches(EGRU.arguments(seqs, 1, 3, hidden, **options), capability, op=nr.egru)
-    for launch in {(each[0], each[0].__name__ == "loop_kernel" and each[1]): each for each in seen}.values():
+    for launch in distinct(seen):
         factory = launch[0]
         ptx, binary = compiled(launch, capability)
         assert binary.cubin.startswith(b"\x7fELF") and not re.search(r"\.local\b", ptx)

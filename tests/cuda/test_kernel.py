@@ -275,3 +275,56 @@ def test_a_declared_op_has_a_vjp_and_checks_its_arguments():
         permute(x, index, size=1)
     with pytest.raises(TypeError, match="has the parameter rate=1"):
         kernel.op(forward=print, backward=print)(lambda x, rate=1: x)
+
+
+def test_a_signature_converts_scalars_and_checks_arrays():
+    @cuda.jit("int32(float32)", device=True)
+    def whole(x):
+        return x * 2
+
+    @cuda.jit(["void(float32[:], float32)", "void(float64[:], int32)"])
+    def store(out, x):
+        out[0], out[1] = x, whole(1.75)
+
+    for dtype, expected in (np.float32, [2.5, 3]), (np.float64, [2, 3]):
+        run(store, 1, 1, out := np.zeros(2, dtype), 2.5)
+        assert out.tolist() == expected
+    with pytest.raises(TypeError, match="int64 of 1 axes"):
+        store[1, 1](np.zeros(2, np.int64), 1)
+
+
+def test_the_fields_of_a_record_are_attributes():
+    @cuda.jit
+    def grow(cells):
+        cell = cells[cuda.grid(1)]
+        cell.size *= cell["rate"]
+        cell.history[1] = cells.rate[0]
+
+    kind = np.dtype([("size", "f4"), ("rate", "f4"), ("history", "f4", 2)], align=True)
+    run(grow, 1, 2, cells := np.array([(8, 0.5, (0, 0)), (4, 3, (0, 0))], kind))
+    assert cells["size"].tolist() == [4, 12] and cells["history"].tolist() == [[0, 0.5]] * 2
+
+
+def test_a_helper_under_njit_takes_arrays():
+    @numba.njit
+    def add_first(row, j):
+        row[j] += row[0]
+
+    @cuda.jit
+    def add(x):
+        add_first(x[cuda.grid(1)], 1)
+
+    run(add, 1, 2, x := np.array([[1.0, 2], [3, 4]]))
+    assert x.tolist() == [[1, 3], [3, 7]]
+
+
+def test_a_division_by_zero_goes_on():
+    @cuda.jit
+    def divide(out):
+        for i in range(2):
+            mean = 0.0
+            mean /= i
+            out[i, 0], out[i, 1] = -1 / i, mean
+
+    run(divide, 1, 1, out := np.zeros((2, 2)))
+    np.testing.assert_equal(out, [[-math.inf, math.nan], [-1, 0]])

@@ -5,7 +5,17 @@ import functools
 
 import pytest
 import torch
-from helpers import DELTA, GLA, SSD, assert_close, assert_repeats, in_doubles, outputs_and_gradients_of, to_torch
+from helpers import (
+    DELTA,
+    GLA,
+    SSD,
+    assert_close,
+    assert_passes,
+    assert_repeats,
+    in_doubles,
+    outputs_and_gradients_of,
+    to_torch,
+)
 
 from numba_rnn._bench.accuracy import compare, results
 
@@ -33,8 +43,7 @@ def test_many_sequences_and_heads(entry, sizes, algorithm):
 
 @every_rule
 def test_error_in_bfloat16(entry, sizes, options):
-    for found in compare(entry, entry.arguments(1, 1100, 2, *sizes, **HALF, **options), "cuda"):
-        assert found.error <= (2e-2 if found.tensor.startswith("d_") else 1e-2), found
+    assert_passes(compare(entry, entry.arguments(1, 1100, 2, *sizes, **HALF, **options), "cuda"))
 
 
 @both_forms

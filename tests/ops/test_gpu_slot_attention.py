@@ -5,7 +5,16 @@ import functools
 
 import pytest
 import torch
-from helpers import SLOTS, assert_close, assert_repeats, in_doubles, outputs_and_gradients_of, to_torch, training_step
+from helpers import (
+    SLOTS,
+    assert_close,
+    assert_passes,
+    assert_repeats,
+    in_doubles,
+    outputs_and_gradients_of,
+    to_torch,
+    training_step,
+)
 
 from numba_rnn._bench.accuracy import compare, results
 
@@ -22,8 +31,7 @@ def test_many_sequences_and_heads(shape, algorithm):
 
 
 def test_error_in_bfloat16():
-    for found in compare(SLOTS, SLOTS.arguments(1, 512, 1, 512, 64, dtype="bfloat16"), "cuda"):
-        assert found.error <= (2e-2 if found.tensor.startswith("d_") else 1e-2), found
+    assert_passes(compare(SLOTS, SLOTS.arguments(1, 512, 1, 512, 64, dtype="bfloat16"), "cuda"))
 
 
 @both_forms

@@ -51,13 +51,14 @@ TIMED = {"output", *(prefix + name for entry in RECURRENCES for name in entry.ac
 PER_SEQUENCE = {"state", "initial_state", "d_initial_state"}
 
 
-def random_case(entry, seed, backend="cpu", batch=1, **layout):
+def random_case(entry, seed, backend="cpu", algorithm=None, batch=1, **layout):
     if backend == "emulator" and entry in SLOW_TO_EMULATE and seed:
         pytest.skip("one seed is as much as the emulator has time for")
     rng = np.random.default_rng(seed)
     time, channels = rng.integers(34, 70), rng.integers(2, 9)
     time = time // 4 if entry in (EGRU, LSTM) else time  # they have no tiles of time, and fewer cells mean no near ties
-    time = time // 4 if backend == "emulator" and entry in (SSD, GLA, DELTA) else time
+    if backend == "emulator" and entry in (SSD, GLA, DELTA):  # a step at a time is slow, and a chunk has 64 steps
+        time = time + 64 if algorithm == "chunked" else time // 4
     layout = {name: make(rng, time) for name, make in layout.items()}
     sizes, options = {
         SCAN.name: ((channels, 4), dict(gated=True)),
@@ -117,7 +118,7 @@ def joined(parts):
 @every_recurrence
 @seeds
 def test_pieces_equal_the_whole(entry, seed, backend, algorithm):
-    rng, time, arguments = random_case(entry, seed, backend)
+    rng, time, arguments = random_case(entry, seed, backend, algorithm)
     whole, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm)
     middle = rng.integers(1, time)
     head, head_gradients = differentiate(entry, cut(arguments, slice(middle)), backend, algorithm)
@@ -133,7 +134,7 @@ def test_pieces_equal_the_whole(entry, seed, backend, algorithm):
 @seeds
 def test_packed_equals_separate(entry, seed, backend, algorithm):
     _, _, arguments = random_case(
-        entry, seed, backend, cu_seqlens=lambda rng, time: [0, *sorted(rng.integers(0, time, 2)), time]
+        entry, seed, backend, algorithm, cu_seqlens=lambda rng, time: [0, *sorted(rng.integers(0, time, 2)), time]
     )
     packed, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm)
     parts = []
@@ -147,7 +148,7 @@ def test_packed_equals_separate(entry, seed, backend, algorithm):
 @every_recurrence
 @seeds
 def test_reversed_equals_flipped(entry, seed, backend, algorithm):
-    _, _, arguments = random_case(entry, seed, backend)
+    _, _, arguments = random_case(entry, seed, backend, algorithm)
     backwards, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm, reverse=True)
     flip = slice(None, None, -1)
     outputs, gradients = differentiate(entry, cut(arguments, flip), backend, algorithm)
@@ -160,7 +161,7 @@ def test_padding_affects_nothing(entry, backend, algorithm, reverse):
     if backend == "emulator" and entry in SLOW_TO_EMULATE and not reverse:
         pytest.skip("the emulator takes the harder direction alone")
     _, time, arguments = random_case(
-        entry, 0, backend, batch=2, lengths=lambda rng, time: [time - 1, 7], reverse=lambda *_: reverse
+        entry, 0, backend, algorithm, batch=2, lengths=lambda rng, time: [time - 1, 7], reverse=lambda *_: reverse
     )
     padding = np.arange(time) >= arguments["lengths"][:, None]
     clean, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm)

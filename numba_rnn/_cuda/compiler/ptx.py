@@ -57,6 +57,10 @@ def entry_name(kernel: Kernel) -> str:
 
 
 def _scalar_type(dtype: np.dtype) -> Any:
+    if dtype.names:
+        from numba.cuda.np.numpy_support import from_dtype
+
+        return from_dtype(dtype)
     return getattr(numba_cuda.load().types, "boolean" if dtype.kind == "b" else dtype.name)
 
 

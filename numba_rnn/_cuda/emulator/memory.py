@@ -31,6 +31,30 @@ def _is_constant(value: int) -> bool:
     return any(value == getattr(part, "start", part) for part in parts)
 
 
+class Record:
+    """One element of an array with fields. As in numba, it refers to the array, and its fields are attributes too."""
+
+    _array: Any
+    _index: Any
+
+    def __init__(self, array: "CheckedArray", index: Any) -> None:
+        vars(self).update(_array=array, _index=array._checked(index))
+
+    def _field(self, name: Any) -> "CheckedArray":
+        names = self._array.dtype.names
+        if isinstance(name, str) and name not in names:
+            raise AttributeError(f"a record has no field {name}; expected one of {names}")
+        return self._array[name if isinstance(name, str) else names[name]]
+
+    def __getitem__(self, name: Any) -> Any:
+        return self._field(name)[self._index]
+
+    def __setitem__(self, name: Any, value: Any) -> None:
+        self._field(name)[self._index] = value
+
+    __getattr__, __setattr__ = __getitem__, __setitem__
+
+
 class CheckedArray:
     """An array whose indices must lie within its bounds. A negative one wraps around only if it is a constant."""
 
@@ -77,13 +101,22 @@ class CheckedArray:
         return CheckedArray(values)
 
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is str:
+            return self._part(self.values[index])
         item = self._at(index)
-        return self._part(item) if type(item) is np.ndarray else item
+        return self._part(item) if type(item) is np.ndarray else Record(self, index) if type(item) is np.void else item
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (self.dtype.names or ()):
+            raise AttributeError(f"an array has no attribute {name} in the emulator")
+        return self[name]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self._at(index)
         if isinstance(value, CheckedArray):
             value = value.values
+        elif isinstance(value, Record):
+            value = value._array.values[value._index]
         self.values[index] = np.int64(value) if type(value) is int and self.dtype.kind in "iu" else value
 
     def update(self, index: Any, change: Callable[[Any], Any]) -> Any:
@@ -143,7 +176,7 @@ class TracedArray(CheckedArray):
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
-        if not isinstance(item, CheckedArray):
+        if not isinstance(item, CheckedArray | Record):
             self._record(index, 1, writes=False)
         return item
 
@@ -173,6 +206,8 @@ def guarded(value: Any, name: str | None) -> Any:
         fields = getattr(value, "_fields", range(len(value)))
         parts = (guarded(part, name and f"{name}.{field}") for field, part in zip(fields, value, strict=True))
         return getattr(value, "_make", tuple)(parts)
+    if isinstance(value, np.void):
+        return CheckedArray(np.array([value]))[0]
     if not isinstance(value, np.ndarray):
         return value
     return TracedArray(value, name, byte_bounds(value)[0]) if name else CheckedArray(value)

@@ -55,7 +55,8 @@ class _Local(_Namespace):
 
     @staticmethod
     def array(shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
-        return _poisoned_once(shape, dtype).copy()
+        array = _poisoned_once(shape, dtype).copy()
+        return array.view(np.recarray) if array.dtype.names else array
 
 
 class _Shared(_Namespace):
