@@ -117,7 +117,10 @@ def launched(backend, factory, variant, *arguments, blocks=1, warps=1):
     moved = to_backend(arguments, backend)
     if backend == "cuda":
         from numba_rnn._cuda.driver.launcher import Gpu
-    (Gpu(0, 0, None) if backend == "cuda" else Emulator()).launch(factory, variant, blocks, warps, *moved)
+    device = Gpu(0, 0, None) if backend == "cuda" else Emulator()
+    device.launch(factory, variant, blocks, warps, *moved)
+    if backend == "cuda":
+        device.run()
     return [to_host(value) for value in moved]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .._core.sequences import Sequences
 from .._cuda.language import Array, Device
-from .chunked import passes
+from .chunked import backward_pass, passes
 from .chunked.problem import Gradients, Problem, Rule
 from .recurrent import backward as recurrent_backward
 from .recurrent import forward as recurrent_forward
@@ -42,7 +42,7 @@ def backward(
 ) -> None:
     cotangents = or_zeros(device, cotangents[0], problem), cotangents[1]
     if _in_chunks(device, problem, sequences, algorithm, acc_dtype):
-        passes.backward(device, rule, problem, sequences, saved, cotangents, gradients)
+        backward_pass.backward(device, rule, problem, sequences, saved, cotangents, gradients)
     else:
         recurrent_backward.backward(device, rule, problem, sequences, cotangents, gradients, acc_dtype)
 

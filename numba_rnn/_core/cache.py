@@ -15,13 +15,21 @@ def directory() -> Path:
     return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "numba_rnn")
 
 
+def _path(key: str) -> Path:
+    return directory() / f"{hashlib.sha256(key.encode()).hexdigest()}.bin"
+
+
+def has(key: str) -> bool:
+    return os.path.exists(_path(key))
+
+
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gave for `key`, in this process or another.
 
     An entry appears by an atomic rename, so processes need no lock; at worst two of them build the same thing.
     One that fails its checksum is built again.
     """
-    path = directory() / f"{hashlib.sha256(key.encode()).hexdigest()}.bin"
+    path = _path(key)
     try:
         stored = path.read_bytes()
     except OSError:

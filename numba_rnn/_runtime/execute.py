@@ -106,6 +106,7 @@ def _run(
     gpu = _module("numba_rnn._cuda.driver", "launcher").Gpu(library.device, library.stream(), allocate, tf32)
     views = _plain(library, groups)
     _call_back_end("cuda", direction, call, plan, views, gpu)
+    gpu.run()
     if isinstance(call.op.package, str):
         plan.replays[key] = gpu.replay([view for group in views for view in group])
 

@@ -163,6 +163,8 @@ def _completed(model: Any, packing: Packing, given: dict[str, Any], names: Seque
     keywords: dict[str, Any] = dict(seq_idx=packing.seq_idx())
     if "position_ids" not in names or getattr(given.get("attention_mask"), "ndim", 2) == 4:
         return keywords
+    if given.get("cu_seq_lens_q") is None:  # sparse attention reads no other form
+        keywords["cu_seq_lens_q"] = packing.edges.int()
     if "flash" not in str(model.config._attn_implementation):
         if given.get("use_cache") or _has_cache(given) or given.get("attention_mask") is not None:
             raise ValueError(

@@ -80,7 +80,7 @@ def in_a_copy(tmp_path):
 def test_a_changed_primitive_recompiles_gpu_kernels(in_a_copy):
     code = """
 import hashlib, types, numpy as np
-from numba_rnn._cuda.driver import launcher
+from numba_rnn._cuda.driver import images
 from numba_rnn._ops.selective_scan import contract
 from numba_rnn._ops.selective_scan.cuda import parts, token
 
@@ -90,7 +90,7 @@ def array(ndim):
 
 variant = parts.Variant(4, "float32", False, False, (False, False), (False,) * 4)
 inputs = contract.Inputs(*map(array, (3, 3, 2, 4, 4)), None, None, None, array(3))
-cubin = launcher.cubin(token.token_kernel, variant, (inputs, array(3), array(3)), (8, 0))
+[cubin] = images.images_of([images.Job(token.token_kernel, variant, (inputs, array(3), array(3)), (8, 0))])
 print(hashlib.sha256(cubin).hexdigest(), "numba.cuda" in sys.modules)
 """
     first, compiled = in_a_copy(code)

@@ -7,7 +7,8 @@ from helpers import assert_close
 
 from numba_rnn._core.dtypes import numpy_dtype
 from numba_rnn._cuda.language import Kernel, SharedMemory, cuda
-from numba_rnn._cuda.tiles.accumulators import FRAGMENT, WARPS, store_accumulator, tile_at, zero
+from numba_rnn._cuda.tiles.accumulators import FRAGMENT, store_accumulator, tile_at, zero
+from numba_rnn._cuda.tiles.group import WARPS
 from numba_rnn._cuda.tiles.operands import TileType, tiles_of
 from numba_rnn._cuda.tiles.registers import registers_of
 

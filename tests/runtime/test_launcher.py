@@ -78,13 +78,14 @@ def sent(monkeypatch):
         launches.append((function, blocks, threads, ctypes.string_at(buffer, ctypes.c_int64.from_address(size).value)))
         return (0,)
 
-    def load(factory, variant, arguments):
-        loaded.append(factory.__name__)
-        return factory.__name__, factory(variant)
+    def load(kernel, name):
+        loaded.append(name)
+        return name, kernel
 
     loaded = []
     traits = dict(multiprocessors=4, shared_bytes=2**17, capability=(9, 0))
-    card = SimpleNamespace(**traits, kernels={}, current=contextlib.nullcontext, load=load)
+    card = SimpleNamespace(**traits, kernels={}, current=contextlib.nullcontext, load_image=load)
+    monkeypatch.setattr(launcher, "images_of", lambda jobs: [job.factory.__name__ for job in jobs])
     monkeypatch.setattr(launcher, "context_of", lambda index: card)
     monkeypatch.setattr(launcher.driver, "cuLaunchKernel", launch)
     caches.clear()

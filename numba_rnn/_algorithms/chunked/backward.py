@@ -17,7 +17,7 @@ class Backward(NamedTuple):
     q: Array
     k: Array
     d_out: Array
-    errors: Array
+    new_values: Array
     d_values: Array
     factors: Array
     scores: Array
@@ -89,8 +89,8 @@ def find_d_out(work: Work, step: int, _: int) -> GlobalTile:
 
 
 @device_function
-def find_errors(work: Work, step: int, _: int) -> GlobalTile:
-    return _steps_of(work.arrays.errors, work, step)
+def find_new_values(work: Work, step: int, _: int) -> GlobalTile:
+    return _steps_of(work.arrays.new_values, work, step)
 
 
 @device_function

@@ -15,7 +15,6 @@ from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     PITCH,
     TILE,
-    WARPS,
     GlobalTile,
     copy,
     own_rows,
@@ -25,6 +24,7 @@ from ..._cuda.tiles.accumulators import (
     store_shared,
     zero,
 )
+from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import divmod32
 from ..._cuda.tiles.operands import TileType, tiles_of
 from ..._cuda.tiles.registers import registers_of
@@ -33,7 +33,7 @@ from .backward import Backward, Work, at_key_tile, find_work, key_tile_of
 from .decays import RUN, decayed_summer, decayed_sums_back, own_run
 from .key_gradients import state_multiplier, state_stages
 from .norms import ALONG, gather_along, reviser
-from .plan import LEAVING, PREDICT, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
+from .plan import ERASE, LEAVING, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
 
 _RUNS = 2, RUN  # of a thread
 
@@ -89,7 +89,7 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
         set_own_rows(passing(), (through[0], through[1]))
         scale_rows(by_query, own_rows(factors[READ]))
         if delta:
-            upper, lower = own_rows(factors[PREDICT])
+            upper, lower = own_rows(factors[ERASE])
             scale_rows(by_key, (-upper, -lower))
         if cuda.threadIdx.x < TILE:
             write()[cuda.threadIdx.x] = factors[WRITE, cuda.threadIdx.x]

@@ -19,17 +19,19 @@ from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     OWN_COLUMNS,
     TILE,
-    WARPS,
     is_above_diagonal,
     is_below_diagonal,
     own_rows,
     read_own_columns,
+    scale_columns_by_shared,
+    scale_rows,
 )
 from ..._cuda.tiles.chunks import chunk_by_id
+from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import divmod32, lane_id, warp_id
 from ..._cuda.tiles.lanes import sum_before_lane
 from ..._cuda.tiles.operands import TileType
-from .plan import HIGH, LOW, PREDICT, READ, STRENGTH, WRITE
+from .plan import ALIKE, BETA, ERASE, HIGH, KEY_SCALE, LOW, QUERY_SCALE, READ, WRITE, Variant
 from .problem import Rule
 
 STEPS = TILE // WARP  # of a lane
@@ -77,11 +79,14 @@ def factors_kernel(rule: Rule) -> Kernel:
             from_start = exp2(rounded)
             own[HIGH, first + i] = rounded
             own[LOW, first + i] = (high[i] - rounded) + low[i]
-            own[STRENGTH, first + i] = strength[i]
+            own[BETA, first + i] = strength[i]
             own[READ, first + i] = float32(scale) * from_start
             own[WRITE, first + i] = strength[i] * exp2((all_high - high[i]) + (all_low - low[i]))
             if delta:
-                own[PREDICT, first + i] = from_start
+                own[ERASE, first + i] = from_start
+                own[QUERY_SCALE, first + i] = float32(scale)
+                own[KEY_SCALE, first + i] = 1
+                own[ALIKE, first + i] = 0
 
     return Kernel(chunk_factors, max_warps=WARPS)
 
@@ -89,6 +94,22 @@ def factors_kernel(rule: Rule) -> Kernel:
 @device_function
 def chunk_decay(factors: Array) -> Scalar:
     return exp2(factors[HIGH, TILE - 1])
+
+
+@functools.cache
+def state_decayer(variant: Variant) -> Callable[..., None]:
+    key_tiles, per_key, step_factors = variant.key_tiles, variant.per_key, variant.step_factors
+
+    @device_function
+    def decay(state: Array, factors: Array) -> None:
+        whole = chunk_decay(factors)
+        for i in unrolled(key_tiles):
+            if per_key:
+                scale_columns_by_shared(state[i], factors[step_factors + i])
+            else:
+                scale_rows(state[i], (whole, whole))
+
+    return decay
 
 
 @functools.cache

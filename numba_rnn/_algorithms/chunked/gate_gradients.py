@@ -5,14 +5,15 @@ from numpy import float32
 from ..._core.sequences import Sequences
 from ..._cuda.language import WARP, Array, Kernel, cuda, unrolled
 from ..._cuda.language.primitives import clear, exp2, shuffle, store
-from ..._cuda.tiles.accumulators import TILE, WARPS
+from ..._cuda.tiles.accumulators import TILE
 from ..._cuda.tiles.chunks import chunk_by_id
+from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import divmod32, lane_id, warp_id
 from ..._cuda.tiles.lanes import WARP_LEVELS, sum_before_lane, sum_over_lanes
 from .factors import STEPS, chunk_decay
 from .plan import (
+    D_BETA_WITHIN,
     D_GATE_WITHIN,
-    D_STRENGTH_WITHIN,
     ENTERING,
     HIGH,
     KEY_SCALE,
@@ -55,7 +56,7 @@ def gate_gradients_kernel(variant: Variant) -> Kernel:
         for i in unrolled(STEPS):
             t = first + i
             to_end = exp2((factors[HIGH, TILE - 1] - factors[HIGH, t]) + (factors[LOW, TILE - 1] - factors[LOW, t]))
-            total = sums[D_STRENGTH_WITHIN, t] + leaving[i] * to_end * (factors[KEY_SCALE, t] if delta else float32(1))
+            total = sums[D_BETA_WITHIN, t] + leaving[i] * to_end * (factors[KEY_SCALE, t] if delta else float32(1))
             store(d_strength, (chunk.row, chunk.origin + chunk.direction * t, head), total, t < chunk.steps)
             leaving[i] *= factors[WRITE, t]
         if per_key:

@@ -1,57 +1,169 @@
 """The delta rule's triangular system (Yang et al., "Parallelizing Linear Transformers with the Delta Rule", 2024).
 
-A step's error depends on the errors written earlier in its chunk: `e[t] + sum over j < t of M[t, j] * e[j] = r[t]`,
-where r is the error of the state before the chunk, and M[t, j] is `k[t] @ k[j]` times the decay and j's strength. So
-`e = inverse(I + M) @ r`. It is found by forward substitution in float32, in blocks of 16 rows. A power series would be
-quicker, but its terms grow to 1e18 when a key repeats.
+A step's new value depends on those written earlier in its chunk: `u[t] + sum over j < t of u[j] * M[j, t] = r[t]`.
+Here r is the value less what the state before the chunk holds for the key, and M[j, t] is `k[j] @ k[t]` times the decay
+and j's beta. So `u = r @ inverse(I + M)`, with the steps across. The inverse is found by substitution. A power series
+would be quicker, but its terms grow to 1e18 when a key repeats.
+
+When a key repeats, the inverse's rounding errors are alike in every row, and add up. So in a half type it is split into
+two tiles, which hold 16 bits between them.
 """
 
-from numpy import float32
+from collections.abc import Callable
 
-from ..._cuda.language import WARP, Array, cuda, device_function, unrolled
-from ..._cuda.language.primitives import read_vector
-from ..._cuda.tiles.accumulators import PITCH, THREADS, TILE, store_shared
-from ..._cuda.tiles.operands import TileType
+from numpy import float32, int32, uint32
+
+from ..._cuda.language import WARP, Array, SharedMemory, cuda, device_function, unrolled
+from ..._cuda.language.matrix import KINDS, QUAD, QUADS, pack, per_word, widen
+from ..._cuda.language.primitives import clear, read_vector, shuffle, write_vector
+from ..._cuda.tiles.accumulators import FRAGMENT, TILE, is_above_diagonal, store_shared
+from ..._cuda.tiles.group import THREADS, warp_in_group
+from ..._cuda.tiles.indices import lane_id
+from ..._cuda.tiles.operands import TileType, tiles_of
 from ..._cuda.tiles.registers import registers_of
+from ..._cuda.tiles.squares import ACROSS, SIDE, SPLIT, VALUES, squares_of
+from .plan import ALIKE
 
-BLOCK = 16
-ROOM = 2, TILE, PITCH
-_read = registers_of(TileType("float32", aligned=False)).read
+_CORNER_PITCH = SIDE + 4
+_ALIKE = float32(0.5)  # an entry of M. Unrelated keys of 128 values stay below it.
 
 
 @device_function
-def _substitute(solved: Array, system: Array, column: int) -> None:
-    x = cuda.local.array(BLOCK, float32)
-    weights = cuda.local.array(BLOCK, float32)
-    top = column // WARP * WARP  # above it, all of this warp's columns are 0
-    for first in range(0, TILE, BLOCK):
-        for t in unrolled(BLOCK):
-            x[t] = float32(first + t == column)
-        for earlier in range(top, first, 8):
+def note_alike_keys(factors: Array, system: Array) -> None:
+    largest = float32(0)
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            largest = max(largest, abs(system[i, j]) if is_above_diagonal(i, j) else float32(0))
+    if largest > _ALIKE:
+        factors[ALIKE, 0] = 1
+
+
+def inverter(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]:
+    """`invert(inverse, system)`, where the accumulator `system` has M above its diagonal, and anything elsewhere.
+
+    `inverse` is a tile for each part. Each warp writes its own rows there. The group must have passed a barrier since
+    the last call.
+    """
+    return (_in_halves if per_word(tile_type.operand) == 2 else _in_singles)(tile_type, shared)
+
+
+def _in_halves(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]:
+    """By squares. With D[i] the inverse of the square on the diagonal, a warp finds its own row i from left to right:
+
+    inverse[i, i] = D[i];    inverse[i, j] = -(sum over i <= m < j of inverse[i, m] @ M[m, j]) @ D[j]
+    """
+    kind = KINDS[tile_type.operand]
+    squares, registers = squares_of(tile_type), registers_of(tile_type)
+    known = tiles_of(tile_type).array(shared, 2)  # D on the diagonal and M above it, split
+    corners = shared.array((TILE, _CORNER_PITCH), float32)
+
+    @device_function
+    def invert_corner(warp: int) -> None:
+        """In float32. A lane finds a row of D, and each half of the warp writes one of its parts."""
+        x = cuda.local.array(SIDE, float32)
+        weights = cuda.local.array(SIDE, float32)
+        words = cuda.local.array(8, uint32)
+        lane = shuffle(int32(lane_id()), lane_id())  # or a loop around this would hold the identity in 16 registers
+        row, part = lane % SIDE, uint32(lane // SIDE)
+        for t in unrolled(SIDE):
+            x[t] = float32(t == row)
+        for j in unrolled(SIDE - 1):
+            read_vector(weights, corners(), (warp * SIDE + j, 0), SIDE)
+            for t in unrolled(SIDE):
+                if t > j:
+                    x[t] -= x[j] * weights[t]
+        pack(kind, words, x, SIDE)
+        widen(kind, weights, words, SIDE)
+        for t in unrolled(SIDE):
+            x[t] -= float32(part) * weights[t]
+        registers.write_piece(known()[part], warp * SIDE + row, warp * SIDE, x)
+        registers.write_piece(known()[part], warp * SIDE + row, warp * SIDE + 8, x[8:])
+
+    @device_function
+    def share(system: Array, warp: int) -> None:
+        words = cuda.local.array(SPLIT, uint32)
+        row, column = warp * SIDE + lane_id() // QUAD, lane_id() % QUAD * 2
+        for j in unrolled(ACROSS):
+            square = system[2 * j : 2 * j + 2]
+            if j == warp:
+                for i in unrolled(4):
+                    write_vector(corners(), (row + i % 2 * QUADS, column + i // 2 * 8), 2, square[i // 2, i % 2 * 2 :])
+            elif j > warp:
+                squares.split(words, square)
+                squares.write(known()[0], warp, j, words[0])
+                squares.write(known()[1], warp, j, words[1])
+        cuda.syncwarp()
+        invert_corner(warp)
+
+    @device_function
+    def invert(inverse: Array, system: Array) -> None:
+        warp = warp_in_group()
+        share(system, warp)
+        registers.sync()
+        sums = cuda.local.array((ACROSS, 2, 4), float32)
+        found = cuda.local.array(VALUES, float32)
+        words = cuda.local.array(SPLIT, uint32)
+        clear(sums, 32)
+        for m in unrolled(ACROSS):
+            clear(words, 8)
+            if m == warp:
+                squares.read_left(words[0], known()[0], m, m)
+                squares.read_left(words[1], known()[1], m, m)
+            elif m > warp:
+                for i in unrolled(8):
+                    found[i // 4, i % 4] = -sums[m, i // 4, i % 4]
+                squares.split(words, found)
+                clear(found, 8)
+                squares.multiply_split(found, words, known(), m, m)
+                squares.split(words, found)
+            if m >= warp:
+                for j in unrolled(ACROSS):
+                    if j > m:
+                        squares.multiply_split(sums[j], words, known(), m, j)
+            squares.write(inverse[0], warp, m, words[0])
+            squares.write(inverse[1], warp, m, words[1])
+
+    return invert
+
+
+@device_function
+def _substitute(solved: Array, system: Array, row: int) -> None:
+    """Finds a row of the inverse, and writes it as a column."""
+    x = cuda.local.array(SIDE, float32)
+    weights = cuda.local.array(SIDE, float32)
+    left = row // WARP * WARP  # before it, all of this warp's rows are 0
+    for first in range(0, TILE, SIDE):
+        for t in unrolled(SIDE):
+            x[t] = float32(first + t == row)
+        for earlier in range(left, first, 8):
             for j in unrolled(8):
-                known = solved[earlier + j, column]
-                read_vector(weights, system, (earlier + j, first), BLOCK)
-                for t in unrolled(BLOCK):
+                known = solved[earlier + j, row]
+                read_vector(weights, system, (earlier + j, first), SIDE)
+                for t in unrolled(SIDE):
                     x[t] -= weights[t] * known
-        if first >= top:
-            for j in unrolled(BLOCK):
-                read_vector(weights, system, (first + j, first), BLOCK)
-                for t in unrolled(BLOCK):
+        if first >= left:
+            for j in unrolled(SIDE):
+                read_vector(weights, system, (first + j, first), SIDE)
+                for t in unrolled(SIDE):
                     if t > j:
                         x[t] -= weights[t] * x[j]
-        for t in unrolled(BLOCK):
-            solved[first + t, column] = x[t]
+        for t in unrolled(SIDE):
+            solved[first + t, row] = x[t]
 
 
-@device_function
-def invert(matrix: Array, room: Array) -> None:
-    """Replaces an accumulator that has `M.T` above its diagonal by the inverse. A thread owns a column of that."""
-    system, solved = room[0], room[1]
-    cuda.syncthreads()
-    store_shared(system, matrix)
-    cuda.syncthreads()
-    column = (cuda.threadIdx.x + WARP * cuda.blockIdx.x) % THREADS  # so that the four schedulers share the work
-    if column < TILE:
-        _substitute(solved, system, column)
-    cuda.syncthreads()
-    _read(matrix, solved, False)
+def _in_singles(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]:
+    registers = registers_of(tile_type)
+    solved = tiles_of(tile_type).array(shared)
+
+    @device_function
+    def invert(inverse: Array, system: Array) -> None:
+        store_shared(inverse[0], system)
+        cuda.syncthreads()
+        row = (cuda.threadIdx.x + WARP * cuda.blockIdx.x) % THREADS  # so that the four schedulers share the work
+        if row < TILE:
+            _substitute(solved(), inverse[0], row)
+        cuda.syncthreads()
+        registers.read(system, solved(), True)
+        registers.write(inverse[0], system, False)
+
+    return invert

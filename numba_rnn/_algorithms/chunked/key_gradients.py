@@ -10,7 +10,6 @@ from ..._cuda.language.primitives import clear, prefetch
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     TILE,
-    WARPS,
     GlobalTile,
     add_scaled_rows,
     own_rows,
@@ -18,6 +17,7 @@ from ..._cuda.tiles.accumulators import (
     set_own_rows,
     zero,
 )
+from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import divmod32
 from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.registers import registers_of
@@ -29,14 +29,14 @@ from .backward import (
     find_d_out,
     find_d_state,
     find_d_values,
-    find_errors,
     find_factors,
+    find_new_values,
     find_state,
     find_work,
     key_tile_of,
 )
 from .norms import ALONG, gather_along, reviser
-from .plan import ENTERING, PREDICT, READ, SUMS_A_TILE, WRITE, Variant, unless, whole_tile
+from .plan import ENTERING, ERASE, READ, SUMS_A_TILE, WRITE, Variant, unless, whole_tile
 
 STAGES = 2
 
@@ -56,7 +56,13 @@ def state_stages(variant: Variant, shared: SharedMemory, across_keys: bool = Fal
         return Source(find_once, tiles, optional=across_keys)
 
     of_states = Source(find_state), Source(find_d_state)
-    sources = once(find_d_out), of_states[0], once(find_errors), of_states[1], once(find_d_values, int(variant.delta))
+    sources = (
+        once(find_d_out),
+        of_states[0],
+        once(find_new_values),
+        of_states[1],
+        once(find_d_values, int(variant.delta)),
+    )
     factors = Source(find_factors, variant.step_factors)
     stages = Stages(variant.tile_type, shared, sources, factors, variant.room, STAGES)
     stays = across_keys and stages.count >= variant.value_tiles
@@ -72,7 +78,7 @@ def add_pair(sums: Array, values: tuple[Scalar, Scalar], factors: tuple[Scalar, 
 def state_multiplier(variant: Variant, stages: Stages, by_key_row: bool) -> Callable[..., Array]:
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     delta, value_tiles, advance = variant.delta, variant.value_tiles, stages.advance
-    d_out_at, state_at, errors_at, d_state_at, d_values_at = stages.readers
+    d_out_at, state_at, new_values_at, d_state_at, d_values_at = stages.readers
 
     @viewing_function
     def multiply_states(
@@ -97,7 +103,7 @@ def state_multiplier(variant: Variant, stages: Stages, by_key_row: bool) -> Call
             d_state = d_state_at(work, step, 0)
             registers.read(other, d_state, by_key_row)
             add_pair(passing, row_dots(one, other), (float32(1), float32(1)))
-            tiles.mma(written, errors_at(work, step, 0), d_state)
+            tiles.mma(written, new_values_at(work, step, 0), d_state)
         return factors
 
     return multiply_states
@@ -139,7 +145,7 @@ def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
             read = own_rows(factors[READ])
             add_pair(entering, add_term(d_q, by_query, read, queries()), read)
             if delta:
-                upper, lower = own_rows(factors[PREDICT])
+                upper, lower = own_rows(factors[ERASE])
                 read = -upper, -lower
                 add_pair(entering, add_term(d_k, by_key, read, keys()), read)
             add_pair(leaving, add_term(d_k, written, own_rows(factors[WRITE]), keys()), ones)

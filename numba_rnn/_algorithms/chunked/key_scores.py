@@ -14,8 +14,9 @@ from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.matrix import QUADS
 from ..._cuda.language.primitives import clear, exp, read_vector, shuffle, write_vector
-from ..._cuda.tiles.accumulators import FRAGMENT, TILE, WARPS, copy, fragment_column, fragment_row, zero
+from ..._cuda.tiles.accumulators import FRAGMENT, TILE, copy, fragment_column, fragment_row, zero
 from ..._cuda.tiles.chunks import chunk_by_id
+from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import div32, divmod32, lane_id, warp_id
 from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.registers import registers_of
@@ -33,7 +34,7 @@ class Decayed(NamedTuple):
 
     queries: Array  # from the chunk's start
     keys: Array  # to its end
-    predictors: Array  # the keys from its start, for the delta rule
+    erase_keys: Array  # the keys from its start, for the delta rule
 
 
 @device_function
@@ -160,7 +161,7 @@ def key_scores_kernel(settings: tuple[Variant, bool]) -> Kernel:
                 double_blocks(rows, decays, level)
             patches.store(decayed.queries, chunk, first, head, left, rows[0])
             patches.store(decayed.keys, chunk, first, head, left, rows[1])
-            patches.store(decayed.predictors, chunk, first, head, left, rows[2])
+            patches.store(decayed.erase_keys, chunk, first, head, left, rows[2])
             if first == 0:
                 for key in unrolled(KEYS):
                     scoring.factors[chunk_id, step_factors + tile, head, column + key] = decays[0, key]

@@ -6,7 +6,8 @@ from ..._core.dtypes import name_of
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Device
 from ..._cuda.language.matrix import stored_type
-from ..._cuda.tiles.accumulators import TILE, WARPS
+from ..._cuda.tiles.accumulators import TILE
+from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import ceil_div
 from ..._cuda.tiles.operands import VECTOR, TileType
 from . import weights
@@ -26,7 +27,7 @@ class Chunks:
         self.count = sequences.chunks(TILE)
         self.down = ceil_div(self.rows, TILE)
 
-        self.tile_type = TileType.of(device, name_of(operands[0].dtype), operands)
+        self.tile_type = TileType.of_states(device, name_of(operands[0].dtype), operands)
         self.stored = stored_type(self.tile_type.operand)
 
         self.weights = self.for_each_step(self.heads, self.rows, self.stored)

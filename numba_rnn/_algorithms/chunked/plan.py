@@ -5,20 +5,22 @@ from typing import Any, NamedTuple
 from numpy import int32
 
 from ..._cuda.language import Array, device_function
+from ..._cuda.language.matrix import per_word
 from ..._cuda.tiles.accumulators import TILE, GlobalTile
 from ..._cuda.tiles.chunks import Chunk
 from ..._cuda.tiles.operands import TileType
 
 # The *factors* of each chunk and head are vectors with an entry for each step.
 HIGH, LOW = 0, 1  # the log2 of the decay from the chunk's start, and what its rounding lost
-STRENGTH = 2
+BETA = 2
 READ = 3  # what a query's reading of the state before the chunk is multiplied by
 WRITE = 4  # and a step's outer product, in the state after it
-PREDICT = 5  # as `READ`, for a key. This and the next two are the delta rule's alone.
+ERASE = 5  # as `READ`, for a key. This and the rest are the delta rule's alone.
 QUERY_SCALE, KEY_SCALE = 6, 7
+ALIKE = 8  # its first entry is 1 if two of the chunk's keys are much alike; see `delta_steps`
 
 # So are the *sums* from which the gates' gradients are made. Each tile of keys has its own copy of the last three.
-D_STRENGTH_WITHIN, D_GATE_WITHIN = 0, 1  # by paths from a write to a read in the same chunk
+D_BETA_WITHIN, D_GATE_WITHIN = 0, 1  # by paths from a write to a read in the same chunk
 ENTERING = 2  # by paths from before the chunk to a read
 LEAVING = 3  # from a write to beyond the chunk, before the write's factor
 PASSING = 4  # from before to beyond, before the chunk's decay. Only the sum of its entries counts.
@@ -40,6 +42,11 @@ class Variant(NamedTuple):
         return self.delta or self.per_key
 
     @property
+    def parts(self) -> int:
+        """The tiles that hold a matrix which must keep more digits than a half has."""
+        return per_word(self.tile_type.operand)
+
+    @property
     def step_factors(self) -> int:
         return step_factors(self.delta)
 
@@ -50,7 +57,7 @@ class Variant(NamedTuple):
 
 
 def step_factors(delta: bool) -> int:
-    return KEY_SCALE + 1 if delta else WRITE + 1
+    return ALIKE + 1 if delta else WRITE + 1
 
 
 @device_function

@@ -4,14 +4,15 @@ A gate's gradient is the sum over all paths from a write before it to a read at 
 All reads less all writes would be the same on paper, but leaves rounding errors where a strong gate leaves nothing.
 """
 
+from collections.abc import Callable
+
 from numpy import float32
 
 from ..._core.sequences import Sequences
-from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
+from ..._cuda.language import Array, Kernel, SharedArray, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.matrix import per_word
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
-    WARPS,
     GlobalTile,
     add_scaled_rows,
     is_above_diagonal,
@@ -24,12 +25,13 @@ from ..._cuda.tiles.accumulators import (
     set_own_rows,
     zero,
 )
-from ..._cuda.tiles.operands import tiles_of
+from ..._cuda.tiles.group import WARPS
+from ..._cuda.tiles.operands import TileType, tiles_of
 from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.stages import Source, Stages
-from .backward import Backward, Work, find_d_out, find_d_values, find_errors, find_factors, find_work
+from .backward import Backward, Work, find_d_out, find_d_values, find_factors, find_new_values, find_work
 from .factors import pair_decayer
-from .plan import D_GATE_WITHIN, D_STRENGTH_WITHIN, KEY_SCALE, QUERY_SCALE, STRENGTH, Variant, whole_tile
+from .plan import BETA, D_BETA_WITHIN, D_GATE_WITHIN, KEY_SCALE, QUERY_SCALE, Variant, whole_tile
 
 STAGES = 2
 
@@ -41,18 +43,8 @@ def _add_products(total: Array, left: Array, right: Array) -> None:
             total[i, j] += left[i, j] * right[i, j]
 
 
-def score_gradients_kernel(variant: Variant) -> Kernel:
-    tile_type, room, _, value_tiles, delta, per_key, skips = variant
-    has_paths = delta or not per_key  # which only a gate for each head and beta need
-    tiles, registers = tiles_of(tile_type), registers_of(tile_type)
-    decay_pairs = pair_decayer(tile_type, per_key)
-    shared = SharedMemory(per_warp=False)
-    scores_tile, paths_tile = tiles.array(shared, 2).parts()
-    staging = paths_tile if per_word(tile_type.operand) == 2 else tiles.array(shared)  # products of halves need none
-    sources = Source(find_d_out), Source(find_errors), Source(find_d_values, int(delta))
-    stages = Stages(tile_type, shared, sources, Source(find_factors, variant.step_factors), room, STAGES)
-    advance = stages.advance
-    d_out_at, errors_at, d_values_at = stages.readers
+def gate_paths_adder(tile_type: TileType, paths_tile: SharedArray, staging: SharedArray) -> Callable[..., None]:
+    registers = registers_of(tile_type)
 
     @device_function
     def add_gate_paths(sums: Array, paths: Array) -> None:
@@ -71,6 +63,23 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
                     paths[i, j] = 0
         set_own_rows(sums[D_GATE_WITHIN], row_sums(paths))
 
+    return add_gate_paths
+
+
+def score_gradients_kernel(variant: Variant) -> Kernel:
+    tile_type, room, _, value_tiles, delta, per_key, skips = variant
+    has_paths = delta or not per_key  # which only a gate for each head and beta need
+    tiles, registers = tiles_of(tile_type), registers_of(tile_type)
+    decay_pairs = pair_decayer(tile_type, per_key)
+    shared = SharedMemory(per_warp=False)
+    scores_tile, paths_tile = tiles.array(shared, 2).parts()
+    staging = paths_tile if per_word(tile_type.operand) == 2 else tiles.array(shared)  # products of halves need none
+    sources = Source(find_d_out), Source(find_new_values), Source(find_d_values, int(delta))
+    stages = Stages(tile_type, shared, sources, Source(find_factors, variant.step_factors), room, STAGES)
+    advance = stages.advance
+    add_gate_paths = gate_paths_adder(tile_type, paths_tile, staging)
+    d_out_at, new_values_at, d_values_at = stages.readers
+
     @device_function
     def finish_head(
         d_scores: Array, d_system: Array, by_query: Array, by_key: Array, factors: Array, sums: Array
@@ -78,7 +87,7 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
         """`by_query[j, t]` is `errors[j] @ d_out[t]`, and `by_key` the same of the values' gradient."""
         scores = cuda.local.array(FRAGMENT, float32)
         paths = cuda.local.array(FRAGMENT, float32)
-        strength = own_rows(factors[STRENGTH])
+        strength = own_rows(factors[BETA])
         zero(paths)
         decay_pairs(by_query, factors, False)
         add_scaled_rows(d_scores, by_query, strength)
@@ -94,7 +103,7 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
             add_scaled_rows(d_system, by_key, strength)
             registers.read(scores, scores_tile(), False)
             _add_products(paths, by_key, scores)
-        set_own_rows(sums[D_STRENGTH_WITHIN], row_sums(paths))
+        set_own_rows(sums[D_BETA_WITHIN], row_sums(paths))
         if not per_key:
             scale_rows(paths, strength)
             add_gate_paths(sums, paths)
@@ -134,7 +143,7 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
             for down in range(value_tiles):
                 step = done * value_tiles + down
                 factors = advance(work, step, steps)
-                errors, d_out = errors_at(work, step, 0), d_out_at(work, step, 0)
+                errors, d_out = new_values_at(work, step, 0), d_out_at(work, step, 0)
                 tiles.mma(by_query, errors, d_out, transpose_right=True)
                 if skips:
                     registers.read(one, errors, True)

@@ -17,7 +17,6 @@ from ..._cuda.language.primitives import clear, cp_async_commit, cp_async_wait, 
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     TILE,
-    WARPS,
     GlobalTile,
     causal_mask,
     copy,
@@ -30,14 +29,15 @@ from ..._cuda.tiles.accumulators import (
     zero,
 )
 from ..._cuda.tiles.chunks import Chunk, chunk_by_id
+from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32
 from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.pipeline import Pipeline
 from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.stages import fetch_vectors
 from .factors import pair_decayer
-from .inverse import ROOM, invert
-from .plan import KEY_SCALE, PREDICT, QUERY_SCALE, READ, STRENGTH, WRITE, Variant, unless
+from .inverse import inverter, note_alike_keys
+from .plan import BETA, ERASE, KEY_SCALE, QUERY_SCALE, READ, WRITE, Variant, unless
 from .problem import NORM_EPSILON
 
 
@@ -65,8 +65,10 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
     store, delta, per_key = registers.store, variant.delta, variant.per_key
     decay_pairs = pair_decayer(variant.tile_type, variant.per_key)
     vectors = shared.array((variant.step_factors, TILE), float32)
-    staging = tiles.array(shared)
-    room = shared.array(ROOM if variant.delta else (0,), float32, over=staging)
+    parts = variant.parts
+    inverse = tiles.array(shared, parts if delta else 1)
+    staging = inverse.parts()[0]
+    invert: Any = inverter(variant.tile_type, shared) if delta else None
 
     @device_function
     def start(scoring: Scoring, chunk_id: int, head: int) -> None:
@@ -95,7 +97,7 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
             own = vectors()[:, step]
             own[READ] *= own[QUERY_SCALE]
             own[WRITE] *= own[KEY_SCALE]
-            own[PREDICT] *= own[KEY_SCALE]
+            own[ERASE] *= own[KEY_SCALE]
             own[QUERY_SCALE] *= float32(scoring.scale)
             for vector in unrolled(READ, KEY_SCALE + 1):
                 factors[vector, step] = own[vector]
@@ -122,13 +124,15 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
         mixing = cuda.local.array(FRAGMENT, float32)
         copy(mixing, scores)
         decay_pairs(mixing, vectors(), True)
-        scale_columns_by_shared(mixing, vectors()[STRENGTH])
+        scale_columns_by_shared(mixing, vectors()[BETA])
         store(GlobalTile(scoring.mixings, chunk, head, 0), mixing, staging(), False)
 
         decay_pairs(scores, vectors(), False)
-        scale_rows(scores, own_rows(vectors()[STRENGTH]))
-        invert(scores, room())
-        store(GlobalTile(scoring.inverses, chunk, head, 0), scores, staging(), False)
+        scale_rows(scores, own_rows(vectors()[BETA]))
+        note_alike_keys(factors, scores)
+        invert(inverse(), scores)
+        for part in unrolled(parts):
+            registers.save(GlobalTile(scoring.inverses, chunk, head, part * TILE), inverse()[part])
 
     return start, finish_for_delta if variant.delta else finish_plainly, staging
 

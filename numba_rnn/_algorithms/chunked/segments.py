@@ -1,74 +1,153 @@
-"""Divides time among blocks, where the sequences and heads alone cannot fill the card.
+"""What a walk is given, and which part of it a group owns: 64 values of one head's state, through one *segment*.
 
-A first walk finds the state that each *segment* of a sequence makes from nothing. The kernel here turns those into the
-state that each segment starts from, and a second walk then does the real work.
+A segment is a whole sequence, unless time is split. Then a first walk *summarises* the segments, `transitions` joins
+the summaries into the state that each segment starts from, and a second walk does the real work.
 """
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from numpy import float32
 
 from ..._core.sequences import Sequences
-from ..._cuda.language import WARP, Array, Device, Kernel, cuda, unrolled
-from ..._cuda.language.primitives import load_run, shuffle, store_run, unpack
-from ..._cuda.tiles.accumulators import TILE, WARPS
-from ..._cuda.tiles.chunks import first_chunk_id, whole_sequence
-from ..._cuda.tiles.indices import ceil_div, div32, divmod32, lane_id, warp_id
-from ..._cuda.tiles.lanes import WARP_LEVELS
-from .factors import chunk_decay
-from .plan import Variant
-
-FEWEST = 4  # segments: the first walk costs about half as much as the second
-MOST = 32
-SHORTEST = 4  # chunks of a segment
-_OWN = TILE // WARP
-
-
-def span_of(device: Device, sequences: Sequences, batch: int, blocks: int) -> int | None:
-    """The steps of a segment, given the `blocks` of whole sequences; None if dividing would not pay."""
-    chunks = ceil_div(batch * sequences.time, sequences.seqs * TILE)
-    segments = min(2 * device.multiprocessors // blocks, chunks // SHORTEST, MOST)
-    return TILE * ceil_div(chunks, segments) if segments >= FEWEST else None
+from ..._cuda.language import Array, cuda, device_function, unrolled
+from ..._cuda.language.primitives import clear
+from ..._cuda.tiles.accumulators import (
+    FRAGMENT,
+    TILE,
+    GlobalTile,
+    fragment_column,
+    fragment_row,
+    load_accumulator,
+    store_accumulator,
+    tile_at,
+)
+from ..._cuda.tiles.chunks import Chunk, chunk_by_id, first_chunk_id, nth_chunk, whole_sequence
+from ..._cuda.tiles.indices import ceil_div, div32, divmod32
+from ..._cuda.tiles.registers import registers_of
+from .plan import Variant, unless
 
 
-def segments_kernel(variant: Variant) -> Kernel:
-    per_key, step_factors = variant.per_key, variant.step_factors
+class Walk(NamedTuple):
+    """An array that is not wanted has an empty first axis, so that one compiled kernel serves several passes."""
 
-    def chunk_segments(
-        segments: Array, starts: Array, start: Array, finish: Array,
-        factors: Array, sequences: Sequences, span: int, back: bool,
-    ) -> None:  # fmt: skip
-        """A warp owns 64 values of one key of one head's state. States are (segments or seqs, values, heads, keys)."""
-        _, size, heads, keys = segments.shape
-        item, down = divmod32(cuda.blockIdx.x * WARPS + warp_id(), ceil_div(size, TILE))
-        item, key = divmod32(item, keys)
-        sequence, head = divmod32(item, heads)
-        if sequence >= sequences.seqs:
-            return
-        chunks = ceil_div(whole_sequence(sequences, sequence).steps, TILE)
-        first_id = first_chunk_id(sequences, sequence, TILE)
-        first_segment = first_chunk_id(sequences, sequence, span)
-        length = div32(span, TILE)
-        count = div32(chunks + length - 1, length)
-        value = down * TILE + lane_id() * _OWN
-        left = size - value
+    queries: Array  # with a decay for each key, these three are `key_scores.Decayed`
+    keys: Array
+    erase_keys: Array  # None where they are the keys
+    values: Array  # on the way back, the output's cotangent
+    z: Array  # or None
+    skip: Array  # or None
+    factors: Array
+    mixings: Array  # or the scores, unless the variant is `premixed`. None if the walk makes its own, as for the next.
+    inverses: Array
+    start: Array  # this and the next three are (sequences, segments or chunks; values, heads, keys)
+    finish: Array
+    carried: Array  # into each segment from the one before it
+    states: Array  # before each chunk, or their gradients after each
+    transitions: Array  # (segments, keys, heads, parts * tiles of keys * 64), or None
+    out: Array  # on the way back, the values' gradient
+    reads: bool  # the state. If not, the delta rule's `out` takes the new values.
+    summarises: bool
+    span: int  # of a segment, in steps
+    bands: int  # of 64 values. Those beyond the state's start from the identity, and so find the transition.
 
-        state = cuda.local.array(_OWN, float32)
-        added = cuda.local.array(_OWN, float32)
-        given = left if start.shape[0] else 0
-        unpack(state, load_run(start, (sequence, value, head, key), axis=1, count=given, size=_OWN))
-        for done in range(count):
-            n = count - 1 - done if back else done
-            index = first_segment + n, value, head, key
-            unpack(added, load_run(segments, index, axis=1, count=left, size=_OWN))
-            decay = float32(1)
-            for chunk in range(n * length + lane_id(), min((n + 1) * length, chunks), WARP):
-                own = factors[first_id + chunk, :, head]
-                decay *= own[step_factors + key // TILE, key % TILE] if per_key else chunk_decay(own)
-            for level in range(WARP_LEVELS):
-                decay *= shuffle(decay, lane_id() ^ 1 << level)
-            store_run(starts, index, state, axis=1, count=left, size=_OWN)
-            for i in unrolled(_OWN):
-                state[i] = decay * state[i] + added[i]
-        wanted = left if finish.shape[0] else 0
-        store_run(finish, (sequence, value, head, key), state, axis=1, count=wanted, size=_OWN)
 
-    return Kernel(chunk_segments, max_warps=WARPS)
+class Work(NamedTuple):
+    walk: Walk
+    segment: Chunk
+    segment_id: int
+    first_id: int  # of its chunks
+    chunks: int
+    head: int
+    key_head: int
+    top: int  # its first value
+    opens: bool  # whether it is the first of its sequence, in the order of the walk
+    closes: bool
+
+
+@device_function
+def find_work(walk: Walk, sequences: Sequences, index: int, back: bool) -> Work:
+    """Nobody starts from the last segment's summary, or needs the first one's transition. Those get no chunks."""
+    heads, span = walk.values.shape[2], walk.span
+    index, band = divmod32(index, walk.bands)
+    segment_id, head = divmod32(index, heads)
+    segment = chunk_by_id(sequences, segment_id, span)
+    is_first = segment.first_step == 0
+    exists = is_first or segment.steps > 0
+    is_last = exists and segment.first_step + span >= whole_sequence(sequences, segment.sequence).steps
+    opens, closes = (is_last, is_first) if back else (is_first, is_last)
+    top = band * TILE
+    is_idle = walk.summarises and (closes or (opens and top >= walk.values.shape[3]))
+    chunks = 0 if is_idle else ceil_div(segment.steps, TILE)
+    first_id = first_chunk_id(sequences, segment.sequence, TILE) + div32(segment.first_step, TILE)
+    key_head = div32(head, div32(heads, walk.keys.shape[2]))
+    return Work(walk, segment, segment_id, first_id, chunks, head, key_head, top, opens, closes)
+
+
+@device_function
+def place(work: Work, step: int, back: bool) -> tuple[Chunk, int]:
+    """The chunk that a step is at, and its id."""
+    n = work.chunks - 1 - step if back else step
+    return nth_chunk(work.segment, n, TILE), work.first_id + n
+
+
+@device_function
+def result_of(work: Work, step: int, back: bool) -> GlobalTile:
+    chunk = unless(work.walk.out.shape[0] == 0, place(work, step, back)[0])
+    return GlobalTile(work.walk.out, chunk, work.head, work.top)
+
+
+def ends_of(variant: Variant, back: bool) -> tuple[Callable[..., None], Callable[..., None]]:
+    """`load_state(state, work)` and `store_state(work, state, staging)`."""
+    key_tiles, value_tiles, parts = variant.key_tiles, variant.value_tiles, variant.parts
+    finds_transitions = variant.delta and not back
+    registers, size = registers_of(variant.tile_type), 32 * key_tiles
+    store, rest_of = registers.store, registers.rest_of
+
+    @device_function
+    def load_state(state: Array, work: Work) -> None:
+        walk = work.walk
+        clear(state, size)
+        for i in unrolled(key_tiles):
+            if work.opens and walk.start.shape[0]:
+                load_accumulator(state[i], tile_at(walk.start, work.segment.sequence, work.top, work.head, i * TILE))
+            elif not work.opens and work.chunks > 0 and not walk.summarises:
+                load_accumulator(state[i], tile_at(walk.carried, work.segment_id, work.top, work.head, i * TILE))
+        if finds_transitions:
+            for i in unrolled(key_tiles):
+                if work.top == (value_tiles + i) * TILE:
+                    for j in unrolled(32):
+                        state[i, j // 4, j % 4] = float32(fragment_row(j % 4) == fragment_column(j // 4, j % 4))
+
+    @device_function
+    def store_transition(work: Work, state: Array, staging: Array) -> None:
+        """In a half type it is split, since a state may pass through many that are near the identity."""
+        rest = cuda.local.array(FRAGMENT, float32)
+        array, top = work.walk.transitions, work.top - value_tiles * TILE
+        for i in unrolled(key_tiles):
+            store(tile_at(array, work.segment_id, top, work.head, i * TILE), state[i], staging, False)
+            if parts == 2:
+                rest_of(rest, state[i])
+                store(tile_at(array, work.segment_id, top, work.head, (key_tiles + i) * TILE), rest, staging, False)
+
+    @device_function
+    def store_nothing(work: Work, state: Array, staging: Array) -> None:
+        pass
+
+    keep_transition: Any = store_transition if finds_transitions else store_nothing
+
+    @device_function
+    def store_state(work: Work, state: Array, staging: Array) -> None:
+        walk = work.walk
+        following = work.segment_id + (-1 if back else 1)
+        summary = walk.summarises and work.chunks > 0
+        if summary and work.top >= value_tiles * TILE:
+            keep_transition(work, state, staging)
+        elif summary:
+            for i in unrolled(key_tiles):
+                store_accumulator(tile_at(walk.carried, following, work.top, work.head, i * TILE), state[i])
+        elif work.closes and not walk.summarises:
+            for i in unrolled(key_tiles):
+                store_accumulator(tile_at(walk.finish, work.segment.sequence, work.top, work.head, i * TILE), state[i])
+
+    return load_state, store_state

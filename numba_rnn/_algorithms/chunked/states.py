@@ -10,7 +10,6 @@ from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     PITCH,
     TILE,
-    WARPS,
     GlobalTile,
     load_accumulator,
     load_row_factors,
@@ -19,6 +18,7 @@ from ..._cuda.tiles.accumulators import (
     tile_at,
 )
 from ..._cuda.tiles.chunks import Chunk, first_chunk_id, nth_chunk, whole_sequence
+from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32
 from ..._cuda.tiles.operands import VECTOR, TileType, storer, tiles_of
 from ..._cuda.tiles.pipeline import Pipeline

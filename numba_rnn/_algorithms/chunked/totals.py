@@ -6,8 +6,8 @@ from ..._core.sequences import Sequences
 from ..._cuda.language import WARP, Array, Device, Kernel, cuda, device_function, unrolled
 from ..._cuda.language.primitives import clear, reciprocal
 from ..._cuda.language.views import in_vectors
-from ..._cuda.tiles.accumulators import WARPS
 from ..._cuda.tiles.chunks import Chunk, chunk_by_id
+from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import div32, divmod32
 from ..._cuda.tiles.lanes import sum_over_lanes
 from ..._cuda.tiles.steps import runs_of

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from llvmlite import ir
 from numba.cuda import types
 
 from .emitter import I32, VOID, Emitter, Lowered, Type, Value, constants, lowered, registers
@@ -14,34 +13,29 @@ def _barrier(code: Emitter, position: int) -> Value:
     return code.builder.add(code.shared_address(code.array(position).data), offset)
 
 
-def _fence(code: Emitter, text: str, *operands: Value) -> None:
-    """An instruction that no access to memory may be moved across. Its operands have 32 bits."""
-    kind = ir.FunctionType(VOID, [operand.type for operand in operands])
-    code.builder.asm(kind, text, ",".join(["r"] * len(operands) + ["~{memory}"]), operands, True)
-
-
 def cluster_sync(typing: Any) -> Lowered:
     text = "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;"
-    return lowered(types.none(), lambda code: _fence(code, text))
+    return lowered(types.none(), lambda code: code.fence(text))
 
 
 def mbarrier_init(typing: Any, barriers: Type, which: Type) -> Lowered:
     text = "mbarrier.init.shared.b64 [$0], 1;"
-    return lowered(types.none(barriers, which), lambda code: _fence(code, text, _barrier(code, 0)))
+    return lowered(types.none(barriers, which), lambda code: code.fence(text, _barrier(code, 0)))
 
 
 def mbarrier_expect(typing: Any, barriers: Type, which: Type, amount: Type) -> Lowered:
     def emit(code: Emitter) -> None:
         text = "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;"
-        _fence(code, text, _barrier(code, 0), code.argument(2, types.int32))
+        code.fence(text, _barrier(code, 0), code.argument(2, types.int32))
 
     return lowered(types.none(barriers, which, amount), emit)
 
 
 def mbarrier_wait(typing: Any, barriers: Type, which: Type, parity: Type) -> Lowered:
     def emit(code: Emitter) -> None:
-        text = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [$0], $1; @!p bra again; }"
-        _fence(code, text, _barrier(code, 0), code.argument(2, types.int32))
+        wait = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64"  # other blocks have written the bytes
+        text = f"{{ .reg .pred p; again: {wait} p, [$0], $1; @!p bra again; }}"
+        code.fence(text, _barrier(code, 0), code.argument(2, types.int32))
 
     return lowered(types.none(barriers, which, parity), emit)
 

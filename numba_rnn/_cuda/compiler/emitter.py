@@ -50,6 +50,11 @@ class Emitter:
             self.builder.call(ir.InlineAsm(kind, text, ",".join(constraints), side_effect=True), operands)
         )
 
+    def fence(self, text: str, *operands: Value) -> None:
+        """An instruction that no access to memory may be moved across. Its operands have 32 bits."""
+        kind = ir.FunctionType(VOID, [operand.type for operand in operands])
+        self.builder.asm(kind, text, ",".join(["r"] * len(operands) + ["~{memory}"]), operands, True)
+
     def guarded(self, text: str, valid: Value | None, result: ir.Type, *operands: Value) -> Value:
         """One memory instruction, skipped (and giving 0) if `valid` is false."""
         if valid is None:

@@ -42,6 +42,18 @@ def pack(typing: Any, kind: Type, words: Type, values: Type, count: Type) -> Low
     return lowered(types.none(kind, words, values, count), emit) if constants(kind, count) else None
 
 
+def split_tf32(typing: Any, high: Type, low: Type, values: Type, count: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        builder = code.builder
+        for i in range(count.literal_value):
+            value = builder.load(code.element(2, i))
+            bits = builder.and_(builder.bitcast(value, I32), I32(-(2**13)))
+            builder.store(bits, code.element(0, i))
+            builder.store(builder.bitcast(builder.fsub(value, builder.bitcast(bits, F32)), I32), code.element(1, i))
+
+    return lowered(types.none(high, low, values, count), emit) if constants(count) else None
+
+
 def widen(typing: Any, kind: Type, values: Type, words: Type, count: Type) -> Lowered:
     def emit(code: Emitter) -> None:
         pair = vector_part(_HALVES[kind.literal_value])

@@ -16,9 +16,11 @@ from .assembler import Capability, UnknownCardError, assemble
 
 
 def compile_image(kernel: Kernel, arguments: tuple[Any, ...], card: Capability) -> bytes:
-    """What the driver loads: machine code, or PTX if the toolkit knows no card of that family."""
+    """What the driver loads: machine code, or PTX where only the driver can assemble it well."""
     target = target_for(card)
     ptx = compile_ptx(kernel, arguments, target)
+    if "setmaxnreg" in ptx:  # nvJitLink would ignore it. Any driver for Hopper takes this version.
+        return re.sub(r"\.version [\d.]+", ".version 8.0", ptx, count=1).encode() + b"\0"
     if target[0] == card[0]:
         with contextlib.suppress(UnknownCardError):
             return assemble(ptx, target).cubin

@@ -25,20 +25,22 @@ def _descriptors(code: Emitter, position: int, depth_is_down: int) -> list[Value
     return [builder.add(start, I64(_DESCRIPTOR + i * distance)) for i in range(4)]
 
 
-def _on_accumulator(code: Emitter, position: int, text: str, *others: Value) -> None:
+def _on_accumulator(code: Emitter, position: int, text: str, *others: Value, reads: bool = True) -> None:
     """A statement that changes the sums in place, so that the compiler moves no use of them across it."""
     builder = code.builder
-    given = *(builder.load(code.element(position, i)) for i in range(_SUMS)), *others
+    tied = range(_SUMS * reads)
+    given = *(builder.load(code.element(position, i)) for i in tied), *others
     inputs = ["r" if value.type == I32 else "l" for value in others]
-    constraints = ["=f"] * _SUMS + [*map(str, range(_SUMS)), *inputs, "~{memory}"]
+    constraints = ["=f"] * _SUMS + [*map(str, tied), *inputs, "~{memory}"]
     function = ir.FunctionType(ir.LiteralStructType([F32] * _SUMS), [value.type for value in given])
     for i, value in enumerate(code.parts(builder.asm(function, text, ",".join(constraints), given, True))):
         builder.store(value, code.element(position, i))
 
 
 def wgmma(
-    typing: Any, kind: Type, accumulator: Type, left: Type, right: Type, transpose_left: Type, transpose_right: Type
-) -> Lowered:
+    typing: Any, kind: Type, accumulator: Type, left: Type, right: Type,
+    transpose_left: Type, transpose_right: Type, adds: Type,
+) -> Lowered:  # fmt: skip
     def emit(code: Emitter) -> None:
         builder = code.builder
         name = "bf16" if kind.literal_value == BFLOAT16 else "f16"
@@ -50,30 +52,53 @@ def wgmma(
         else:
             lefts = _descriptors(code, 2, left_is_down)
 
-        first, share = 2 * _SUMS, len(lefts) // 4
+        first, share = (1 + adds.literal_value) * _SUMS, len(lefts) // 4
         orientation = f"{right_is_down}" if in_registers else f"{left_is_down}, {right_is_down}"
-        lines = ["{ .reg .pred adds; setp.eq.b32 adds, 0, 0; wgmma.fence.sync.aligned;"]
+        lines = ["{ .reg .pred yes, no; setp.eq.b32 yes, 0, 0; setp.eq.b32 no, 0, 1; wgmma.fence.sync.aligned;"]
         for i in range(4):
             operands = f"{registers(0, _SUMS)}, {registers(first + 4 + share * i, share)}, ${first + i}"
+            keeps = "yes" if i or adds.literal_value else "no"
             lines.append(
-                f"wgmma.mma_async.sync.aligned.m64n64k16.f32.{name}.{name} {operands}, adds, 1, 1, {orientation};"
+                f"wgmma.mma_async.sync.aligned.m64n64k16.f32.{name}.{name} {operands}, {keeps}, 1, 1, {orientation};"
             )
         lines.append("wgmma.commit_group.sync.aligned; }")
-        _on_accumulator(code, 1, "\n".join(lines), *rights, *lefts)
+        _on_accumulator(code, 1, "\n".join(lines), *rights, *lefts, reads=bool(adds.literal_value))
 
-    signature = types.none(kind, accumulator, left, right, transpose_left, transpose_right)
-    return lowered(signature, emit) if constants(kind, transpose_left, transpose_right) else None
+    signature = types.none(kind, accumulator, left, right, transpose_left, transpose_right, adds)
+    return lowered(signature, emit) if constants(kind, transpose_left, transpose_right, adds) else None
 
 
-def wgmma_wait(typing: Any, accumulator: Type) -> Lowered:
-    return lowered(types.none(accumulator), lambda code: _on_accumulator(code, 0, "wgmma.wait_group.sync.aligned 0;"))
+def wgmma_wait(typing: Any, accumulator: Type, pending: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        _on_accumulator(code, 0, f"wgmma.wait_group.sync.aligned {pending.literal_value};")
+
+    return lowered(types.none(accumulator, pending), emit) if constants(pending) else None
+
+
+def _named_barrier(instruction: str, barrier: Type, threads: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        code.fence(f"{instruction} $0, $1;", code.argument(0, types.int32), code.argument(1, types.int32))
+
+    return lowered(types.none(barrier, threads), emit)
+
+
+def barrier_arrive(typing: Any, barrier: Type, threads: Type) -> Lowered:
+    return _named_barrier("bar.arrive", barrier, threads)
+
+
+def barrier_sync(typing: Any, barrier: Type, threads: Type) -> Lowered:
+    return _named_barrier("bar.sync", barrier, threads)
+
+
+def set_registers(typing: Any, count: Type, more: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        code.fence(f"setmaxnreg.{'inc' if more.literal_value else 'dec'}.sync.aligned.u32 {count.literal_value};")
+
+    return lowered(types.none(count, more), emit) if constants(count, more) else None
 
 
 def wgmma_fence(typing: Any) -> Lowered:
-    def emit(code: Emitter) -> None:
-        code.builder.asm(ir.FunctionType(VOID, []), "fence.proxy.async.shared::cta;", "~{memory}", [], True)
-
-    return lowered(types.none(), emit)
+    return lowered(types.none(), lambda code: code.fence("fence.proxy.async.shared::cta;"))
 
 
 def stmatrix(typing: Any, shared: Type, index: Type, words: Type, transposed: Type) -> Lowered:

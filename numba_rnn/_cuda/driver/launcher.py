@@ -8,23 +8,18 @@ call whose shapes were seen before does not even build the lists: it writes its 
 import array
 import contextlib
 import functools
-import importlib.metadata
 import math
-import struct
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..._core import cache
 from ..._core.checks import Spec
-from ..._core.digests import reach_digest, source_digest
-from ..._core.notices import compiling
 from ..._core.optional import require
 from ..compiler import ptx as compiler
 from ..language import WARP, Array, Index, Kernel, KernelFactory
+from .arguments import flatten
 from .cublas import Product
+from .images import Job, images_of
 
 driver = require("cuda.bindings.driver", 'backend="cuda"')
 
@@ -39,6 +34,7 @@ _ALREADY_CURRENT = contextlib.nullcontext()
 _DEEP = 2**14
 _WORKSPACE_BYTES = 2**22
 _DEEP_WORKSPACE_BYTES = 2**24
+_HOPPER_WORKSPACE_BYTES = 2**25  # as NVIDIA advises
 
 
 class Context:
@@ -76,8 +72,11 @@ class Context:
 
     def load(self, factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...]) -> tuple[Any, Kernel]:
         """The driver's handle on a kernel, and its description. This device's context is current."""
-        kernel = factory(variant)
-        module = _checked(driver.cuModuleLoadData(cubin(factory, variant, arguments, self.capability)))
+        [image] = images_of([Job(factory, variant, arguments, self.capability)])
+        return self.load_image(factory(variant), image)
+
+    def load_image(self, kernel: Kernel, image: bytes) -> tuple[Any, Kernel]:
+        module = _checked(driver.cuModuleLoadData(image))
         function = _checked(driver.cuModuleGetFunction(module, compiler.entry_name(kernel).encode()))
         most = min(kernel.shared_bytes(kernel.max_warps), self.shared_bytes)
         _checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, most))
@@ -193,8 +192,16 @@ class View:
     strides: Index
 
 
+class _Queued(NamedTuple):
+    key: Hashable
+    job: Job
+    blocks: int
+    warps: int
+    words: list[int]
+
+
 class Gpu:
-    """A `Device`: the caller's device, stream and allocator, for the length of one call."""
+    """A `Device`: the caller's device, stream and allocator, for the length of one call. `run` ends the call."""
 
     def __init__(self, index: int, stream: int, allocate: Callable[[Spec, bool], Array], tf32: bool = False) -> None:
         self.index = index
@@ -206,6 +213,7 @@ class Gpu:
         self.capability, self.tf32 = self._context.capability, tf32
         self._scratch: list[tuple[tuple[Spec, bool], Array]] = []
         self._launches: list[tuple[Launch | Product, dict[int, Array]]] = []
+        self._queue: list[tuple[_Queued | Product, dict[int, Array]]] = []
         self._workspace: Array = None
 
     def scratch(self, shape: Index, dtype: str, zeroed: bool = False) -> Array:
@@ -230,16 +238,29 @@ class Gpu:
         kinds = [factory, variant]
         arrays: dict[int, Array] = {}
         flatten(arguments, words, kinds, arrays)
-        key = tuple(kinds)
+        job = Job(factory, variant, arguments, self._context.capability)
+        self._queue.append((_Queued(tuple(kinds), job, blocks, warps, words), arrays))
+
+    def run(self) -> None:
+        """Sends all that was asked for. Its kernels are then known, and so can be compiled side by side."""
         context = self._context
-        kernels = context.kernels
+        queued = [each for each, _ in self._queue if isinstance(each, _Queued)]
+        missing = {each.key: each.job for each in queued if each.key not in context.kernels}
         with context.current():
-            function, kernel = kernels.get(key) or kernels.setdefault(key, context.load(factory, variant, arguments))
-            shape = blocks, warps * WARP, kernel.shared_bytes(warps)
-            overlaps = kernel.overlaps and self.capability >= (9, 0)
-            launch = Launch(function, *shape, kernel.cooperative, overlaps, kernel.cluster, array.array("q", words))
-            launch.send(launch.words, self.stream)
-        self._launches.append((launch, arrays))
+            for (key, job), image in zip(missing.items(), images_of(list(missing.values())), strict=True):
+                context.kernels.setdefault(key, context.load_image(job.factory(job.variant), image))
+            for each, arrays in self._queue:
+                launch = self._launch_of(each) if isinstance(each, _Queued) else each
+                launch.send(launch.words, self.stream)
+                self._launches.append((launch, arrays))
+        self._queue.clear()
+
+    def _launch_of(self, queued: _Queued) -> Launch:
+        key, _, blocks, warps, words = queued
+        function, kernel = self._context.kernels[key]
+        shape = blocks, warps * WARP, kernel.shared_bytes(warps)
+        overlaps = kernel.overlaps and self._context.capability >= (9, 0)
+        return Launch(function, *shape, kernel.cooperative, overlaps, kernel.cluster, array.array("q", words))
 
     def launch_grid(self, kernel: Kernel, blocks: Index, threads: Index, dynamic_bytes: int, arguments: Any) -> None:
         """A user's kernel: up to three axes of any size, and scalars of any width. It is not replayed."""
@@ -262,13 +283,11 @@ class Gpu:
 
     def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
         needed = _DEEP_WORKSPACE_BYTES if left.shape[1] > _DEEP else _WORKSPACE_BYTES
+        needed = _HOPPER_WORKSPACE_BYTES if self.capability >= (9, 0) else needed
         if self._workspace is None or self._workspace.nbytes < needed:
             self._workspace = self.scratch((needed // 4,), "float32")
         arrays = out, left, right, self._workspace
-        product = Product.of(self.index, arrays, operand, adds)
-        with self._context.current():
-            product.send(product.words, self.stream)
-        self._launches.append((product, dict(enumerate(arrays))))
+        self._queue.append((Product.of(self.index, arrays, operand, adds), dict(enumerate(arrays))))
 
     def replay(self, arrays: list[Array]) -> Replay | None:
         """What was launched on views of `arrays` and of scratch; None if their memory does not tell them apart."""
@@ -288,57 +307,6 @@ class Gpu:
                     pointers.append((word, i, launch.words[word] - start))
             launches.append((launch, pointers))
         return Replay(self._context, [request for request, _ in self._scratch], launches)
-
-
-def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arrays: dict[int, Array]) -> None:
-    """Appends the arguments to `words` as a numba kernel takes them, and to `kinds` what decides their types.
-
-    `arrays` receives each array, under the position of its pointer in `words`.
-    """
-    for value in arguments:
-        if value is None:
-            words.append(0)
-            kinds.append(None)
-        elif isinstance(value, int):
-            words.append(value)
-            kinds.append(int)
-        elif isinstance(value, tuple):
-            flatten(value, words, kinds, arrays)
-        elif not isinstance(value, (np.generic, float)):
-            shape = value.shape
-            arrays[len(words) + 4] = value
-            words += (0, 0, value.size, value.itemsize, value.data.ptr, *shape, *value.strides)
-            kinds += (value.dtype, len(shape))
-        elif isinstance(value, np.generic):
-            parts = (value.real, value.imag) if value.dtype.kind == "c" else (value,)
-            words += [struct.unpack("q", part.tobytes().ljust(8, b"\0"))[0] for part in parts]
-            kinds.append(value.dtype)
-        else:
-            words += struct.unpack("q", struct.pack("d", value))
-            kinds.append(float)
-
-
-def cubin(factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...], capability: tuple[int, int]) -> bytes:
-    """Machine code, from the disk cache unless something that the kernel reaches, or the compiler, has changed."""
-    kernel = factory(variant)
-
-    def build() -> bytes:
-        with compiling(f"{compiler.entry_name(kernel)} for the GPU"):
-            return compiler.compile_image(kernel, arguments, capability)
-
-    kinds: list[Any] = []
-    flatten(arguments, [], kinds, {})
-    code = reach_digest(kernel), source_digest(compiler.__name__)
-    key = repr((code, kinds, capability, _compiler_versions()))
-    return cache.fetch(key, build)
-
-
-@functools.cache
-def _compiler_versions() -> tuple[Any, ...]:
-    require("numba_cuda", 'backend="cuda"')
-    from cuda.bindings import nvjitlink
-
-    return importlib.metadata.version("numba-cuda"), nvjitlink.version()
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -22,6 +22,7 @@ from .memory import CheckedArray, TracedArray
 from .tracing import SHARED, Access, Trace
 
 greenlet = require("greenlet", 'backend="emulator"')
+_BARRIERS = 16
 
 
 class Dim3(NamedTuple):
@@ -69,7 +70,8 @@ class Thread:
         self.mask: int | None = None  # the lanes that it waits for, if it named them
         self.votes = 0
         self.cluster_syncs = 0
-        self.products: dict[int, np.ndarray] = {}  # what `wgmma_wait` will find, by the accumulator's address
+        self.started = 0  # products of `wgmma`
+        self.products: dict[int, tuple[np.ndarray, int]] = {}  # each accumulator's sums, and its last product's number
         self.greenlet = greenlet.greenlet(lambda _: np.errstate(all="ignore")(function)(*arguments))
         self.code = function.__code__
         self.waits_at: Any = None  # a `Site`
@@ -107,6 +109,20 @@ class Thread:
             self.visits.clear()
         return self.greenlet.parent.switch()
 
+    def arrive(self, barrier: int, threads: int) -> Callable[[], bool]:
+        """At a named barrier. Returns whether that has opened since."""
+        if not 0 < barrier < _BARRIERS or threads % WARP or not 0 < threads <= math.prod(self.block.blockDim):
+            raise IndexError(f"it names barrier {barrier} for {threads} threads; expected 1 to 15, and whole warps")
+        self.meet("syncwarp")
+        self.block.has_roles = True
+        waiting, size = self.block.barriers.setdefault(barrier, (set(), threads))
+        if size != threads or self.index in waiting:
+            raise IndexError(f"it comes to barrier {barrier} again, or with another count, before that has opened")
+        waiting.add(self.index)
+        if len(waiting) == threads:
+            del self.block.barriers[barrier]
+        return lambda: len(waiting) == threads
+
     def vote(self, predicate: Any) -> list[bool]:
         """A barrier that returns what each of the block's threads said."""
         votes = self.block.votes[self.votes]
@@ -135,11 +151,12 @@ class Block:
         self.gridDim, self.blockDim = launch.grid, launch.block
         self.trace = launch.trace
         self.votes: dict[int, list[bool]] = defaultdict(list)
+        self.barriers: dict[int, tuple[set[int], int]] = {}  # named ones: who has come, and how many must
         self.scheduler: Any = None
         self.may_go_on: Callable[[], bool] = lambda: True
         self.cluster = [self]
         self.cluster_syncs = 0
-        self.has_ended = False
+        self.has_roles = self.has_ended = False
         self._order = -1 if index % 2 else 1
         self._memory: dict[SharedMemory, np.ndarray] = {}
         self._shared: dict[SharedArray, list[CheckedArray]] = {}
@@ -194,9 +211,11 @@ class Block:
         return values.ctypes.data - self._memory[self.launch.shared].ctypes.data
 
     def pause_until(self, condition: Callable[[], bool], name: str) -> None:
-        if self.scheduler is None:
+        if self.scheduler is None and not self.has_roles:
             raise KernelError(f"{name} waits for other blocks, but is not a cooperative kernel")
         if not condition():
+            if self.scheduler is None:
+                raise KernelError(f"{name}, block {self.index}: barriers {sorted(self.barriers)} never open")
             self.may_go_on = condition
             self.scheduler.switch(greenlet.getcurrent())
 
@@ -211,6 +230,8 @@ class Block:
                 self._run_to_barrier(lanes)
             self._finish_waits(warps[:: self._order], function.__name__)
             if self._common_site(threads) is None:
+                if self.barriers:
+                    raise KernelError(f"{function.__name__} ends with warps counted at barrier {min(self.barriers)}")
                 self.has_ended = True
                 if self.trace and self.trace.shared_only:
                     self.trace.refuse_races(function.__name__)

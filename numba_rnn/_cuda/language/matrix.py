@@ -59,6 +59,13 @@ def pack(kind: Constant, words: Array, values: Array, count: Constant) -> None:
 
 
 @primitive
+def split_tf32(high: Array, low: Array, values: Array, count: Constant) -> None:
+    """Splits `count` float32 values into words: the bits that TF32 has, and the rest."""
+    high[:count] = values[:count].view(np.uint32) & _TF32_BITS
+    low[:count] = (values[:count] - high[:count].view(np.float32)).view(np.uint32)
+
+
+@primitive
 def widen(kind: Constant, values: Array, words: Array, count: Constant) -> None:
     """The reverse of `pack`, for the two kinds of halves."""
     values.reshape(-1)[:count] = numbers_in(kind, words.reshape(-1)[: count // 2])

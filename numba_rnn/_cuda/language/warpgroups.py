@@ -18,9 +18,9 @@ _UNSWIZZLED = _ROWS, np.arange(32) ^ _ROWS % 8 * 4
 @primitive
 def wgmma(
     kind: Constant, accumulator: Array, left: Array, right: Array,
-    transpose_left: Constant = 0, transpose_right: Constant = 0,
+    transpose_left: Constant = 0, transpose_right: Constant = 0, adds: Constant = 1,
 ) -> None:  # fmt: skip
-    """Starts adding the product of two tiles to `accumulator`. All the block's 128 threads must make the call.
+    """Starts adding the product of two tiles to `accumulator`, or to 0 unless it `adds`. A whole warpgroup calls it.
 
     Until `wgmma_wait`, the tiles must stay as they are, and only more products may use the accumulator.
 
@@ -33,18 +33,41 @@ def wgmma(
             fragments = numbers_in(kind, np.array(offers)).reshape(QUADS, QUAD, QUADS, 2, 2)
             rows = fragments.transpose(3, 0, 2, 1, 4).reshape(16, 64)
         else:
-            rows = _matrix(kind, left, transpose_left)[thread.index // WARP * 16 :][:16]
+            rows = _matrix(kind, left, transpose_left)[thread.index // WARP % 4 * 16 :][:16]
         product = (rows @ _matrix(kind, right, transpose_right)).reshape(2, QUADS, QUADS, QUAD, 2)
         offers.append(product.transpose(1, 3, 2, 0, 4).reshape(WARP, QUADS, 4))
     key = accumulator.ctypes.data
-    thread.products[key] = thread.products.get(key, accumulator) + offers[WARP][thread.lane]
+    thread.started += 1
+    before = thread.products.get(key, (accumulator,))[0] if adds else 0
+    thread.products[key] = before + offers[WARP][thread.lane], thread.started
     accumulator[...] = np.nan
 
 
 @primitive
-def wgmma_wait(accumulator: Array) -> None:
-    """Waits for all the products that were started. Each of their accumulators needs a call of its own."""
-    accumulator[...] = emulation.thread.products.pop(accumulator.ctypes.data, accumulator)
+def wgmma_wait(accumulator: Array, pending: Constant = 0) -> None:
+    """Waits for all products but the last `pending` that were started. Each accumulator needs a call of its own."""
+    thread = emulation.thread
+    if accumulator.ctypes.data in thread.products:
+        accumulator[...], number = thread.products.pop(accumulator.ctypes.data)
+        if number > thread.started - pending:
+            raise IndexError("it uses an accumulator whose product it has not waited for")
+
+
+@primitive
+def barrier_arrive(barrier: int, threads: int) -> None:
+    """Counts this warp at a *named barrier*, 1 to 15, which opens when that many `threads` have come. It goes on."""
+    emulation.thread.arrive(barrier, threads)
+
+
+@primitive
+def barrier_sync(barrier: int, threads: int) -> None:
+    """As `barrier_arrive`, but it waits until the barrier opens, and then sees what the others wrote before it."""
+    emulation.thread.meet("wait", emulation.thread.arrive(barrier, threads))
+
+
+@primitive
+def set_registers(count: Constant, more: Constant) -> None:
+    """Gives each thread of this warpgroup `count` registers: `more` than at the launch, or fewer."""
 
 
 @primitive

@@ -1,4 +1,4 @@
-"""Tiles of 64 by 64 values, as a block of four warps holds them in registers.
+"""Tiles of 64 by 64 values, as a group of four warps holds them in registers.
 
 A warp owns 16 rows of an *accumulator*, as `mma` lays them out, and each lane a *fragment* of them: 16 values of each
 of two rows, in a local float32 array of shape `FRAGMENT`. Tiles in global memory are described by `GlobalTile`.
@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 from numpy import float32, int32
 
-from ..language import WARP, Array, Index, Scalar, cuda, device_function, unrolled
+from ..language import Array, Index, Scalar, cuda, device_function, unrolled
 from ..language.matrix import QUAD, QUADS
 from ..language.primitives import clear, load, load_patch, read_vector, store_patch, unpack, write_vector
 from .chunks import Chunk
-from .indices import ceil_div, lane_id, warp_id
+from .group import WARPS, warp_in_group
+from .indices import ceil_div, lane_id
 from .lanes import QUAD_LEVELS, max_over_lanes, sum_over_lanes
 
 TILE = 64
-WARPS = 4
-THREADS = WARPS * WARP
 WARP_ROWS = TILE // WARPS
 FRAGMENT = (TILE // QUADS, 4)
 OWN_COLUMNS = (TILE // QUADS, 2)
@@ -54,7 +53,7 @@ def columns_from(tile: GlobalTile, column: int) -> int:
 @device_function
 def fragment_row(j: int) -> int:
     """The row of the tile that `fragment[i, j]` is in."""
-    return warp_id() * WARP_ROWS + lane_id() // QUAD + j // 2 * QUADS
+    return warp_in_group() * WARP_ROWS + lane_id() // QUAD + j // 2 * QUADS
 
 
 @device_function

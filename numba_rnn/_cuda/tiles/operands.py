@@ -22,6 +22,7 @@ from ..language.matrix import (
     KINDS,
     QUAD,
     QUADS,
+    TF32,
     ldmatrix,
     mma,
     multiply_add,
@@ -29,17 +30,20 @@ from ..language.matrix import (
     pack,
     per_word,
     read_rows,
+    split_tf32,
     stored_type,
+    to_tf32,
 )
 from ..language.primitives import cp_async, load_patch, read_vector, store_patch, unpack, write_vector
 from ..language.views import in_vectors
 from ..language.warpgroups import TILE_ALIGNMENT, wgmma, wgmma_wait
 from .accumulators import (
+    FRAGMENT,
     PITCH,
-    THREADS,
     TILE,
     WARP_ROWS,
     GlobalTile,
+    add_scaled_rows,
     columns_from,
     fragment_column,
     fragment_row,
@@ -47,7 +51,8 @@ from .accumulators import (
     store_shared,
     zero,
 )
-from .indices import lane_id, warp_id
+from .group import THREADS, thread_in_group, warp_in_group
+from .indices import lane_id
 
 VECTOR = 8  # arrays count as aligned if they divide into pieces of this many values
 
@@ -57,6 +62,9 @@ class TileType(NamedTuple):
     aligned: bool  # whether every array is, and has the operands' type
     warpgroup: bool = False  # whether products are Hopper's, on swizzled tiles of halves
     far: bool = False  # whether an aligned array's rows may lie 2 GiB apart, which makes their addresses dearer
+    roles: bool = False  # whether the block has several groups
+    splits: bool = False  # whether products in float32 are three in TF32, of split operands
+    vectors: bool = False  # whether arrays of another type than the operands' are aligned
 
     @classmethod
     def of(cls, device: Device, dtype: str, arrays: Sequence[Array], warpgroup: bool = False) -> "TileType":
@@ -66,6 +74,19 @@ class TileType(NamedTuple):
         near = all(abs(array.strides[1]) < 2**31 for array in arrays)  # see `cp_async`
         aligned = alike and near and in_vectors(device, VECTOR, *arrays)
         return cls(operand, aligned, warpgroup and device.capability == (9, 0) and per_word(operand) == 2)
+
+    @classmethod
+    def of_states(cls, device: Device, dtype: str, arrays: Sequence[Array], warpgroup: bool = False) -> "TileType":
+        """As `of`, where a state is an operand. It may pass float16's range, and TF32 has as many digits."""
+        if dtype == "float16":
+            return cls("tf32", False, vectors=in_vectors(device, VECTOR, *arrays))
+        found = cls.of(device, dtype, arrays, warpgroup)
+        # Only the cards for data centres are much faster in TF32 than in float32.
+        return found._replace(splits=found.operand == "float32" and device.capability in ((8, 0), (9, 0), (10, 0)))
+
+    @property
+    def vector(self) -> int:
+        return VECTOR if self.aligned or self.vectors else 1
 
     def stages(self, float_pairs: int) -> int:
         """How many pairs of tiles fit the room of this many pairs in float32."""
@@ -91,12 +112,13 @@ class Tiles(NamedTuple):
 def tiles_of(tile_type: TileType) -> Tiles:
     per = per_word(tile_type.operand)
     product = _in_halves if per == 2 else _in_tf32 if tile_type.operand == "tf32" else _in_singles
+    product = _in_split_tf32 if tile_type.splits else product
     return Tiles(
         shape=(TILE, (TILE if tile_type.warpgroup else PITCH) // per),
         dtype=uint32 if per == 2 else float32,
         load=_loader(tile_type),
         mma=(_by_warpgroup if tile_type.warpgroup else product)(KINDS.get(tile_type.operand, 0)),
-        store=storer(VECTOR if tile_type.aligned else 1),
+        store=storer(tile_type.vector),
         alignment=TILE_ALIGNMENT if tile_type.warpgroup else VECTOR_BYTES,
     )
 
@@ -116,12 +138,13 @@ def _loader(tile_type: TileType) -> Callable[..., None]:
     rows_apart = THREADS // lanes
     levels = rows_apart.bit_length() - 1
     height = TILE // rows_apart
+    vector = min(tile_type.vector, width)
 
     @device_function
     def load(target: Array, source: GlobalTile) -> None:
         """Starts a copy to shared memory. It ends with `cp_async_commit`, `cp_async_wait` and a barrier."""
-        row = cuda.threadIdx.x // lanes
-        column = cuda.threadIdx.x % lanes * width
+        row = thread_in_group() // lanes
+        column = thread_in_group() % lanes * width
         index = index_in(source, row, column)
         down = rows_apart * source.rows.direction
         rows: Any = int32(source.rows.steps - row + rows_apart - 1) >> levels
@@ -132,7 +155,8 @@ def _loader(tile_type: TileType) -> Callable[..., None]:
         else:
             values = cuda.local.array((height, width), float32)
             words = cuda.local.array(4, uint32)
-            unpack(values, load_patch(source.array, index, down, rows, columns, height=height, width=width))
+            patch = load_patch(source.array, index, down, rows, columns, height=height, width=width, vector=vector)
+            unpack(values, patch)
             for i in unrolled(height):
                 if per == 2:
                     pack(kind, words, values[i], width)
@@ -150,7 +174,7 @@ def storer(vector: Constant) -> Callable[..., None]:
     def store(target: GlobalTile, accumulator: Array, staging: Array) -> None:
         """Writes whole rows at a time, by way of this warp's rows of `staging`, a float32 tile in shared memory."""
         values = cuda.local.array((4, VECTOR), float32)
-        row = warp_id() * WARP_ROWS + lane_id() // 8
+        row = warp_in_group() * WARP_ROWS + lane_id() // 8
         column = lane_id() % 8 * VECTOR
         store_shared(staging, accumulator)
         cuda.syncwarp()
@@ -166,7 +190,7 @@ def storer(vector: Constant) -> Callable[..., None]:
     return store
 
 
-# Each of the four gives `accumulator += left @ right`, where either operand may be transposed first.
+# Each of these gives `accumulator += left @ right`, where either operand may be transposed first.
 
 
 def _by_warpgroup(kind: Constant) -> Callable[..., None]:
@@ -194,7 +218,7 @@ def _in_halves(kind: Constant) -> Callable[..., None]:
     ) -> None:
         left_fragment = cuda.local.array(4, uint32)
         right_fragments = cuda.local.array((4, 4), uint32)
-        top = warp_id() * WARP_ROWS
+        top = warp_in_group() * WARP_ROWS
         lane = lane_id()
         # `ldmatrix` reads the quarters of 16 by 16 values; each lane points at one row of one of them.
         down_first = lane % 16, lane // 16 * 4
@@ -214,24 +238,71 @@ def _in_halves(kind: Constant) -> Callable[..., None]:
     return product
 
 
+@device_function
+def _read_singles(
+    values: Array, left: Array, right: Array, first: int, transpose_left: bool, transpose_right: bool
+) -> None:
+    """The left fragment, and then eight right ones, for eight of the depth."""
+    for i in unrolled(4):
+        row = fragment_row(i % 2 * 2)
+        depth = first + fragment_column(0, i // 2)
+        values[i] = left[depth, row] if transpose_left else left[row, depth]
+    for i in unrolled(16):
+        column = i // 2 * QUADS + lane_id() // QUAD
+        depth = first + fragment_column(0, i)
+        values[4 + i] = right[column, depth] if transpose_right else right[depth, column]
+
+
 def _in_tf32(kind: Constant) -> Callable[..., None]:
     @device_function
     def product(
         accumulator: Array, left: Array, right: Array, transpose_left: bool = False, transpose_right: bool = False
     ) -> None:
-        values = cuda.local.array(20, float32)  # the left fragment, then eight right ones
+        values = cuda.local.array(20, float32)
         words = cuda.local.array(20, uint32)
         for first in range(0, TILE, 8):
-            for i in range(4):
-                row = fragment_row(i % 2 * 2)
-                depth = first + fragment_column(0, i // 2)
-                values[i] = left[depth, row] if transpose_left else left[row, depth]
-            for i in unrolled(16):
-                column = i // 2 * QUADS + lane_id() // QUAD
-                depth = first + fragment_column(0, i)
-                values[4 + i] = right[column, depth] if transpose_right else right[depth, column]
+            _read_singles(values, left, right, first, transpose_left, transpose_right)
             pack(kind, words, values, 20)
             mma(kind, accumulator, words, words[4:], columns=8)
+
+    return product
+
+
+@device_function
+def add_rest_of_tf32(accumulator: Array, left: Array, right: Array, transpose_right: bool) -> None:
+    """Adds what the product in TF32 loses by rounding its operands."""
+    values = cuda.local.array(20, float32)
+    high = cuda.local.array(20, uint32)
+    low = cuda.local.array(20, uint32)
+    for first in range(0, TILE, 8):
+        _read_singles(values, left, right, first, False, transpose_right)
+        pack(TF32, high, values, 20)
+        for i in unrolled(20):
+            values[i] -= to_tf32(values[i])
+        pack(TF32, low, values, 20)
+        mma(TF32, accumulator, low, high[4:], columns=8)
+        mma(TF32, accumulator, high, low[4:], columns=8)
+
+
+def _in_split_tf32(_: Constant) -> Callable[..., None]:
+    """After Ootomo and Yokota, "Recovering Single Precision Accuracy from Tensor Cores" (2022)."""
+
+    @device_function
+    def product(
+        accumulator: Array, left: Array, right: Array, transpose_left: bool = False, transpose_right: bool = False
+    ) -> None:
+        values = cuda.local.array(20, float32)
+        high = cuda.local.array(20, uint32)
+        low = cuda.local.array(20, uint32)
+        sums = cuda.local.array(FRAGMENT, float32)  # tensor cores round towards 0, which would wear a state down
+        zero(sums)
+        for first in range(0, TILE, 8):
+            _read_singles(values, left, right, first, transpose_left, transpose_right)
+            split_tf32(high, low, values, 20)
+            mma(TF32, sums, low, high[4:], columns=8)
+            mma(TF32, sums, high, low[4:], columns=8)
+            mma(TF32, sums, high, high[4:], columns=8)
+        add_scaled_rows(accumulator, sums, (float32(1), float32(1)))
 
     return product
 

@@ -22,9 +22,12 @@ from .accumulators import (
     fragment_column,
     fragment_row,
     index_in,
+    zero,
 )
-from .indices import lane_id, warp_id
-from .operands import VECTOR, TileType, tiles_of, word_at
+from .group import sync_block, sync_own_group, warp_in_group
+from .indices import lane_id
+from .operands import VECTOR, TileType, add_rest_of_tf32, tiles_of, word_at
+from .squares import quarters
 
 WORDS = 16  # that hold a fragment of halves
 
@@ -35,23 +38,36 @@ class Registers(NamedTuple):
     write_piece: Callable[..., None]  # (tile, row, column, 8 values): a thread's own, and no accumulator
     mma: Callable[..., None]  # (accumulator, left accumulator, right tile, staging, transpose_right=False)
     start_mma: Callable[..., None]  # the same, which Hopper runs beside the code up to `finish_mma`
+    start_first_mma: Callable[..., None]  # the same, which takes the accumulator for 0
     finish_mma: Callable[..., None]  # (accumulator)
+    finishing: Callable[[int], Callable[..., None]]  # gives a `finish_mma` that lets so many later products run on
+    refine: Callable[..., None]  # as `mma`, but it adds what that loses by rounding; not for true float32
+    rest_of: Callable[..., None]  # (rest, accumulator): what rounding to a half loses
+    save: Callable[..., None]  # (global tile, tile), of which each warp copies its own rows
     store: Callable[..., None]  # (global tile, accumulator, staging, transposed=False)
+    sync: Callable[[], None]  # a barrier of the group
     barrier: Callable[[], None]  # after which products may read what was written before it
-    wait: Callable[[], None]  # that barrier, after all of the block's copies have arrived
+    wait: Callable[[], None]  # that barrier, after all of the group's copies have arrived
 
 
 @functools.cache
 def registers_of(tile_type: TileType) -> Registers:
     halves = per_word(tile_type.operand) == 2
     read, write, write_piece, read_piece, start_mma = (_of_halves if halves else _of_singles)(tile_type)
-    vector = VECTOR if tile_type.aligned else 1
-    warpgroup = tile_type.warpgroup
+    vector, tile_product = tile_type.vector, tiles_of(tile_type).mma
+    sync = sync_own_group if tile_type.roles else sync_block
+    warpgroup, kind = tile_type.warpgroup, KINDS.get(tile_type.operand, 0)
 
-    @device_function
-    def finish_mma(accumulator: Array) -> None:
-        if warpgroup:
-            wgmma_wait(accumulator)
+    @functools.cache
+    def finishing(pending: int) -> Callable[..., None]:
+        @device_function
+        def finish_mma(accumulator: Array) -> None:
+            if warpgroup:
+                wgmma_wait(accumulator, pending)
+
+        return finish_mma
+
+    finish_mma = finishing(0)
 
     @device_function
     def product(accumulator: Array, left: Array, right: Array, staging: Array, transpose_right: bool = False) -> None:
@@ -59,10 +75,52 @@ def registers_of(tile_type: TileType) -> Registers:
         finish_mma(accumulator)
 
     @device_function
+    def start_from_zero(accumulator: Array, left: Array, right: Array, staging: Array, transpose_right: bool) -> None:
+        zero(accumulator)
+        start_mma(accumulator, left, right, staging, transpose_right)
+
+    @device_function
+    def start_anew(accumulator: Array, left: Array, right: Array, _: Array, transpose_right: bool) -> None:
+        """The assembler copies one accumulator's zeros from another's, and then waits for that one's product."""
+        words = cuda.local.array(WORDS, uint32)
+        pack(kind, words, left, 32)
+        if transpose_right:
+            wgmma(kind, accumulator, words, right, transpose_right=1, adds=0)
+        else:
+            wgmma(kind, accumulator, words, right, adds=0)
+
+    @device_function
+    def rest_of_halves(rest: Array, accumulator: Array) -> None:
+        words = cuda.local.array(WORDS, uint32)
+        pack(kind, words, accumulator, 32)
+        widen(kind, rest, words, 32)
+        for i in unrolled(FRAGMENT[0]):
+            for j in unrolled(4):
+                rest[i, j] = accumulator[i, j] - rest[i, j]
+
+    @device_function
+    def refine_halves(accumulator: Array, left: Array, right: Array, staging: Array, transpose_right: bool) -> None:
+        rest = cuda.local.array(FRAGMENT, float32)
+        rest_of_halves(rest, left)
+        if warpgroup:  # by way of shared memory, since registers are scarce here
+            write(staging, rest, False)
+            barrier()
+            tile_product(accumulator, staging, right, False, transpose_right)
+        else:
+            product(accumulator, rest, right, staging, transpose_right)
+
+    @device_function
+    def refine_tf32(accumulator: Array, left: Array, right: Array, staging: Array, transpose_right: bool) -> None:
+        write(staging, left)
+        cuda.syncwarp()
+        add_rest_of_tf32(accumulator, staging, right, transpose_right)
+        cuda.syncwarp()
+
+    @device_function
     def barrier() -> None:
         if warpgroup:
             wgmma_fence()
-        cuda.syncthreads()
+        sync()
 
     @device_function
     def wait() -> None:
@@ -87,23 +145,30 @@ def registers_of(tile_type: TileType) -> Registers:
             target.array, index_in(target, row, column), down, rows, columns_from(target, column), 4, VECTOR, words
         )
 
-    save = save_words if halves and tile_type.aligned else save_converted
+    save_rows = save_words if halves and tile_type.aligned else save_converted
+
+    @device_function
+    def save(target: GlobalTile, tile: Array) -> None:
+        cuda.syncwarp()
+        row = warp_in_group() * WARP_ROWS + lane_id() // 8
+        rows: Any = int32(target.rows.steps - row + 3) >> 2
+        save_rows(target, tile, row, lane_id() % 8 * VECTOR, 4 * target.rows.direction, rows)
+        cuda.syncwarp()
 
     @device_function
     def store(target: GlobalTile, accumulator: Array, staging: Array, transposed: bool = False) -> None:
         """Writes whole rows at a time, in the operands' precision. If `transposed`, all threads must make the call."""
         if transposed:
-            cuda.syncthreads()
+            sync()
         write(staging, accumulator, transposed)
         if transposed:
-            cuda.syncthreads()
-        cuda.syncwarp()
-        row = warp_id() * WARP_ROWS + lane_id() // 8
-        rows: Any = int32(target.rows.steps - row + 3) >> 2
-        save(target, staging, row, lane_id() % 8 * VECTOR, 4 * target.rows.direction, rows)
-        cuda.syncwarp()
+            sync()
+        save(target, staging)
 
-    return Registers(read, write, write_piece, product, start_mma, finish_mma, store, barrier, wait)
+    start_first = start_anew if warpgroup else start_from_zero
+    refine = refine_halves if halves else refine_tf32
+    products = product, start_mma, start_first, finish_mma, finishing, refine, rest_of_halves
+    return Registers(read, write, write_piece, *products, save, store, sync, barrier, wait)
 
 
 def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
@@ -111,34 +176,26 @@ def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
     swizzled = tile_type.warpgroup
 
     @device_function
-    def quarters(top: int, left: int, down_first: bool) -> tuple[int, int]:
-        """`ldmatrix` reads the quarters of 16 by 16 values; each lane points at one row of one of them."""
-        lane = lane_id()
-        row = top + (lane % 16 if down_first else lane // 16 * 8 + lane % 8)
-        word = left // 2 + (lane // 16 if down_first else lane // 8 % 2) * 4
-        return row, word_at(lane, word, swizzled)
-
-    @device_function
     def read(accumulator: Array, tile: Array, transposed: bool = False) -> None:
         words = cuda.local.array((4, 4), uint32)
-        top = warp_id() * WARP_ROWS
+        top = warp_in_group() * WARP_ROWS
         for i in unrolled(4):
             if transposed:
-                ldmatrix(words[i], tile, quarters(16 * i, top, False), transposed=1)
+                ldmatrix(words[i], tile, quarters(16 * i, top, False, swizzled), transposed=1)
             else:
-                ldmatrix(words[i], tile, quarters(top, 16 * i, True))
+                ldmatrix(words[i], tile, quarters(top, 16 * i, True, swizzled))
         widen(kind, accumulator, words, 32)
 
     @device_function
     def write_matrices(tile: Array, accumulator: Array, transposed: bool = False) -> None:
         words = cuda.local.array((4, 4), uint32)
-        top = warp_id() * WARP_ROWS
+        top = warp_in_group() * WARP_ROWS
         pack(kind, words, accumulator, 32)
         for i in unrolled(4):
             if transposed:
-                stmatrix(tile, quarters(16 * i, top, False), words[i], transposed=1)
+                stmatrix(tile, quarters(16 * i, top, False, swizzled), words[i], transposed=1)
             else:
-                stmatrix(tile, quarters(top, 16 * i, True), words[i])
+                stmatrix(tile, quarters(top, 16 * i, True, swizzled), words[i])
 
     @device_function
     def write_words(tile: Array, accumulator: Array, transposed: bool = False) -> None:
@@ -147,7 +204,7 @@ def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
         if transposed:
             movmatrix(words, WORDS)
         quad, place = lane_id() // QUAD, lane_id() % QUAD
-        top = warp_id() * WARP_ROWS
+        top = warp_in_group() * WARP_ROWS
         for i in unrolled(WORDS):
             down, across = top + i % 2 * QUADS, i // 2 * QUADS
             row, column = (across, down) if transposed else (down, across)
@@ -182,9 +239,9 @@ def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
         for depth in unrolled(0, TILE, 16):
             for i in unrolled(4):
                 if transpose_right:
-                    ldmatrix(right_fragments[i], right, quarters(16 * i, depth, False))
+                    ldmatrix(right_fragments[i], right, quarters(16 * i, depth, False, swizzled))
                 else:
-                    ldmatrix(right_fragments[i], right, quarters(depth, 16 * i, True), transposed=1)
+                    ldmatrix(right_fragments[i], right, quarters(depth, 16 * i, True, swizzled), transposed=1)
             mma(kind, accumulator, words[depth // 16], right_fragments, columns=8)
 
     write, product = (write_matrices, by_warpgroup) if tile_type.warpgroup else (write_words, by_warp)

@@ -13,7 +13,8 @@ from numpy import dtype, float32, uint32
 
 from ..language import Array, SharedMemory, cuda, device_function, unrolled, viewing_function
 from ..language.primitives import cp_async, cp_async_commit, cp_async_wait
-from .accumulators import THREADS, TILE
+from .accumulators import TILE
+from .group import THREADS, thread_in_group
 from .operands import TileType, tiles_of
 from .registers import registers_of
 
@@ -24,9 +25,9 @@ _RESERVED_BYTES = 1024  # by the driver, for each block
 @device_function
 def fetch_vectors(target: Array, array: Array, chunk_id: int, head: int, count: int) -> None:
     """Starts copying the first `count` of `array[chunk_id, :, head]` to shared memory."""
-    column = cuda.threadIdx.x % _VECTOR_LANES * 4
+    column = thread_in_group() % _VECTOR_LANES * 4
     for first in unrolled(0, count, THREADS // _VECTOR_LANES):
-        row = first + cuda.threadIdx.x // _VECTOR_LANES
+        row = first + thread_in_group() // _VECTOR_LANES
         if row < count:
             cp_async(array, (chunk_id, row, head, column), 1, 1, 4, 1, 4, target, row, column, 1)
 
@@ -40,6 +41,11 @@ class Source(NamedTuple):
     find: Callable[..., Any]
     tiles: int = 1
     optional: bool = False
+
+
+@device_function
+def _nowhere(work: Any, step: int, stage: int) -> None:
+    pass
 
 
 class Stages:
@@ -59,19 +65,20 @@ class Stages:
         tile_type: TileType,
         shared: SharedMemory,
         sources: Sequence[Source],
-        vectors: Source,
+        vectors: Source | None,
         room: int,
         most: int,
         blocks: int = 1,
     ) -> None:
         self._tiles = tiles = tiles_of(tile_type)
         self._registers = registers_of(tile_type)
+        vectors = vectors or Source(_nowhere, 0)
         count = sum(source.tiles for source in sources)
-        size = count * math.prod(tiles.shape) * dtype(tiles.dtype).itemsize + 4 * vectors.tiles * TILE
+        size = count * math.prod(tiles.shape) * dtype(tiles.dtype).itemsize + 4 * max(vectors.tiles, 1) * TILE
         taken = shared.bytes + tiles.alignment
         share = (room + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
         self.count = min(((share if taken + size <= share else room) - taken) // size, most)
-        self._vectors = shared.array((max(self.count, 1), vectors.tiles, TILE), float32)
+        self._vectors = shared.array((max(self.count, 1), max(vectors.tiles, 1), TILE), float32)
         self.buffer = tiles.array(shared, max(self.count * count, 2))
 
         fetch = self._vector_fetcher(vectors)
@@ -88,6 +95,8 @@ class Stages:
 
     def _vector_fetcher(self, source: Source) -> Callable[..., None]:
         find, count, _ = source
+        if not count:
+            return _nowhere
         vectors = self._vectors
 
         @device_function
@@ -115,7 +124,7 @@ class Stages:
 
         @viewing_function
         def resident(work: Any, step: int, i: int) -> Array:
-            return buffer()[uint32(_stage_of(step, stages) * per_stage + first + i)]
+            return buffer()[uint32(stage_of(step, stages) * per_stage + first + i)]
 
         return resident
 
@@ -144,7 +153,7 @@ class Stages:
                     cp_async_wait(pending)
                     barrier()
                 if coming < steps:
-                    fetch(work, coming, _stage_of(coming, stages))
+                    fetch(work, coming, stage_of(coming, stages))
                 cp_async_commit()
             if not ahead:
                 wait()
@@ -152,12 +161,12 @@ class Stages:
         @viewing_function
         def advance(work: Any, step: int, steps: int) -> Array:
             move_on(work, step, steps)
-            return vectors()[_stage_of(step, stages)]
+            return vectors()[stage_of(step, stages)]
 
         return advance
 
 
 @device_function
-def _stage_of(step: int, stages: int) -> Any:
+def stage_of(step: int, stages: int) -> Any:
     """Unsigned, which spares each use of it as an index a test for negative numbers."""
     return uint32(uint32(step) % uint32(stages))

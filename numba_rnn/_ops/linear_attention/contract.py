@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ..._algorithms.chunked.prepared import Prepared, chunked_operand, prepared_specs
+from ..._algorithms.chunked.prepared import Prepared, Shape, chunked_operand, kept_specs
 from ..._algorithms.chunked.problem import ALGORITHMS, MOST_KEYS, MOST_VALUES, Problem
 from ..._core.checks import (
     Spec,
@@ -69,7 +69,8 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     check_at_most("v", values, "values", MOST_VALUES)
     acc_dtype = checked_working_type(inputs)
     operand = chunked_operand(inputs.q.dtype, acc_dtype, options.algorithm)
-    saved = prepared_specs(inputs.q.shape, heads, inputs.beta is not None, "keys" in per_key, sequences, operand)
+    shape = Shape(batch, time, key_heads, keys, heads, values, inputs.beta is not None, "keys" in per_key)
+    saved = kept_specs(shape, sequences, operand)
     return (Spec(inputs.v.shape, inputs.q.dtype), Spec(tuple(state.values()), acc_dtype)), tuple(saved)
 
 

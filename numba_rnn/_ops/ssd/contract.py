@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ..._algorithms.chunked.prepared import Prepared, chunked_operand, prepared_specs
+from ..._algorithms.chunked.prepared import Prepared, Shape, chunked_operand, kept_specs
 from ..._algorithms.chunked.problem import ALGORITHMS, MOST_KEYS, MOST_VALUES
 from ..._core.checks import (
     Spec,
@@ -64,7 +64,9 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     check_at_most("u", size, "values in a head", MOST_VALUES)
     acc_dtype = checked_working_type(inputs)
     operand = chunked_operand(inputs.u.dtype, acc_dtype, options.algorithm)
-    saved = prepared_specs(inputs.C.shape, heads, False, False, sequences, operand)
+    batch, time, groups, states = inputs.C.shape
+    shape = Shape(batch, time, groups, states, heads, inputs.u.shape[3], delta=False, per_key=False)
+    saved = kept_specs(shape, sequences, operand)
     return (Spec(inputs.u.shape, inputs.u.dtype), Spec(tuple(state.values()), acc_dtype)), tuple(saved)
 
 

@@ -8,7 +8,8 @@ from ...._algorithms.chunked.states import Walk
 from ...._core.sequences import Sequences
 from ...._cuda.language import Array, Device, KernelFactory
 from ...._cuda.language.views import permuted
-from ...._cuda.tiles.accumulators import TILE, WARPS
+from ...._cuda.tiles.accumulators import TILE
+from ...._cuda.tiles.group import WARPS
 from ..contract import Inputs
 from .gates import Side, gates_kernel
 from .reading import Operands, Reading, Variant

@@ -13,8 +13,9 @@ from ...._algorithms.chunked.decays import RUN, decayed_summer, load_tile, own_r
 from ...._core.sequences import Sequences
 from ...._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
 from ...._cuda.language.primitives import clear
-from ...._cuda.tiles.accumulators import FRAGMENT, PITCH, TILE, WARPS, GlobalTile, store_shared, tile_at, zero
+from ...._cuda.tiles.accumulators import FRAGMENT, PITCH, TILE, GlobalTile, store_shared, tile_at, zero
 from ...._cuda.tiles.chunks import Chunk, backwards, chunk_by_id
+from ...._cuda.tiles.group import WARPS
 from ...._cuda.tiles.indices import ceil_div, div32, divmod32
 from ...._cuda.tiles.operands import TileType, tiles_of
 from ...._cuda.tiles.pipeline import Pipeline

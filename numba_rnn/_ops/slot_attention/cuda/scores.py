@@ -6,7 +6,8 @@ from ...._algorithms.chunked.decays import RUN, own_step
 from ...._core.sequences import Sequences
 from ...._cuda.language import Kernel, cuda, unrolled
 from ...._cuda.language.primitives import reciprocal
-from ...._cuda.tiles.accumulators import FRAGMENT, TILE, WARPS
+from ...._cuda.tiles.accumulators import FRAGMENT, TILE
+from ...._cuda.tiles.group import WARPS
 from .reading import (
     NORM,
     Operands,

@@ -6,7 +6,8 @@ from ...._algorithms.chunked.decays import RUN, load_tile, own_step, read_step, 
 from ...._core.sequences import Sequences
 from ...._cuda.language import Array, Kernel, cuda, unrolled
 from ...._cuda.language.primitives import reciprocal
-from ...._cuda.tiles.accumulators import FRAGMENT, TILE, WARPS
+from ...._cuda.tiles.accumulators import FRAGMENT, TILE
+from ...._cuda.tiles.group import WARPS
 from .reading import (
     MEAN,
     NORM,

@@ -1,0 +1,208 @@
+"""One chunk of the delta rule, forward and back, for a group that holds 64 values of the state in registers.
+
+Every accumulator has the values down. So the state, the values and the output are always a product's left operand, and
+go from one product to the next without leaving the registers. With a capital for a vector of factors, forward is
+
+    new   = (values - (state @ erase_keys.T) * ERASE) @ inverse
+    out   = (state @ queries.T) * READ + new @ mixing.T
+    state = decay * state + (new * WRITE) @ keys
+
+and the way back is its transpose:
+
+    d_values = ((d_state @ keys.T) * WRITE + d_out @ mixing) @ inverse.T
+    d_state  = decay * d_state + (d_out * READ) @ queries - (d_values * ERASE) @ erase_keys
+
+Products run while the group goes on, so each is started as early and awaited as late as it can be.
+
+Where keys are alike, as in a run of one token, large terms cancel and their rounding errors do not. Such a chunk
+*refines* its products: it adds what rounding the left operand loses. That is a second copy of the step, since branches
+within one would cost the quick case its registers.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numpy import float32
+
+from ..._cuda.language import Array, cuda, device_function, unrolled
+from ..._cuda.tiles.accumulators import FRAGMENT, add_scaled_rows, copy, scale_columns_by_shared, scale_rows, zero
+from ..._cuda.tiles.group import uniform
+from ..._cuda.tiles.registers import registers_of
+from .factors import state_decayer
+from .plan import ALIKE, ERASE, READ, WRITE, Variant
+
+_MINUS = float32(-1), float32(-1)
+
+
+class Operands(NamedTuple):
+    """The first six give a tile in shared memory, from `(work, step, i)`."""
+
+    queries: Callable[..., Array]
+    keys: Callable[..., Array]
+    erase_keys: Callable[..., Array]
+    values: Callable[..., Array]
+    mixing: Callable[..., Array]
+    inverse: Callable[..., Array]
+    staging: Callable[..., Array]
+    store: Callable[..., None]  # (work, step, accumulator), for the step's result
+    on_demand: bool  # whether a tile gives way to the next one at once, so that its product must end first
+
+
+class _Products(NamedTuple):
+    """Each starts a product, and takes `(result, left operand, work, step)`."""
+
+    reading: Callable[..., None]  # of the state, by the queries, or on the way back by the keys
+    writing: Callable[..., None]  # to the state, by the others
+    erasing: Callable[..., None]
+    mixing: Callable[..., None]
+    solving: Callable[..., None]
+
+
+def _products(variant: Variant, operands: Operands, back: bool, refines: bool) -> _Products:
+    registers, staging = registers_of(variant.tile_type), operands.staging
+    blocks = operands.on_demand or refines
+    start, start_first = registers.mma if blocks else registers.start_mma, registers.start_first_mma
+    finish, refine, key_tiles, parts = registers.finish_mma, registers.refine, variant.key_tiles, variant.parts
+
+    @device_function
+    def multiply(result: Array, left: Array, tile: Array, transposed: bool, is_first: bool, matters: bool) -> None:
+        """Adds to the result, unless it `is_first`. It is refined only if its rounding `matters`."""
+        if refines and matters:
+            if is_first:
+                zero(result)
+            refine(result, left, tile, staging(), transposed)
+        if is_first and not (refines and matters):
+            start_first(result, left, tile, staging(), transposed)
+            if blocks:
+                finish(result)
+        else:
+            start(result, left, tile, staging(), transposed)
+
+    def reader(tile_of: Callable[..., Array], matters: bool = True) -> Callable[..., None]:
+        @device_function
+        def read(found: Array, state: Array, work: Any, step: int) -> None:
+            for i in unrolled(key_tiles):
+                multiply(found, state[i], tile_of(work, step, i), True, i == 0, matters)
+
+        return read
+
+    def writer(tile_of: Callable[..., Array]) -> Callable[..., None]:
+        @device_function
+        def write(state: Array, values: Array, work: Any, step: int) -> None:
+            for i in unrolled(key_tiles):
+                multiply(state[i], values, tile_of(work, step, i), False, False, True)
+
+        return write
+
+    queries, keys, erase_keys, _, mixing, inverse = operands[:6]
+
+    @device_function
+    def mix(mixed: Array, values: Array, work: Any, step: int) -> None:
+        multiply(mixed, values, mixing(work, step, 0), not back, False, True)
+
+    @device_function
+    def solve(solved: Array, given: Array, work: Any, step: int) -> None:
+        for part in unrolled(parts):
+            multiply(solved, given, inverse(work, step, part), back, part == 0, part == 0)
+
+    if back:
+        return _Products(reader(keys), writer(queries), writer(erase_keys), mix, solve)
+    return _Products(reader(queries), writer(keys), reader(erase_keys, matters=False), mix, solve)
+
+
+def _step(variant: Variant, operands: Operands, back: bool, reads: bool, refines: bool) -> Callable[..., None]:
+    products = _products(variant, operands, back, refines)
+    start_reading, start_writing, start_erasing, start_mixing, start_solving = products
+    registers, key_tiles = registers_of(variant.tile_type), variant.key_tiles
+    values_at, store = operands.values, operands.store
+    finish, finish_before_state = registers.finish_mma, registers.finishing(key_tiles)
+    decay = state_decayer(variant)
+
+    @device_function
+    def finish_state(state: Array) -> None:
+        for i in unrolled(key_tiles):
+            finish(state[i])
+
+    @device_function
+    def step_forward(state: Array, work: Any, step: int, factors: Array) -> None:
+        values = cuda.local.array(FRAGMENT, float32)
+        held = cuda.local.array(FRAGMENT, float32)
+        new = cuda.local.array(FRAGMENT, float32)
+        out = cuda.local.array(FRAGMENT, float32)
+
+        finish_state(state)  # it has ended, but the assembler cannot see that from within the loop
+        if reads:
+            start_reading(out, state, work, step)  # out = state @ queries.T
+        start_erasing(held, state, work, step)  # held = state @ erase_keys.T
+        decay(state, factors)
+        finish(held)
+        if reads:
+            finish(out)
+        registers.read(values, values_at(work, step, 0), True)
+        scale_columns_by_shared(held, factors[ERASE])
+        add_scaled_rows(values, held, _MINUS)
+
+        start_solving(new, values, work, step)  # new = (values - held) @ inverse
+        if reads:
+            scale_columns_by_shared(out, factors[READ])
+        finish(new)
+
+        if reads:
+            start_mixing(out, new, work, step)  # out += new @ mixing.T
+        else:
+            copy(out, new)
+        scale_columns_by_shared(new, factors[WRITE])
+        start_writing(state, new, work, step)  # state += new @ keys
+        if reads:
+            finish_before_state(out)
+        store(work, step, out)
+        finish_state(state)
+
+    @device_function
+    def step_back(d_state: Array, work: Any, step: int, factors: Array) -> None:
+        d_out = cuda.local.array(FRAGMENT, float32)
+        d_new = cuda.local.array(FRAGMENT, float32)
+        d_values = cuda.local.array(FRAGMENT, float32)
+        erased = cuda.local.array(FRAGMENT, float32)
+
+        finish_state(d_state)
+        start_reading(d_new, d_state, work, step)  # d_new = d_state @ keys.T
+        decay(d_state, factors)
+        finish(d_new)
+        scale_columns_by_shared(d_new, factors[WRITE])
+        registers.read(d_out, values_at(work, step, 0), True)
+
+        start_mixing(d_new, d_out, work, step)  # d_new += d_out @ mixing
+        scale_columns_by_shared(d_out, factors[READ])
+        start_writing(d_state, d_out, work, step)  # d_state += d_out @ queries
+        finish_before_state(d_new)
+
+        start_solving(d_values, d_new, work, step)  # d_values = d_new @ inverse.T
+        finish(d_values)
+        finish_state(d_state)
+        copy(erased, d_values)
+        scale_rows(erased, _MINUS)
+        scale_columns_by_shared(erased, factors[ERASE])
+
+        start_erasing(d_state, erased, work, step)  # d_state -= d_values @ erase_keys
+        store(work, step, d_values)
+        finish_state(d_state)
+
+    return step_back if back else step_forward
+
+
+def delta_step(variant: Variant, operands: Operands, back: bool, reads: bool) -> Callable[..., None]:
+    """`step(state, work, step, factors)`. One forward that never `reads` the state has the new values as its result."""
+    quick_step = _step(variant, operands, back, reads, refines=False)
+    if variant.tile_type.operand == "float32":
+        return quick_step
+    refined_step = _step(variant, operands, back, reads, refines=True)
+
+    @device_function
+    def take_step(state: Array, work: Any, step: int, factors: Array) -> None:
+        if uniform(factors[ALIKE, 0]) > 0:
+            refined_step(state, work, step, factors)
+        else:
+            quick_step(state, work, step, factors)
+
+    return take_step

@@ -1,0 +1,139 @@
+"""What a group makes of a chunk before any state is known: its mixing matrix, and the inverse of its system.
+
+    mixing[t, j] = q[t] @ k[j] * decay(j to t) * beta[j],  for j <= t
+    system[j, t] = k[j] @ k[t] * decay(j to t) * beta[j],  for j < t
+
+The first lies below the diagonal and the second above, so every warp has five squares of the two to work on.
+"""
+
+from collections.abc import Callable
+
+from numpy import float32, uint32
+
+from ...._cuda.language import Array, Scalar, SharedMemory, cuda, device_function, unrolled
+from ...._cuda.language.matrix import BFLOAT16, QUAD, pack
+from ...._cuda.language.primitives import clear, exp2, read_vector, rsqrt
+from ...._cuda.language.warpgroups import wgmma, wgmma_wait
+from ...._cuda.tiles.accumulators import FRAGMENT, fragment_column, fragment_row, is_above_diagonal, own_rows
+from ...._cuda.tiles.group import warp_in_group
+from ...._cuda.tiles.indices import lane_id
+from ...._cuda.tiles.operands import TileType
+from ...._cuda.tiles.registers import registers_of
+from ...._cuda.tiles.squares import ACROSS, VALUES, squares_of
+from ..inverse import inverter, note_alike_keys
+from ..plan import BETA, ERASE, HIGH, KEY_SCALE, QUERY_SCALE, READ, WRITE
+from ..problem import NORM_EPSILON
+
+QUERIES, KEYS = 0, 2  # where the two tiles of each lie among a chunk's four
+MIXING, INVERSE = 0, 1  # and those among the three that are made of them
+
+
+def normalizers(tile_type: TileType) -> tuple[Callable[..., None], Callable[..., None]]:
+    """For the queries and for the keys, `normalize(factors, rows)` puts their norms into the factors."""
+    dot_rows = squares_of(tile_type).dot_rows
+
+    def normalizer(first_tile: int, vectors: tuple[int, ...]) -> Callable[..., None]:
+        count = len(vectors)
+
+        @device_function
+        def normalize(factors: Array, rows: Array) -> None:
+            left = dot_rows(rows[first_tile], rows[first_tile])
+            right = dot_rows(rows[first_tile + 1], rows[first_tile + 1])
+            place = lane_id() % QUAD
+            if place < 2:  # each takes one of its quad's two rows
+                scale = rsqrt((left[1] + right[1] if place else left[0] + right[0]) + float32(NORM_EPSILON))
+                for i in unrolled(count):
+                    factors[vectors[i], fragment_row(2 * place)] *= scale
+
+        return normalize
+
+    return normalizer(QUERIES, (QUERY_SCALE, READ)), normalizer(KEYS, (KEY_SCALE, WRITE, ERASE))
+
+
+@device_function
+def read_columns(values: Array, vector: Array, square: int) -> None:
+    """`values[i, j % 2]` is the vector's entry for `fragment[2 * square + i, j]`."""
+    for i in unrolled(2):
+        read_vector(values[i], vector, (fragment_column(2 * square + i, 0),), 2)
+
+
+@device_function
+def of_row(pair: tuple[Scalar, Scalar], j: int) -> Scalar:
+    return pair[0] if j < 2 else pair[1]
+
+
+@device_function
+def start_products(products: Array, left: Array, right: Array) -> None:
+    """Of every row of `left` with every row of `right`, where a row lies in two tiles."""
+    wgmma(BFLOAT16, products, left[0], right[0], transpose_right=1, adds=0)
+    wgmma(BFLOAT16, products, left[1], right[1], transpose_right=1)
+
+
+def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes: bool) -> Callable[..., None]:
+    """`prepare(made, rows, factors)`, between two barriers of the group."""
+    sync = registers_of(tile_type).sync
+    write_square = squares_of(tile_type).write
+    normalize_queries, normalize_keys = normalizers(tile_type)
+    invert = inverter(tile_type, shared)
+
+    @device_function
+    def write_mixing(tile: Array, scores: Array, factors: Array) -> None:
+        columns = cuda.local.array((3, 2, 2), float32)
+        logs, betas, key_scales = columns[0], columns[1], columns[2]
+        mixing = cuda.local.array(VALUES, float32)
+        words = cuda.local.array(4, uint32)
+        row_logs, query_scales = own_rows(factors[HIGH]), own_rows(factors[QUERY_SCALE])
+        for square in unrolled(ACROSS):
+            clear(words, 4)
+            if square <= warp_in_group():
+                read_columns(logs, factors[HIGH], square)
+                read_columns(betas, factors[BETA], square)
+                read_columns(key_scales, factors[KEY_SCALE], square)
+                for i in unrolled(2):
+                    for j in unrolled(4):
+                        written = betas[i, j % 2] * key_scales[i, j % 2] if normalizes else betas[i, j % 2]
+                        weight = exp2(of_row(row_logs, j) - logs[i, j % 2]) * written * of_row(query_scales, j)
+                        is_early = is_above_diagonal(2 * square + i, j)
+                        mixing[i, j] = float32(0) if is_early else scores[2 * square + i, j] * weight
+                pack(BFLOAT16, words, mixing, 8)
+            write_square(tile, warp_in_group(), square, words)
+
+    @device_function
+    def weigh_system(system: Array, factors: Array) -> None:
+        """The inverse reads nothing on or below the diagonal, so that needs no mask."""
+        columns = cuda.local.array((2, 2, 2), float32)
+        logs, key_scales = columns[0], columns[1]
+        row_logs, betas, scales = own_rows(factors[HIGH]), own_rows(factors[BETA]), own_rows(factors[KEY_SCALE])
+        written = (betas[0] * scales[0], betas[1] * scales[1]) if normalizes else betas
+        for square in unrolled(ACROSS):
+            if square >= warp_in_group():
+                read_columns(logs, factors[HIGH], square)
+                read_columns(key_scales, factors[KEY_SCALE], square)
+                for i in unrolled(2):
+                    for j in unrolled(4):
+                        weight = exp2(logs[i, j % 2] - of_row(row_logs, j)) * of_row(written, j)
+                        system[2 * square + i, j] *= weight * key_scales[i, j % 2] if normalizes else weight
+
+    @device_function
+    def prepare(made: Array, rows: Array, factors: Array) -> None:
+        scores = cuda.local.array(FRAGMENT, float32)
+        system = cuda.local.array(FRAGMENT, float32)
+        if mixes:  # one product at a time, since this group has few registers
+            start_products(scores, rows[QUERIES:], rows[KEYS:])  # scores = queries @ keys.T
+        else:
+            start_products(system, rows[KEYS:], rows[KEYS:])
+        if normalizes:
+            normalize_keys(factors, rows)
+            if mixes:
+                normalize_queries(factors, rows)
+            sync()
+        if mixes:
+            wgmma_wait(scores)
+            write_mixing(made[MIXING], scores, factors)
+            start_products(system, rows[KEYS:], rows[KEYS:])  # system = keys @ keys.T
+        wgmma_wait(system)
+        weigh_system(system, factors)
+        note_alike_keys(factors, system)
+        invert(made[INVERSE:], system)
+
+    return prepare

@@ -1,0 +1,43 @@
+"""A *group* is the four warps that work on one tile. Most blocks are one group; one with *roles* has several."""
+
+from typing import Any
+
+from ..language import WARP, cuda, device_function
+from ..language.primitives import shuffle
+from ..language.warpgroups import barrier_sync
+
+WARPS = 4
+THREADS = WARPS * WARP
+MOST_GROUPS = 3
+FIRST_FREE_BARRIER = 1 + MOST_GROUPS  # the block has barrier 0, and each group has one
+
+
+@device_function
+def group_id() -> int:
+    return cuda.threadIdx.x >> 7
+
+
+@device_function
+def uniform(value: Any) -> Any:
+    """A value that all lanes share. Unless the assembler knows so, it waits for each product under a branch on it."""
+    return shuffle(value, 0)
+
+
+@device_function
+def thread_in_group() -> int:
+    return cuda.threadIdx.x & (THREADS - 1)
+
+
+@device_function
+def warp_in_group() -> int:
+    return cuda.threadIdx.x >> 5 & (WARPS - 1)
+
+
+@device_function
+def sync_own_group() -> None:
+    barrier_sync(1 + group_id(), THREADS)
+
+
+@device_function
+def sync_block() -> None:
+    cuda.syncthreads()

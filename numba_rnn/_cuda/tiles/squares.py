@@ -1,0 +1,103 @@
+"""*Squares* of 16 by 16 halves, which one warp reads, writes and multiplies alone. A tile has four by four.
+
+In registers a square is four words, or eight float32 values laid out as two columns of an accumulator. For more digits
+it may be *split*: its rounded values, and the rounded rest.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numpy import float32, uint32
+
+from ..language import Array, Scalar, cuda, device_function, unrolled
+from ..language.matrix import KINDS, QUAD, QUADS, ldmatrix, mma, pack, widen
+from ..language.primitives import clear, shuffle
+from ..language.warpgroups import stmatrix
+from .group import warp_in_group
+from .indices import lane_id
+from .operands import TileType, word_at
+
+SIDE = 16
+ACROSS = 4  # of a tile
+VALUES = 2, 4
+SPLIT = 2, 4  # words
+
+
+class Squares(NamedTuple):
+    read_left: Callable[..., None]  # (words, tile, down, across)
+    read_right: Callable[..., None]  # the same, for a right operand
+    write: Callable[..., None]  # (tile, down, across, words)
+    split: Callable[..., None]  # (split words, values)
+    multiply_split: Callable[..., None]  # (values, split left, two tiles, down, across), which adds
+    dot_rows: Callable[..., tuple[Scalar, Scalar]]  # (tile, tile) gives the dot products of this lane's two rows
+
+
+@device_function
+def quarters(top: int, left: int, down_first: bool, swizzled: bool) -> tuple[int, int]:
+    """`ldmatrix` reads the quarters of a square; each lane points at one row of one of them."""
+    lane = lane_id()
+    row = top + (lane % 16 if down_first else lane // 16 * 8 + lane % 8)
+    word = left // 2 + (lane // 16 if down_first else lane // 8 % 2) * 4
+    return row, word_at(lane, word, swizzled)
+
+
+@functools.cache
+def squares_of(tile_type: TileType) -> Squares:
+    kind, hopper = KINDS[tile_type.operand], tile_type.warpgroup
+
+    @device_function
+    def read_left(words: Array, tile: Array, down: int, across: int) -> None:
+        ldmatrix(words, tile, quarters(SIDE * down, SIDE * across, True, hopper))
+
+    @device_function
+    def read_right(words: Array, tile: Array, down: int, across: int) -> None:
+        ldmatrix(words, tile, quarters(SIDE * down, SIDE * across, True, hopper), transposed=1)
+
+    @device_function
+    def write_matrices(tile: Array, down: int, across: int, words: Array) -> None:
+        stmatrix(tile, quarters(SIDE * down, SIDE * across, True, hopper), words)
+
+    @device_function
+    def write_words(tile: Array, down: int, across: int, words: Array) -> None:
+        row, word = SIDE * down + lane_id() // QUAD, SIDE // 2 * across + lane_id() % QUAD
+        for i in unrolled(4):
+            tile[row + i % 2 * QUADS, word + i // 2 * QUAD] = words[i]
+
+    @device_function
+    def split(words: Array, values: Array) -> None:
+        rest = cuda.local.array(VALUES, float32)
+        pack(kind, words[0], values, 8)
+        widen(kind, rest, words[0], 8)
+        for i in unrolled(2):
+            for j in unrolled(4):
+                rest[i, j] = values[i, j] - rest[i, j]
+        pack(kind, words[1], rest, 8)
+
+    @device_function
+    def multiply_split(total: Array, left: Array, tiles: Array, down: int, across: int) -> None:
+        right = cuda.local.array(SPLIT, uint32)
+        read_right(right[0], tiles[0], down, across)
+        read_right(right[1], tiles[1], down, across)
+        mma(kind, total, left[0], right[0], columns=2)
+        mma(kind, total, left[0], right[1], columns=2)
+        mma(kind, total, left[1], right[0], columns=2)
+
+    @device_function
+    def dot_rows(tile: Array, other: Array) -> tuple[Scalar, Scalar]:
+        """They are the diagonal of the product of this warp's rows of the two tiles."""
+        rows = cuda.local.array(4, uint32)
+        columns = cuda.local.array(4, uint32)
+        products = cuda.local.array(VALUES, float32)
+        clear(products, 8)
+        for across in unrolled(ACROSS):
+            read_left(rows, tile, warp_in_group(), across)
+            ldmatrix(columns, other, quarters(SIDE * warp_in_group(), SIDE * across, False, hopper))
+            mma(kind, products, rows, columns, columns=2)
+        quad = lane_id() // QUAD
+        holder = quad * QUAD + quad // 2
+        upper = shuffle(products[0, 1] if quad & 1 else products[0, 0], holder)
+        return upper, shuffle(products[1, 3] if quad & 1 else products[1, 2], holder)
+
+    write = write_matrices if hopper else write_words
+    return Squares(read_left, read_right, write, split, multiply_split, dot_rows)
