@@ -14,6 +14,27 @@ obstacle = functools.cache(why_no_gpu)
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="two cases of each test that is not marked slow")
+    parser.addoption("--plan-as", choices=["8.0", "8.9", "12.0"], help="plan GPU calls as for that compute capability")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def plans_as_asked(request):
+    """The kernels are then those that the other card would get, assembled for the card at hand."""
+    with pytest.MonkeyPatch.context() as patch:
+        if (asked := request.config.getoption("--plan-as")) and not obstacle():
+            from helpers import CARDS
+
+            from numba_rnn._cuda.driver.launcher import Gpu
+
+            capability, start = tuple(map(int, asked.split("."))), Gpu.__init__
+
+            def start_as_asked(gpu, *arguments, **keywords):
+                start(gpu, *arguments, **keywords)
+                limits = map(min, CARDS[capability], (gpu.multiprocessors, gpu.shared_bytes))
+                gpu.capability, gpu.multiprocessors, gpu.shared_bytes = capability, *limits
+
+            patch.setattr(Gpu, "__init__", start_as_asked)
+        yield
 
 
 def pytest_collection_modifyitems(config, items):

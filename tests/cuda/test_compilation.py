@@ -187,13 +187,17 @@ def test_slot_attention_compiles(launches, capability, time, options, kernels):
         (GLA, (8, 0), (64,), {}, "m16n8k16.row.col.f32.bf16"),
         (SSD, (8, 6), (64, 1, 64), {}, "m16n8k16.row.col.f32.bf16"),
         (DELTA, (9, 0), (64,), {}, "wgmma.mma_async"),
+        (DELTA, (9, 0), (128,), {}, "setmaxnreg"),
+        (SSD, (8, 0), (64, 1, 64), dict(dtype="float32"), "f32.tf32"),
     ],
     ids=lambda value: getattr(value, "name", None),
 )
 def test_a_matrix_of_state_compiles(launches, entry, capability, sizes, options, instruction):
-    seen = launches(entry.arguments(1, 9, 1, *sizes, dtype="bfloat16", **options), capability, op=entry.function)
+    seen = launches(entry.arguments(1, 9, 1, *sizes, **dict(dtype="bfloat16") | options), capability, op=entry.function)
     texts, binaries = zip(*(compiled(launch, capability) for launch in distinct(seen)), strict=True)
-    assert max(map(spilled_bytes, binaries)) <= 64
+    # Only the driver's assembler heeds `setmaxnreg`.
+    spills = [spilled_bytes(each) for ptx, each in zip(texts, binaries, strict=True) if "setmaxnreg" not in ptx]
+    assert max(spills) <= 64, spills
     assert any(instruction in ptx for ptx in texts) and not any(map(computes_in_doubles, texts))
 
 
@@ -353,3 +357,20 @@ with ThreadPoolExecutor(8) as pool:
 """
     result = run_python(code)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_a_call_s_kernels_compile_side_by_side(launches, monkeypatch, tmp_path):
+    from numba_rnn._cuda.driver import images
+
+    seen = distinct(launches(SOFTMAX.arguments(5, 72), op=nr.softmax))
+    jobs = [images.Job(factory, variant, arguments, (8, 0)) for factory, variant, _, arguments in seen]
+    expected, here = [job.compile() for job in jobs], []
+    monkeypatch.setenv("NUMBA_RNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(images, "flatten", lambda *_: None)  # it takes arrays on a GPU
+    monkeypatch.setattr(images, "_spare_cores", lambda: 1)
+    monkeypatch.setattr(images.Job, "compile", lambda job: here.append(job) or expected[-1])
+    found = images.images_of(jobs)
+    assert len(jobs) == 2 and len(here) == 1 and found[0].startswith(b"\x7fELF") and found[0] != found[1]
+    assert images.images_of(jobs) == found and len(here) == 1

@@ -7,6 +7,7 @@ from numba_rnn._cuda.emulator.device import Emulator
 from numba_rnn._cuda.language import Kernel, SharedMemory, cuda, device_function
 from numba_rnn._cuda.language.emulated import KernelError
 from numba_rnn._cuda.language.primitives import load, read_vector, shuffle, store, wait_for
+from numba_rnn._cuda.language.warpgroups import barrier_arrive, barrier_sync
 
 SHARED = SharedMemory()
 ROW = SHARED.array((32,), np.float32)
@@ -104,3 +105,28 @@ def test_launch_beyond_the_card():
         launch(lambda: None, warps=9)
     with pytest.raises(KernelError, match="needs 256 bytes of shared memory, but the card has 200"):
         launch(lambda: None, device=Emulator(shared_bytes=200))
+
+
+def relay(x, says_ready, waits_until_done):
+    """The first warp hands the second three values, one at a time, through one place."""
+    for turn in range(3):
+        if cuda.threadIdx.x < 32:
+            if turn and waits_until_done:
+                barrier_sync(2, 64)
+            ROW(0)[cuda.threadIdx.x] = turn
+            if says_ready:
+                barrier_arrive(1, 64)
+        else:
+            barrier_sync(1, 64)
+            x[cuda.blockIdx.x, turn] = ROW(0)[0]
+            if turn < 2 and waits_until_done:
+                barrier_arrive(2, 64)
+
+
+def test_warps_with_roles_meet_at_named_barriers():
+    launch(relay, x := np.zeros((2, 3)), True, True, blocks=2)
+    assert x.tolist() == [[0, 1, 2]] * 2
+    with pytest.raises(KernelError, match="comes to barrier 1 again"):
+        launch(relay, x, True, False)
+    with pytest.raises(KernelError, match="never open"):
+        launch(relay, x, False, True)

@@ -1,13 +1,31 @@
 """Mamba-2's scan, gated linear attention and the gated delta rule against their references."""
 
+import itertools
+
 import numpy as np
 import pytest
-from helpers import CARDS, DELTA, GLA, SIZES, SSD, assert_close, assert_passes, for_entries, to_torch, training_step
+from helpers import (
+    CARDS,
+    DELTA,
+    GLA,
+    SIZES,
+    SSD,
+    assert_close,
+    assert_passes,
+    for_entries,
+    to_backend,
+    to_host,
+    to_torch,
+    training_step,
+)
 
 import numba_rnn as nr
-from numba_rnn._algorithms.chunked import passes, segments
+from numba_rnn._algorithms.chunked import backward_pass, transitions
+from numba_rnn._algorithms.chunked.prepared import MOST_MULTIPROCESSORS
 from numba_rnn._algorithms.chunked.problem import MOST_KEYS, MOST_VALUES
 from numba_rnn._bench.accuracy import compare, results
+from numba_rnn._core.sequences import Sequences
+from numba_rnn._runtime import caches
 
 three_ops = for_entries(SSD, GLA, DELTA)
 HOPPER = dict(capability=(9, 0), shared_bytes=CARDS[9, 0][1])
@@ -52,6 +70,10 @@ def agrees(entry, arguments, backend, algorithm):
     (DELTA, (2, 129, 2, 136), dict(HALF, gate="key", lengths=[129, 64]), ""),
     (DELTA, (1, 9, 1, 5), dict(group=2, gate=None, normalize_qk=False), "recurrent chunked"),
     (DELTA, (1, 200, 2, 128), dict(HALF, cu_seqlens=[0, 1, 1, 65, 129, 200]), ""),
+    (DELTA, (3, 700, 2, 104), dict(HALF, group=2, lengths=[700, 0, 64], reverse=True, normalize_qk=False), ""),
+    (DELTA, (1, 5000, 1, 128), dict(HALF, gate=None, cu_seqlens=[0, 3000, 3000, 3100, 5000]), ""),
+    (DELTA, (2, 1100, 1, 72), dict(HALF, gate="key", values=136, reverse=True), ""),
+    (DELTA, (1, 1100, 1, 40), dict(initial_state=True, gate=None), ""),
     (DELTA, (2, 129, 2, 128), dict(HALF, gate="key", group=2, lengths=[129, 64]), ""),
     (DELTA, (2, 5, 1, 17), dict(dtype="float64", gate="key", group=2), "recurrent"),
 )
@@ -79,10 +101,12 @@ def test_wide_heads(entry, shape, options, backend, algorithm):
     [
         (SSD, (1, 70, 2, 8, 1, 72), {}),
         (GLA, (1, 20, 1, 72), dict(values=8)),
-        (DELTA, (1, 70, 1, 72), {}),
+        (DELTA, (1, 70, 1, 72), dict(values=8)),
         (DELTA, (1, 70, 1, 8), dict(gate="key")),
+        (DELTA, (1, 200, 1, 72), {}),
+        (DELTA, (1, 70, 1, 72), dict(group=2, cu_seqlens=[0, 3, 3, 70], reverse=True, normalize_qk=False)),
     ],
-    ids=["ssd", "gla", "delta", "kimi"],
+    ids=["ssd", "gla", "delta", "kimi", "fused", "fused-packed"],
 )
 def test_hopper_s_kernels_in_the_emulator(card, entry, shape, options):
     card(**HOPPER)
@@ -136,33 +160,77 @@ def test_one_key_throughout(entry, shape, options, backend, algorithm, beta):
         assert found.passes, found
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("beta", "on_outputs", "on_gradients"), [(1, 0.01, 0.03), (1.9, 0.02, 0.1)])
-def test_one_key_throughout_in_bfloat16_keeps_to_the_manual_s_bounds(beta, on_outputs, on_gradients):
-    """A chunk's 64 writes then cancel, and their roundings do not. The recurrent form has no such sums."""
-    arguments = DELTA.arguments(1, 300, 1, 128, **HALF, gate=None)
-    arguments["k"][...] = arguments["k"][:, :1]
-    arguments["beta"][...] = beta
-    agrees(DELTA, arguments, "cuda", "recurrent")
-    for found in compare(DELTA, arguments, "cuda", algorithm="chunked"):
-        assert found.error <= (on_gradients if found.tensor.startswith("d_") else on_outputs), found
+def on_gpu(*values):
+    return pytest.param("cuda", *values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("backend", "time", "size", "options"),
+    [
+        ("emulator", 128, 64, {}),
+        on_gpu(2000, 128, {}),
+        on_gpu(500, 64, {}),
+        on_gpu(500, 128, dict(gate="key")),
+        on_gpu(500, 128, dict(dtype="float16")),
+    ],
+)
+@pytest.mark.parametrize(("beta", "run", "gate"), [(1, 24, -1e-3), (1.9, 9999, -0.03), (1.9, 8, -1e-3)])
+def test_runs_of_one_token(backend, time, size, options, beta, run, gate):
+    """A chunk's writes then cancel, and their roundings do not. Padding and whitespace are such runs."""
+    arguments = DELTA.arguments(1, time, 1, size, **dict(dtype="bfloat16") | options)
+    for name in "qkv":
+        arguments[name][...] = arguments[name][:, np.arange(time) // run * run]
+    arguments["beta"][...], arguments["g"][...] = beta, gate
+    found = {each.tensor: each for each in compare(DELTA, arguments, backend, algorithm="chunked")}
+    assert_passes([found["output"], found["state"]])
+    assert [found[name] for name in ("d_q", "d_k", "d_v") if not found[name].error <= 3 * found[name].limit] == []
+
+
+@cases((SSD, (1, 70, 1, 8, 1, 8), {}, "chunked"), (GLA, (1, 70, 1, 8), {}, ""), (DELTA, (1, 70, 1, 8), {}, "chunked"))
+def test_a_state_beyond_float16_s_range(entry, shape, options, backend, algorithm):
+    arguments = entry.arguments(*shape, dtype="float16", initial_state=True)
+    arguments["initial_state"] *= 1e5
+    arguments["C" if entry is SSD else "q"] *= 2**-8
+    arguments |= dict(scale=2**-8) if entry is DELTA else {}
+    found, expected = (
+        to_host(entry.function(**to_backend(arguments, name), backend=name, **chosen)[0])
+        for name, chosen in ((backend, dict(algorithm=algorithm)), ("reference", {}))
+    )
+    assert np.isfinite(expected).all()
+    assert_close(found, expected.astype(float), operand="float16")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("entry", "shape", "options"),
-    [(SSD, (1, 130, 1, 8, 1, 8), {}), (GLA, (1, 130, 1, 8), dict(reverse=True))],
-    ids=["ssd", "gla"],
+    [
+        (SSD, (1, 200, 1, 8, 1, 8), {}),
+        (GLA, (1, 130, 1, 8), dict(reverse=True)),
+        (DELTA, (1, 210, 1, 8), dict(gate=None, cu_seqlens=[0, 5, 5, 210])),
+        (DELTA, (1, 130, 1, 72), dict(gate=None, reverse=True)),
+    ],
+    ids=["ssd", "gla", "delta", "fused"],
 )
-def test_time_is_divided_where_the_card_would_be_empty(monkeypatch, card, entry, shape, options, backend):
+def test_time_is_split_where_the_card_would_be_empty(monkeypatch, card, entry, shape, options, backend):
     card(**HOPPER, multiprocessors=8)
-    monkeypatch.setattr(segments, "FEWEST", 2)
-    monkeypatch.setattr(segments, "SHORTEST", 1)
-    spans = []
-    monkeypatch.setattr(passes, "span_of", lambda *given: spans.append(segments.span_of(*given)) or spans[-1])
+    monkeypatch.setattr(transitions, "FEWEST", 2)
+    monkeypatch.setattr(transitions, "SHORTEST", 1)
+    spans, span_of = [], transitions.span_of
+    monkeypatch.setattr(transitions, "span_of", lambda *given: spans.append(span_of(*given)) or spans[-1])
+    caches.clear()
     agrees(entry, entry.arguments(*shape, **HALF, **options), backend, "chunked")
-    assert spans == [64] * 3
+    caches.clear()
+    assert spans == [64] * 2
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 20, 108, 132, 144])
+def test_what_forward_keeps_has_room_for_any_card_s_segments(multiprocessors):
+    for batch, time, bands, seqs in itertools.product((1, 3), (1, 1024, 5000, 2**20), (1, 16, 64), (0, 1, 12)):
+        sequences = Sequences(seqs or batch, time, seqs or None, None, False)
+        rows = 1 if seqs else batch
+        if span := transitions.span_of(multiprocessors, sequences, rows, bands):
+            assert sequences.chunks(span) <= transitions.most_segments(MOST_MULTIPROCESSORS, sequences, rows, bands)
 
 
 @pytest.mark.slow
@@ -174,10 +242,10 @@ def test_time_is_divided_where_the_card_would_be_empty(monkeypatch, card, entry,
 )
 def test_backward_takes_a_few_heads_at_a_time(monkeypatch, card, entry, shape, options, backend):
     card(**HOPPER)
-    monkeypatch.setattr(passes, "SMALL_BYTES", 400)
-    monkeypatch.setattr(passes, "STATES_BUDGET", 0)
-    rounds, each = [], passes.Pass._round
-    monkeypatch.setattr(passes.Pass, "_round", lambda *given: rounds.append(each(*given)))
+    monkeypatch.setattr(backward_pass, "SMALL_BYTES", 400)
+    monkeypatch.setattr(backward_pass, "STATES_BUDGET", 0)
+    rounds, each = [], backward_pass._chunks
+    monkeypatch.setattr(backward_pass, "_chunks", lambda *given: rounds.append(each(*given)))
     agrees(entry, entry.arguments(*shape, **HALF, **options), backend, "chunked")
     assert len(rounds) == 2
 

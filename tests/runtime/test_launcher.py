@@ -83,7 +83,7 @@ def sent(monkeypatch):
         return name, kernel
 
     loaded = []
-    traits = dict(multiprocessors=4, shared_bytes=2**17, capability=(9, 0))
+    traits = dict(multiprocessors=4, multiprocessors_of=lambda stream: 4, shared_bytes=2**17, capability=(9, 0))
     card = SimpleNamespace(**traits, kernels={}, current=contextlib.nullcontext, load_image=load)
     monkeypatch.setattr(launcher, "images_of", lambda jobs: [job.factory.__name__ for job in jobs])
     monkeypatch.setattr(launcher, "context_of", lambda index: card)

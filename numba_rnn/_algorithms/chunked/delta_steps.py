@@ -64,49 +64,65 @@ def _products(variant: Variant, operands: Operands, back: bool, refines: bool) -
     start, start_first = registers.mma if blocks else registers.start_mma, registers.start_first_mma
     finish, refine, key_tiles, parts = registers.finish_mma, registers.refine, variant.key_tiles, variant.parts
 
-    @device_function
-    def multiply(result: Array, left: Array, tile: Array, transposed: bool, is_first: bool, matters: bool) -> None:
-        """Adds to the result, unless it `is_first`. It is refined only if its rounding `matters`."""
-        if refines and matters:
+    def multiplier(transposed: bool, is_first: bool = False, matters: bool = True) -> Callable[..., None]:
+        """It adds to the result, unless it `is_first`. It is refined only if its rounding `matters`."""
+
+        @device_function
+        def refined(result: Array, left: Array, tile: Array) -> None:
             if is_first:
                 zero(result)
             refine(result, left, tile, staging(), transposed)
-        if is_first and not (refines and matters):
+            start(result, left, tile, staging(), transposed)
+
+        @device_function
+        def first(result: Array, left: Array, tile: Array) -> None:
             start_first(result, left, tile, staging(), transposed)
             if blocks:
                 finish(result)
-        else:
+
+        @device_function
+        def later(result: Array, left: Array, tile: Array) -> None:
             start(result, left, tile, staging(), transposed)
 
+        return refined if refines and matters else first if is_first else later
+
     def reader(tile_of: Callable[..., Array], matters: bool = True) -> Callable[..., None]:
+        multiply_first, multiply = multiplier(True, True, matters), multiplier(True, False, matters)
+
         @device_function
         def read(found: Array, state: Array, work: Any, step: int) -> None:
-            for i in unrolled(key_tiles):
-                multiply(found, state[i], tile_of(work, step, i), True, i == 0, matters)
+            multiply_first(found, state[0], tile_of(work, step, 0))
+            for i in unrolled(1, key_tiles):
+                multiply(found, state[i], tile_of(work, step, i))
 
         return read
 
     def writer(tile_of: Callable[..., Array]) -> Callable[..., None]:
+        multiply = multiplier(False, matters=not back)
+
         @device_function
         def write(state: Array, values: Array, work: Any, step: int) -> None:
             for i in unrolled(key_tiles):
-                multiply(state[i], values, tile_of(work, step, i), False, False, True)
+                multiply(state[i], values, tile_of(work, step, i))
 
         return write
 
     queries, keys, erase_keys, _, mixing, inverse = operands[:6]
+    by_mixing = multiplier(not back, matters=not back)
+    by_inverse, by_its_rest = multiplier(back, is_first=True), multiplier(back, matters=False)
 
     @device_function
     def mix(mixed: Array, values: Array, work: Any, step: int) -> None:
-        multiply(mixed, values, mixing(work, step, 0), not back, False, True)
+        by_mixing(mixed, values, mixing(work, step, 0))
 
     @device_function
     def solve(solved: Array, given: Array, work: Any, step: int) -> None:
-        for part in unrolled(parts):
-            multiply(solved, given, inverse(work, step, part), back, part == 0, part == 0)
+        by_inverse(solved, given, inverse(work, step, 0))
+        for part in unrolled(1, parts):
+            by_its_rest(solved, given, inverse(work, step, part))
 
     if back:
-        return _Products(reader(keys), writer(queries), writer(erase_keys), mix, solve)
+        return _Products(reader(keys, matters=False), writer(queries), writer(erase_keys), mix, solve)
     return _Products(reader(queries), writer(keys), reader(erase_keys, matters=False), mix, solve)
 
 

@@ -16,33 +16,23 @@ from numpy import float32, int32, uint32
 from ..._cuda.language import WARP, Array, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.matrix import KINDS, QUAD, QUADS, pack, per_word, widen
 from ..._cuda.language.primitives import clear, read_vector, shuffle, write_vector
-from ..._cuda.tiles.accumulators import FRAGMENT, TILE, is_above_diagonal, store_shared
-from ..._cuda.tiles.group import THREADS, warp_in_group
+from ..._cuda.tiles.accumulators import TILE, is_above_diagonal, store_shared
+from ..._cuda.tiles.group import THREADS, uniform, warp_in_group
 from ..._cuda.tiles.indices import lane_id
 from ..._cuda.tiles.operands import TileType, tiles_of
 from ..._cuda.tiles.registers import registers_of
-from ..._cuda.tiles.squares import ACROSS, SIDE, SPLIT, VALUES, squares_of
+from ..._cuda.tiles.squares import ACROSS, SIDE, SPLIT, VALUES, is_above_in_square, squares_of
 from .plan import ALIKE
 
 _CORNER_PITCH = SIDE + 4
 _ALIKE = float32(0.5)  # an entry of M. Unrelated keys of 128 values stay below it.
 
 
-@device_function
-def note_alike_keys(factors: Array, system: Array) -> None:
-    largest = float32(0)
-    for i in unrolled(FRAGMENT[0]):
-        for j in unrolled(4):
-            largest = max(largest, abs(system[i, j]) if is_above_diagonal(i, j) else float32(0))
-    if largest > _ALIKE:
-        factors[ALIKE, 0] = 1
-
-
 def inverter(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]:
-    """`invert(inverse, system)`, where the accumulator `system` has M above its diagonal, and anything elsewhere.
+    """`invert(inverse, system, factors)`, where the accumulator `system` has M above its diagonal.
 
     `inverse` is a tile for each part. Each warp writes its own rows there. The group must have passed a barrier since
-    the last call.
+    the last call. It also sets the factors' `ALIKE`.
     """
     return (_in_halves if per_word(tile_type.operand) == 2 else _in_singles)(tile_type, shared)
 
@@ -66,7 +56,7 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]
         lane = shuffle(int32(lane_id()), lane_id())  # or a loop around this would hold the identity in 16 registers
         row, part = lane % SIDE, uint32(lane // SIDE)
         for t in unrolled(SIDE):
-            x[t] = float32(t == row)
+            x[t] = float32(int32(t) == int32(row))
         for j in unrolled(SIDE - 1):
             read_vector(weights, corners(), (warp * SIDE + j, 0), SIDE)
             for t in unrolled(SIDE):
@@ -80,25 +70,33 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]
         registers.write_piece(known()[part], warp * SIDE + row, warp * SIDE + 8, x[8:])
 
     @device_function
-    def share(system: Array, warp: int) -> None:
+    def share(system: Array, factors: Array, warp: int) -> None:
+        largest = float32(0)
         words = cuda.local.array(SPLIT, uint32)
         row, column = warp * SIDE + lane_id() // QUAD, lane_id() % QUAD * 2
         for j in unrolled(ACROSS):
             square = system[2 * j : 2 * j + 2]
-            if j == warp:
+            if int32(j) == warp:
+                for i in unrolled(8):
+                    if is_above_in_square(i // 4, i % 4):
+                        largest = max(largest, abs(square[i // 4, i % 4]))
                 for i in unrolled(4):
                     write_vector(corners(), (row + i % 2 * QUADS, column + i // 2 * 8), 2, square[i // 2, i % 2 * 2 :])
-            elif j > warp:
+            elif int32(j) > warp:
+                for i in unrolled(8):
+                    largest = max(largest, abs(square[i // 4, i % 4]))
                 squares.split(words, square)
                 squares.write(known()[0], warp, j, words[0])
                 squares.write(known()[1], warp, j, words[1])
+        if largest > _ALIKE:
+            factors[ALIKE, 0] = 1
         cuda.syncwarp()
         invert_corner(warp)
 
     @device_function
-    def invert(inverse: Array, system: Array) -> None:
-        warp = warp_in_group()
-        share(system, warp)
+    def invert(inverse: Array, system: Array, factors: Array) -> None:
+        warp = uniform(int32(warp_in_group()))
+        share(system, factors, warp)
         registers.sync()
         sums = cuda.local.array((ACROSS, 2, 4), float32)
         found = cuda.local.array(VALUES, float32)
@@ -106,17 +104,17 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]
         clear(sums, 32)
         for m in unrolled(ACROSS):
             clear(words, 8)
-            if m == warp:
+            if int32(m) == warp:
                 squares.read_left(words[0], known()[0], m, m)
                 squares.read_left(words[1], known()[1], m, m)
-            elif m > warp:
+            elif int32(m) > warp:
                 for i in unrolled(8):
                     found[i // 4, i % 4] = -sums[m, i // 4, i % 4]
                 squares.split(words, found)
                 clear(found, 8)
                 squares.multiply_split(found, words, known(), m, m)
                 squares.split(words, found)
-            if m >= warp:
+            if int32(m) >= warp:
                 for j in unrolled(ACROSS):
                     if j > m:
                         squares.multiply_split(sums[j], words, known(), m, j)
@@ -156,7 +154,10 @@ def _in_singles(tile_type: TileType, shared: SharedMemory) -> Callable[..., None
     solved = tiles_of(tile_type).array(shared)
 
     @device_function
-    def invert(inverse: Array, system: Array) -> None:
+    def invert(inverse: Array, system: Array, factors: Array) -> None:
+        for i in unrolled(32):
+            if is_above_diagonal(i // 4, i % 4) and abs(system[i // 4, i % 4]) > _ALIKE:
+                factors[ALIKE, 0] = 1
         store_shared(inverse[0], system)
         cuda.syncthreads()
         row = (cuda.threadIdx.x + WARP * cuda.blockIdx.x) % THREADS  # so that the four schedulers share the work

@@ -70,21 +70,21 @@ class Pass:
         self.no_tiles = device.scratch((0, 0, 0, 0), self.stored)
         self.no_state = device.scratch((0, 0, 0, 0), "float32")
         self.keeps = saved[0] is not None
-        self.prepared = prepared = self._completed(Prepared(*saved))
+        self.prepared = prepared = self._completed(Prepared(*saved) if self.keeps else None)
         self.factors, self.scores, mixings, inverses = (permuted(device, each, 0, 2, 1, 3) for each in prepared[:4])
         self.mixings = mixings if self.variant.premixed else self.scores
         self.inverses = inverses if rule.delta else None
         queries, keys, erase_keys = prepared[4:7] if self.variant.per_key else (problem.q, problem.k, None)
         self.rows = Decayed(queries, keys, erase_keys if rule.delta else None)
 
-    def _completed(self, saved: Prepared) -> Prepared:
+    def _completed(self, saved: Prepared | None) -> Prepared:
         """With scratch for what is not kept. The fused kernels need no tiles, and only backward needs the scores."""
         specs = prepared_specs(self.shape, self.sequences, self.stored)
-        unneeded = ("scores", "mixings", "inverses") if self.plan.fuses else ()
+        unneeded: tuple[str, ...] = ("scores", "mixings", "inverses") if self.plan.fuses else ()
         unneeded += ("scores",) * (self.variant.premixed and not self.keeps)
 
         def complete(name: str) -> Array:
-            spec, kept = getattr(specs, name), getattr(saved, name)
+            spec, kept = getattr(specs, name), getattr(saved, name, None)
             if name in unneeded:
                 return self.no_tiles
             return (
@@ -126,7 +126,8 @@ class Pass:
         shape, variant, span = self.shape, self.variant, self.plan.span
         carried, matrices = self.no_state, self.no_tiles
         if span:
-            carried = self._for_each_segment(self.no_state if back else self.prepared.carried, shape.values, shape.keys)
+            room = self.no_state if back else self.prepared.carried
+            carried = self._for_each_segment(room, shape.values, variant.key_tiles * TILE)
         if span and self.rule.delta:
             columns = variant.parts * variant.key_tiles * TILE
             matrices = self._for_each_segment(self.prepared.transitions, shape.keys, columns)
@@ -191,7 +192,7 @@ class Pass:
             self.device.launch(transitions.matrices_kernel, (alone, back), bands, WARPS, *arguments)
         else:
             joining = walk.carried, walk.factors, sequences, walk.span, back
-            self.by_warps(transitions.decays_kernel, variant, bands * shape.keys, *joining)
+            self.by_warps(transitions.decays_kernel, variant, bands * walk.carried.shape[3], *joining)
 
 
 def forward(

@@ -66,7 +66,7 @@ def prepared_specs(shape: Shape, sequences: Sequences, dtype: str | None) -> Pre
     tiles = Spec((batch, heads, time, TILE), dtype)
     rows = Spec((batch, time, heads, keys), dtype)
     segments = transitions.most_segments(MOST_MULTIPROCESSORS, sequences, batch, shape.bands) if delta else 0
-    rows_in_all = segments * heads * keys
+    columns = segments * heads * key_tiles * TILE
     return Prepared(
         factors=Spec((sequences.chunks(TILE), heads, vectors, TILE), "float32"),
         scores=(tiles if delta else nothing) if per_key else Spec((batch, key_heads, time, TILE), dtype),
@@ -76,8 +76,8 @@ def prepared_specs(shape: Shape, sequences: Sequences, dtype: str | None) -> Pre
         keys=rows if per_key else nothing,
         erase_keys=rows if per_key and delta else nothing,
         # With two to spare, a tracer need not ask whether a size is 0 or 1.
-        carried=Spec((rows_in_all * values + 2,), "float32"),
-        transitions=Spec((rows_in_all * parts * key_tiles * TILE + 2,), dtype),
+        carried=Spec((values * columns + 2,), "float32"),
+        transitions=Spec((keys * parts * columns + 2,), dtype),
     )
 
 

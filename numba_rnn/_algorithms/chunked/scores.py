@@ -36,7 +36,7 @@ from ..._cuda.tiles.pipeline import Pipeline
 from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.stages import fetch_vectors
 from .factors import pair_decayer
-from .inverse import inverter, note_alike_keys
+from .inverse import inverter
 from .plan import BETA, ERASE, KEY_SCALE, QUERY_SCALE, READ, WRITE, Variant, unless
 from .problem import NORM_EPSILON
 
@@ -129,8 +129,7 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
 
         decay_pairs(scores, vectors(), False)
         scale_rows(scores, own_rows(vectors()[BETA]))
-        note_alike_keys(factors, scores)
-        invert(inverse(), scores)
+        invert(inverse(), scores, factors)
         for part in unrolled(parts):
             registers.save(GlobalTile(scoring.inverses, chunk, head, part * TILE), inverse()[part])
 

@@ -19,7 +19,9 @@ from ..._cuda.tiles.accumulators import (
     fragment_column,
     fragment_row,
     load_accumulator,
+    load_whole_rows,
     store_accumulator,
+    store_whole_rows,
     tile_at,
 )
 from ..._cuda.tiles.chunks import Chunk, chunk_by_id, first_chunk_id, nth_chunk, whole_sequence
@@ -42,7 +44,7 @@ class Walk(NamedTuple):
     inverses: Array
     start: Array  # this and the next three are (sequences, segments or chunks; values, heads, keys)
     finish: Array
-    carried: Array  # into each segment from the one before it
+    carried: Array  # into each segment from the one before it. Its keys fill whole tiles.
     states: Array  # before each chunk, or their gradients after each
     transitions: Array  # (segments, keys, heads, parts * tiles of keys * 64), or None
     out: Array  # on the way back, the values' gradient
@@ -112,7 +114,7 @@ def ends_of(variant: Variant, back: bool) -> tuple[Callable[..., None], Callable
             if work.opens and walk.start.shape[0]:
                 load_accumulator(state[i], tile_at(walk.start, work.segment.sequence, work.top, work.head, i * TILE))
             elif not work.opens and work.chunks > 0 and not walk.summarises:
-                load_accumulator(state[i], tile_at(walk.carried, work.segment_id, work.top, work.head, i * TILE))
+                load_whole_rows(state[i], tile_at(walk.carried, work.segment_id, work.top, work.head, i * TILE))
         if finds_transitions:
             for i in unrolled(key_tiles):
                 if work.top == (value_tiles + i) * TILE:
@@ -145,7 +147,7 @@ def ends_of(variant: Variant, back: bool) -> tuple[Callable[..., None], Callable
             keep_transition(work, state, staging)
         elif summary:
             for i in unrolled(key_tiles):
-                store_accumulator(tile_at(walk.carried, following, work.top, work.head, i * TILE), state[i])
+                store_whole_rows(tile_at(walk.carried, following, work.top, work.head, i * TILE), state[i])
         elif work.closes and not walk.summarises:
             for i in unrolled(key_tiles):
                 store_accumulator(tile_at(walk.finish, work.segment.sequence, work.top, work.head, i * TILE), state[i])

@@ -18,10 +18,9 @@ from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     TILE,
     GlobalTile,
-    add_scaled_rows,
     copy,
-    load_accumulator,
-    store_accumulator,
+    load_whole_rows,
+    store_whole_rows,
     tile_at,
 )
 from ..._cuda.tiles.chunks import first_chunk_id, whole_sequence
@@ -118,7 +117,6 @@ def matrices_kernel(settings: tuple[Variant, bool]) -> Kernel:
     registers = registers_of(variant.tile_type)
     direction = -1 if back else 1
     state_shape = key_tiles, *FRAGMENT
-    ones = float32(1), float32(1)
     shared = SharedMemory(per_warp=False)
     staging = tiles_of(variant.tile_type).array(shared)
 
@@ -129,12 +127,11 @@ def matrices_kernel(settings: tuple[Variant, bool]) -> Kernel:
 
     stages = Stages(variant.tile_type, shared, [Source(find_tile, parts * key_tiles**2)], None, variant.room, 3)
     advance, [tile_of] = stages.advance, stages.readers
-    on_demand = not stages.count
-    start_mma = registers.mma if on_demand else registers.start_mma
+    start_mma = registers.start_mma if stages.count else registers.mma
 
     @device_function
     def start_product(image: Array, state: Array, work: _Work, step: int) -> None:
-        """Of split factors, less the product of the two small parts."""
+        """Adds the product of split factors, less the product of the two small parts."""
         rest = cuda.local.array(FRAGMENT, float32)
         for source in unrolled(key_tiles):
             if parts == 2:
@@ -143,12 +140,7 @@ def matrices_kernel(settings: tuple[Variant, bool]) -> Kernel:
                 down, across = (target, source) if back else (source, target)
                 for part in unrolled(parts):
                     tile = tile_of(work, step, (down * parts + part) * key_tiles + across)
-                    if source + part == 0:
-                        registers.start_first_mma(image[target], state[source], tile, staging(), back)
-                        if on_demand:
-                            registers.finish_mma(image[target])
-                    else:
-                        start_mma(image[target], state[source], tile, staging(), back)
+                    start_mma(image[target], state[source], tile, staging(), back)
                     if part + 1 < parts:
                         start_mma(image[target], rest, tile, staging(), back)
 
@@ -162,20 +154,18 @@ def matrices_kernel(settings: tuple[Variant, bool]) -> Kernel:
         work = _Work(transitions, first_chunk_id(sequences, sequence, span) + (steps if back else 1), head)
         state = cuda.local.array(state_shape, float32)
         image = cuda.local.array(state_shape, float32)
-        added = cuda.local.array(state_shape, float32)
         for i in unrolled(key_tiles):
-            load_accumulator(state[i], tile_at(carried, work.first_segment, down * TILE, head, i * TILE))
+            load_whole_rows(state[i], tile_at(carried, work.first_segment, down * TILE, head, i * TILE))
         for step in range(steps):
             following = work.first_segment + direction * (step + 1)
-            for i in unrolled(key_tiles):
-                load_accumulator(added[i], tile_at(carried, following, down * TILE, head, i * TILE))
             advance(work, step, steps)
+            for i in unrolled(key_tiles):
+                load_whole_rows(image[i], tile_at(carried, following, down * TILE, head, i * TILE))
             start_product(image, state, work, step)
             for i in unrolled(key_tiles):
                 registers.finish_mma(image[i])
             for i in unrolled(key_tiles):
-                copy(state[i], added[i])
-                add_scaled_rows(state[i], image[i], ones)
-                store_accumulator(tile_at(carried, following, down * TILE, head, i * TILE), state[i])
+                copy(state[i], image[i])
+                store_whole_rows(tile_at(carried, following, down * TILE, head, i * TILE), state[i])
 
     return Kernel(join_by_matrices, shared, WARPS)

@@ -47,7 +47,7 @@ def split_tf32(typing: Any, high: Type, low: Type, values: Type, count: Type) ->
         builder = code.builder
         for i in range(count.literal_value):
             value = builder.load(code.element(2, i))
-            bits = builder.and_(builder.bitcast(value, I32), I32(-(2**13)))
+            bits = builder.and_(builder.add(builder.bitcast(value, I32), I32(2**12)), I32(-(2**13)))
             builder.store(bits, code.element(0, i))
             builder.store(builder.bitcast(builder.fsub(value, builder.bitcast(bits, F32)), I32), code.element(1, i))
 

@@ -48,8 +48,7 @@ def images_of(jobs: Sequence[Job]) -> list[bytes]:
     """What the driver loads for each. This process compiles the last missing one, and any that another could not."""
     keys = [job.key() for job in jobs]
     missing = [i for i, key in enumerate(keys) if not cache.has(key)]
-    spare_cores = len(os.sched_getaffinity(0)) - 1 if hasattr(os, "sched_getaffinity") else (os.cpu_count() or 1) - 1
-    helpers = {i: _started(jobs[i]) for i in missing[:-1][: min(spare_cores, _MOST_PROCESSES)]}
+    helpers = {i: _started(jobs[i]) for i in missing[:-1][: min(_spare_cores(), _MOST_PROCESSES)]}
 
     def build(i: int) -> bytes:
         helper = helpers.get(i)
@@ -64,6 +63,10 @@ def images_of(jobs: Sequence[Job]) -> list[bytes]:
             with helper:
                 helper.kill()
     return [images[i] for i in range(len(jobs))]
+
+
+def _spare_cores() -> int:
+    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) - 1
 
 
 def _stand_in(value: Any) -> Any:

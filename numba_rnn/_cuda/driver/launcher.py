@@ -70,6 +70,15 @@ class Context:
         finally:
             driver.cuCtxPopCurrent()
 
+    def multiprocessors_of(self, stream: int) -> int:
+        """A stream of a green context has only some of the card's. Under MPS the card itself reports fewer."""
+        with self.current(), contextlib.suppress(RuntimeError):  # drivers before CUDA 12.4 have no such contexts
+            refused, green = driver.cuStreamGetGreenCtx(stream)
+            if not refused and int(green):
+                kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+                return _checked(driver.cuGreenCtxGetDevResource(green, kind)).sm.smCount
+        return self.multiprocessors
+
     def load(self, factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...]) -> tuple[Any, Kernel]:
         """The driver's handle on a kernel, and its description. This device's context is current."""
         [image] = images_of([Job(factory, variant, arguments, self.capability)])
@@ -208,7 +217,7 @@ class Gpu:
         self._context = context_of(index)
         self.stream = stream
         self._allocate = allocate
-        self.multiprocessors = self._context.multiprocessors
+        self.multiprocessors = self._context.multiprocessors_of(stream)
         self.shared_bytes = self._context.shared_bytes
         self.capability, self.tf32 = self._context.capability, tf32
         self._scratch: list[tuple[tuple[Spec, bool], Array]] = []
@@ -229,6 +238,8 @@ class Gpu:
         return array.data.ptr
 
     def resident_clusters(self, members: int) -> int:
+        if self.capability < (9, 0) or self.multiprocessors < self._context.multiprocessors:
+            return self.multiprocessors if members == 1 else 0
         return _resident_clusters(self._context).get(members, 0)
 
     def launch(self, factory: KernelFactory, variant: Hashable, blocks: int, warps: int, *arguments: Any) -> None:
@@ -250,7 +261,7 @@ class Gpu:
             for (key, job), image in zip(missing.items(), images_of(list(missing.values())), strict=True):
                 context.kernels.setdefault(key, context.load_image(job.factory(job.variant), image))
             for each, arrays in self._queue:
-                launch = self._launch_of(each) if isinstance(each, _Queued) else each
+                launch: Any = self._launch_of(each) if isinstance(each, _Queued) else each
                 launch.send(launch.words, self.stream)
                 self._launches.append((launch, arrays))
         self._queue.clear()
@@ -259,6 +270,10 @@ class Gpu:
         key, _, blocks, warps, words = queued
         function, kernel = self._context.kernels[key]
         shape = blocks, warps * WARP, kernel.shared_bytes(warps)
+        if kernel.cooperative:
+            each = _checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, *shape[1:]))
+            if blocks > (room := each * self.multiprocessors):
+                raise RuntimeError(f"a cooperative kernel needs {blocks} blocks at once, but the GPU holds {room}")
         overlaps = kernel.overlaps and self._context.capability >= (9, 0)
         return Launch(function, *shape, kernel.cooperative, overlaps, kernel.cluster, array.array("q", words))
 

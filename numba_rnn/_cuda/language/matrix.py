@@ -60,8 +60,8 @@ def pack(kind: Constant, words: Array, values: Array, count: Constant) -> None:
 
 @primitive
 def split_tf32(high: Array, low: Array, values: Array, count: Constant) -> None:
-    """Splits `count` float32 values into words: the bits that TF32 has, and the rest."""
-    high[:count] = values[:count].view(np.uint32) & _TF32_BITS
+    """Splits `count` float32 values into words: the nearest TF32, and the rest."""
+    high[:count] = (values[:count].view(np.uint32) + 0x1000) & _TF32_BITS
     low[:count] = (values[:count] - high[:count].view(np.float32)).view(np.uint32)
 
 

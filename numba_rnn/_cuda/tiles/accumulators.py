@@ -4,6 +4,7 @@ A warp owns 16 rows of an *accumulator*, as `mma` lays them out, and each lane a
 of two rows, in a local float32 array of shape `FRAGMENT`. Tiles in global memory are described by `GlobalTile`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numpy import float32, int32
@@ -73,27 +74,34 @@ def copy(target: Array, source: Array) -> None:
             target[i, j] = source[i, j]
 
 
-@device_function
-def load_accumulator(accumulator: Array, tile: GlobalTile) -> None:
-    row = fragment_row(0)
-    rows = ceil_div(tile.rows.steps - row, QUADS)
-    down = QUADS * tile.rows.direction
-    for i in unrolled(FRAGMENT[0]):
-        column = fragment_column(i, 0)
-        index = index_in(tile, row, column)
-        unpack(accumulator[i], load_patch(tile.array, index, down, rows, columns_from(tile, column), height=2, width=2))
+def _direct_moves(vector: int) -> tuple[Callable[..., None], Callable[..., None]]:
+    """Each lane moves its own fragment. That needs no shared memory, but suits only what is moved seldom."""
+
+    @device_function
+    def load_accumulator(accumulator: Array, tile: GlobalTile) -> None:
+        row = fragment_row(0)
+        rows = ceil_div(tile.rows.steps - row, QUADS)
+        down = QUADS * tile.rows.direction
+        for i in unrolled(FRAGMENT[0]):
+            column = fragment_column(i, 0)
+            index, columns = index_in(tile, row, column), 2 if vector == 2 else columns_from(tile, column)
+            unpack(accumulator[i], load_patch(tile.array, index, down, rows, columns, height=2, width=2, vector=vector))
+
+    @device_function
+    def store_accumulator(tile: GlobalTile, accumulator: Array) -> None:
+        row = fragment_row(0)
+        rows = ceil_div(tile.rows.steps - row, QUADS)
+        down = QUADS * tile.rows.direction
+        for i in unrolled(FRAGMENT[0]):
+            column = fragment_column(i, 0)
+            index, columns = index_in(tile, row, column), 2 if vector == 2 else columns_from(tile, column)
+            store_patch(tile.array, index, accumulator[i], down, rows, columns, height=2, width=2, vector=vector)
+
+    return load_accumulator, store_accumulator
 
 
-@device_function
-def store_accumulator(tile: GlobalTile, accumulator: Array) -> None:
-    """Each lane writes its own fragment. That needs no shared memory, but suits only what is written seldom."""
-    row = fragment_row(0)
-    rows = ceil_div(tile.rows.steps - row, QUADS)
-    down = QUADS * tile.rows.direction
-    for i in unrolled(FRAGMENT[0]):
-        column = fragment_column(i, 0)
-        index = index_in(tile, row, column)
-        store_patch(tile.array, index, accumulator[i], down, rows, columns_from(tile, column), height=2, width=2)
+load_accumulator, store_accumulator = _direct_moves(1)
+load_whole_rows, store_whole_rows = _direct_moves(2)  # of an array whose rows are contiguous, and whole tiles long
 
 
 @device_function
@@ -208,11 +216,11 @@ def scale_columns_by_shared(accumulator: Array, vector: Array) -> None:
 
 
 @device_function
-def is_above_diagonal(i: int, j: int) -> bool:
+def is_above_diagonal(i: int, j: int) -> Any:
     """Of `fragment[i, j]`. Only constants are on the right, so that it takes one instruction."""
-    return fragment_row(0) - fragment_column(0, 0) < (i - j // 2) * QUADS + j % 2
+    return int32(fragment_row(0) - fragment_column(0, 0)) < int32((i - j // 2) * QUADS + j % 2)
 
 
 @device_function
-def is_below_diagonal(i: int, j: int) -> bool:
-    return fragment_row(0) - fragment_column(0, 0) > (i - j // 2) * QUADS + j % 2
+def is_below_diagonal(i: int, j: int) -> Any:
+    return int32(fragment_row(0) - fragment_column(0, 0)) > int32((i - j // 2) * QUADS + j % 2)

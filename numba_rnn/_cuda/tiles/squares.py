@@ -6,9 +6,9 @@ it may be *split*: its rounded values, and the rounded rest.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from numpy import float32, uint32
+from numpy import float32, int32, uint32
 
 from ..language import Array, Scalar, cuda, device_function, unrolled
 from ..language.matrix import KINDS, QUAD, QUADS, ldmatrix, mma, pack, widen
@@ -40,6 +40,12 @@ def quarters(top: int, left: int, down_first: bool, swizzled: bool) -> tuple[int
     row = top + (lane % 16 if down_first else lane // 16 * 8 + lane % 8)
     word = left // 2 + (lane // 16 if down_first else lane // 8 % 2) * 4
     return row, word_at(lane, word, swizzled)
+
+
+@device_function
+def is_above_in_square(i: int, j: int) -> Any:
+    """Whether `values[i, j]` of a square lies above its diagonal."""
+    return i > j // 2 or (i == j // 2 and int32(lane_id() // QUAD - lane_id() % QUAD * 2) < int32(j % 2))
 
 
 @functools.cache

@@ -55,11 +55,17 @@ def delta_arguments(
     seed: int = 0,
     gate: str | None = "head",
     normalize_qk: bool = True,
+    weakened: float = 1,
     **options: Any,
 ) -> Arguments:
-    """As `arguments`. The gates are in the working type, and the keys no longer than 1 by the time they are used."""
+    """As `arguments`. The gates are in the working type, and the keys no longer than 1 by the time they are used.
+
+    The log decay is `weakened` by that factor.
+    """
     made = arguments(*shape, dtype=dtype, seed=seed, gate=gate, gate_dtype=working_type([dtype]), **options)
     made["beta"] = np.random.default_rng(seed + 1).random(made["v"].shape[:3]).astype(numpy_dtype(dtype))
+    if gate:
+        made["g"] /= weakened
     if not normalize_qk:
         k = made["k"].astype(np.float64)
         made["k"] = (k / np.sqrt((k**2).sum(3, keepdims=True) + 1)).astype(numpy_dtype(dtype))
@@ -85,6 +91,43 @@ def _fla(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
     return functools.partial(function, use_qk_l2norm_in_kernel=given["normalize_qk"]), tensors
 
 
+def _flash_qla(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
+    from flash_qla import chunk_gated_delta_rule
+
+    tensors = {name: value for name, value in given.items() if name != "normalize_qk"}
+    return functools.partial(chunk_gated_delta_rule, use_qk_l2norm_in_kernel=given["normalize_qk"]), tensors
+
+
+def _flashinfer(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
+    """It takes packed sequences alone, and the decay itself."""
+    import torch
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+    batch, time = given["q"].shape[:2]
+    edges = given.get("cu_seqlens", torch.arange(batch + 1) * time).to(given["q"].device, torch.int64)
+    tensors = {name: given[name].detach().flatten(0, 1) for name in ("q", "k", "v", "g", "beta")}
+    tensors |= dict(g=tensors["g"].float().exp(), beta=tensors["beta"].float())
+    return functools.partial(chunk_gated_delta_rule, cu_seqlens=edges, output_final_state=True), tensors
+
+
+def _is_plain(workload: Workload) -> bool:
+    return workload.shape[1] > 1 and "gate" not in workload.options and not workload.options.get("normalize_qk", True)
+
+
+_DOCUMENTS = [0, 1200, 5300, 6000, 9900, 10400, 16800, 18900, 19200, 24500, 27000, 31800, 32768]
+_MODELS: tuple[tuple[tuple[int, ...], Arguments], ...] = (
+    ((4, 4096, 32, 128), {}),
+    ((4, 4096, 16, 128), {}),
+    ((1, 32768, 16, 128), dict(group=2)),
+    ((1, 32768, 2, 128), dict(group=4)),
+    ((1, 32768, 2, 128), dict(group=4, weakened=1024)),
+    ((1, 32768, 16, 128), dict(group=4, cu_seqlens=_DOCUMENTS)),
+    ((1, 32768, 8, 128), dict(gate="key")),
+)
+_NEWER = (
+    Peer("FlashQLA", "flash_qla", ("cuda",), _flash_qla, serves=_is_plain),
+    Peer("FlashInfer", "flashinfer", ("cuda",), _flashinfer, differentiable=False, serves=_is_plain),
+)
 _FLA = Peer("fla", "fla", ("cuda",), _fla, serves=lambda workload: workload.shape[1] > 1)
 _BOTH: Arguments = dict(
     algorithms=("recurrent", "chunked"),
@@ -113,10 +156,11 @@ ENTRIES = (
             Workload("cuda", (4, 4096, 32, 128), "bfloat16"),
             Workload("cuda", (1, 32768, 32, 128), "bfloat16"),
             Workload("cuda", (4, 4096, 32, 128), "bfloat16", dict(gate="key")),
+            *(Workload("cuda", shape, "bfloat16", dict(options, normalize_qk=False)) for shape, options in _MODELS),
             Workload("cuda", (64, 1, 32, 128), "bfloat16", dict(initial_state=True)),
             Workload("cpu", (2, 512, 4, 64), "float32"),
         ),
-        peers=(Peer("transformers", "transformers", ("cpu",), _transformers), _FLA),
+        peers=(Peer("transformers", "transformers", ("cpu",), _transformers), _FLA, *_NEWER),
         **_BOTH,
     ),
 )

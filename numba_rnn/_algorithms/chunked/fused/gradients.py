@@ -64,7 +64,7 @@ from ..score_gradients import gate_paths_adder
 from .intra_chunk import KEYS, QUERIES, normalizers, of_row, read_columns, start_products
 
 GROUPS = 3
-_SCORES_REGISTERS, _KEYS_REGISTERS = 200, 152
+_SCORES_REGISTERS, _KEYS_REGISTERS = 184, 160
 _ALL, _KEY_GROUPS = FIRST_FREE_BARRIER, FIRST_FREE_BARRIER + 1
 _D_OUT, _NEW, _D_VALUES = range(3)
 _D_SCORES, _D_SYSTEM, _PATHS = range(3)
@@ -85,19 +85,29 @@ class _Tiles(NamedTuple):
 
 
 class _Item(NamedTuple):
-    chunk: Chunk
-    chunk_id: int
-    head: int
-    key_head: int
+    """A chunk of one head. Two are held at once, so each number has 32 bits."""
+
+    steps: Any
+    row: Any
+    origin: Any
+    direction: Any
+    chunk_id: Any
+    head: Any
+    key_head: Any
 
 
 @device_function
 def _item_at(arrays: Backward, sequences: Sequences, turn: int) -> _Item:
-    """Beyond the last, an empty chunk."""
     heads = arrays.d_out.shape[2]
     chunk_id, head = divmod32(cuda.blockIdx.x + turn * cuda.gridDim.x, heads)
+    _, _, steps, row, origin, direction = chunk_by_id(sequences, min(chunk_id, arrays.sums.shape[0] - 1), TILE)
     key_head = div32(head, div32(heads, arrays.q.shape[2]))
-    return _Item(chunk_by_id(sequences, min(chunk_id, arrays.sums.shape[0] - 1), TILE), chunk_id, head, key_head)
+    return _Item(steps, int32(row), int32(origin), int32(direction), chunk_id, int32(head), key_head)
+
+
+@device_function
+def _chunk_of(item: _Item) -> Chunk:
+    return Chunk(0, 0, item.steps, item.row, item.origin, item.direction)
 
 
 @device_function
@@ -126,9 +136,9 @@ def _scores_role(settings: GradientsVariant, tiles: _Tiles) -> tuple[Callable[..
     @device_function
     def fetch_late(arrays: Backward, item: _Item) -> None:
         for i in unrolled(2):
-            load(steps()[_D_OUT, i], GlobalTile(arrays.d_out, item.chunk, item.head, i * TILE))
-            load(steps()[_NEW, i], GlobalTile(arrays.new_values, item.chunk, item.head, i * TILE))
-            load(steps()[_D_VALUES, i], GlobalTile(arrays.d_values, item.chunk, item.head, i * TILE))
+            load(steps()[_D_OUT, i], GlobalTile(arrays.d_out, _chunk_of(item), item.head, i * TILE))
+            load(steps()[_NEW, i], GlobalTile(arrays.new_values, _chunk_of(item), item.head, i * TILE))
+            load(steps()[_D_VALUES, i], GlobalTile(arrays.d_values, _chunk_of(item), item.head, i * TILE))
 
     @device_function
     def start(found: Array, stage: int) -> None:
@@ -195,8 +205,8 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
     @device_function
     def fetch_early(arrays: Backward, item: _Item, stage: int) -> None:
         column = (group_id() - 1) * TILE
-        load(rows()[stage, uint32(QUERIES + own_tile())], GlobalTile(arrays.q, item.chunk, item.key_head, column))
-        load(rows()[stage, uint32(KEYS + own_tile())], GlobalTile(arrays.k, item.chunk, item.key_head, column))
+        load(rows()[stage, uint32(QUERIES + own_tile())], GlobalTile(arrays.q, _chunk_of(item), item.key_head, column))
+        load(rows()[stage, uint32(KEYS + own_tile())], GlobalTile(arrays.k, _chunk_of(item), item.key_head, column))
 
     @device_function
     def fetch_late(arrays: Backward, item: _Item) -> None:
@@ -275,8 +285,8 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
             project(d_k, keys, 1)
         registers.sync()
         column = (group_id() - 1) * TILE
-        registers.store(GlobalTile(arrays.d_q, item.chunk, item.head, column), d_q, queries, False)
-        registers.store(GlobalTile(arrays.d_k, item.chunk, item.head, column), d_k, keys, False)
+        registers.store(GlobalTile(arrays.d_q, _chunk_of(item), item.head, column), d_q, queries, False)
+        registers.store(GlobalTile(arrays.d_k, _chunk_of(item), item.head, column), d_k, keys, False)
 
     return fetch_early, fetch_late, start, finish
 
@@ -293,7 +303,7 @@ def _loop(role: tuple[Callable[..., None], ...]) -> Callable[..., None]:
         coming = _item_at(arrays, sequences, 0)
         for turn in range(-1, turns):
             item, coming = coming, _item_at(arrays, sequences, turn + 1)
-            works, fetches = turn >= 0 and item.chunk.steps > 0, turn + 1 < turns and coming.chunk.steps > 0
+            works, fetches = turn >= 0 and item.steps > 0, turn + 1 < turns and coming.steps > 0
             cp_async_wait(0)
             wgmma_fence()
             _sync_all()

@@ -8,19 +8,18 @@ The first lies below the diagonal and the second above, so every warp has five s
 
 from collections.abc import Callable
 
-from numpy import float32, uint32
+from numpy import float32, int32, uint32
 
 from ...._cuda.language import Array, Scalar, SharedMemory, cuda, device_function, unrolled
 from ...._cuda.language.matrix import BFLOAT16, QUAD, pack
 from ...._cuda.language.primitives import clear, exp2, read_vector, rsqrt
 from ...._cuda.language.warpgroups import wgmma, wgmma_wait
-from ...._cuda.tiles.accumulators import FRAGMENT, fragment_column, fragment_row, is_above_diagonal, own_rows
-from ...._cuda.tiles.group import warp_in_group
+from ...._cuda.tiles.accumulators import FRAGMENT, fragment_column, fragment_row, own_rows
+from ...._cuda.tiles.group import uniform, warp_in_group
 from ...._cuda.tiles.indices import lane_id
 from ...._cuda.tiles.operands import TileType
-from ...._cuda.tiles.registers import registers_of
-from ...._cuda.tiles.squares import ACROSS, VALUES, squares_of
-from ..inverse import inverter, note_alike_keys
+from ...._cuda.tiles.squares import ACROSS, VALUES, is_above_in_square, squares_of
+from ..inverse import inverter
 from ..plan import BETA, ERASE, HIGH, KEY_SCALE, QUERY_SCALE, READ, WRITE
 from ..problem import NORM_EPSILON
 
@@ -71,13 +70,11 @@ def start_products(products: Array, left: Array, right: Array) -> None:
 
 def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes: bool) -> Callable[..., None]:
     """`prepare(made, rows, factors)`, between two barriers of the group."""
-    sync = registers_of(tile_type).sync
     write_square = squares_of(tile_type).write
-    normalize_queries, normalize_keys = normalizers(tile_type)
     invert = inverter(tile_type, shared)
 
     @device_function
-    def write_mixing(tile: Array, scores: Array, factors: Array) -> None:
+    def write_mixing(tile: Array, scores: Array, factors: Array, warp: int) -> None:
         columns = cuda.local.array((3, 2, 2), float32)
         logs, betas, key_scales = columns[0], columns[1], columns[2]
         mixing = cuda.local.array(VALUES, float32)
@@ -85,7 +82,7 @@ def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes:
         row_logs, query_scales = own_rows(factors[HIGH]), own_rows(factors[QUERY_SCALE])
         for square in unrolled(ACROSS):
             clear(words, 4)
-            if square <= warp_in_group():
+            if int32(square) <= warp:
                 read_columns(logs, factors[HIGH], square)
                 read_columns(betas, factors[BETA], square)
                 read_columns(key_scales, factors[KEY_SCALE], square)
@@ -93,20 +90,20 @@ def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes:
                     for j in unrolled(4):
                         written = betas[i, j % 2] * key_scales[i, j % 2] if normalizes else betas[i, j % 2]
                         weight = exp2(of_row(row_logs, j) - logs[i, j % 2]) * written * of_row(query_scales, j)
-                        is_early = is_above_diagonal(2 * square + i, j)
+                        is_early = (int32(square) == warp) & is_above_in_square(i, j)
                         mixing[i, j] = float32(0) if is_early else scores[2 * square + i, j] * weight
                 pack(BFLOAT16, words, mixing, 8)
-            write_square(tile, warp_in_group(), square, words)
+            write_square(tile, warp, square, words)
 
     @device_function
-    def weigh_system(system: Array, factors: Array) -> None:
+    def weigh_system(system: Array, factors: Array, warp: int) -> None:
         """The inverse reads nothing on or below the diagonal, so that needs no mask."""
         columns = cuda.local.array((2, 2, 2), float32)
         logs, key_scales = columns[0], columns[1]
         row_logs, betas, scales = own_rows(factors[HIGH]), own_rows(factors[BETA]), own_rows(factors[KEY_SCALE])
         written = (betas[0] * scales[0], betas[1] * scales[1]) if normalizes else betas
         for square in unrolled(ACROSS):
-            if square >= warp_in_group():
+            if int32(square) >= warp:
                 read_columns(logs, factors[HIGH], square)
                 read_columns(key_scales, factors[KEY_SCALE], square)
                 for i in unrolled(2):
@@ -118,22 +115,14 @@ def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes:
     def prepare(made: Array, rows: Array, factors: Array) -> None:
         scores = cuda.local.array(FRAGMENT, float32)
         system = cuda.local.array(FRAGMENT, float32)
+        warp = uniform(int32(warp_in_group()))
         if mixes:  # one product at a time, since this group has few registers
             start_products(scores, rows[QUERIES:], rows[KEYS:])  # scores = queries @ keys.T
-        else:
-            start_products(system, rows[KEYS:], rows[KEYS:])
-        if normalizes:
-            normalize_keys(factors, rows)
-            if mixes:
-                normalize_queries(factors, rows)
-            sync()
-        if mixes:
             wgmma_wait(scores)
-            write_mixing(made[MIXING], scores, factors)
-            start_products(system, rows[KEYS:], rows[KEYS:])  # system = keys @ keys.T
+            write_mixing(made[MIXING], scores, factors, warp)
+        start_products(system, rows[KEYS:], rows[KEYS:])  # system = keys @ keys.T
         wgmma_wait(system)
-        weigh_system(system, factors)
-        note_alike_keys(factors, system)
-        invert(made[INVERSE:], system)
+        weigh_system(system, factors, warp)
+        invert(made[INVERSE:], system, factors)
 
     return prepare

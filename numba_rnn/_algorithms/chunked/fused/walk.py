@@ -1,7 +1,7 @@
-"""The walk through the chunks as a pipeline. One group loads and prepares each chunk, and two *carriers* follow it.
+"""The walk as a pipeline. One group prepares each chunk, and two *carriers* follow it with the state.
 
-The queries, the keys and the factors have three stages: one arrives, one is prepared, and the carriers use one. What is
-made of them has two. A named barrier tells each carrier that a chunk is ready, and another says that both are done.
+All three meet once a step. In step n the carriers start loading chunk n + 2 and then use chunk n, while the other group
+prepares chunk n + 1. That one is the slowest, which is why the carriers do the loading and find the norms.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from ...._cuda.language import (
     viewing_function,
 )
 from ...._cuda.language.primitives import cp_async_commit, cp_async_wait, wait_for_previous_kernel
-from ...._cuda.language.warpgroups import barrier_arrive, barrier_sync, set_registers, wgmma_fence
+from ...._cuda.language.warpgroups import barrier_sync, set_registers, wgmma_fence
 from ...._cuda.tiles.accumulators import FRAGMENT, TILE, GlobalTile, tile_at
 from ...._cuda.tiles.group import FIRST_FREE_BARRIER, THREADS, WARPS, group_id, uniform
 from ...._cuda.tiles.operands import tiles_of
@@ -30,13 +30,12 @@ from ...._cuda.tiles.stages import fetch_vectors, stage_of
 from ..delta_steps import Operands, delta_step
 from ..plan import Variant
 from ..segments import Walk, Work, ends_of, find_work, place, result_of
-from .intra_chunk import INVERSE, KEYS, MIXING, QUERIES, preparer
+from .intra_chunk import INVERSE, KEYS, MIXING, QUERIES, normalizers, preparer
 
 CARRIERS = 2
 GROUPS = CARRIERS + 1
 _PREPARER_REGISTERS, _CARRIER_REGISTERS = 88, 208
-# Each has a barrier for the even steps and one for the odd, and the second has them for each carrier.
-_DONE, _READY = FIRST_FREE_BARRIER, FIRST_FREE_BARRIER + 2
+_ROW_STAGES, _MADE_STAGES = 3, 2
 
 
 class FusedVariant(NamedTuple):
@@ -63,52 +62,41 @@ def _carrier_of(work: Work) -> Any:
     return uint32(work.top >> 6 & 1)
 
 
+@device_function
+def _meet() -> None:
+    barrier_sync(FIRST_FREE_BARRIER, GROUPS * THREADS)
+
+
 def _preparing(settings: FusedVariant, shared: SharedMemory, stages: _Stages) -> Callable[..., None]:
     variant, back, reads, normalizes = settings
     rows, made, factors = stages
-    load, barrier = tiles_of(variant.tile_type).load, registers_of(variant.tile_type).barrier
     prepare = preparer(variant.tile_type, shared, reads, normalizes)
-    vectors = variant.step_factors
-
-    @device_function
-    def fetch(work: Work, step: int) -> None:
-        chunk, chunk_id = place(work, step, back)
-        stage = stage_of(step, 3)
-        for i in unrolled(2):
-            load(rows()[stage, KEYS + i], GlobalTile(work.walk.keys, chunk, work.key_head, i * TILE))
-            if reads:
-                load(rows()[stage, QUERIES + i], GlobalTile(work.walk.queries, chunk, work.key_head, i * TILE))
-        fetch_vectors(factors()[stage], work.walk.factors, chunk_id, work.head, vectors)
-        cp_async_commit()
 
     @device_function
     def prepare_chunks(walk: Walk, sequences: Sequences) -> None:
-        work = _own_work(walk, sequences, back)
-        for step in range(-1, work.chunks):
-            if step >= 2:
-                barrier_sync(_DONE + (step & 1), GROUPS * THREADS)
-            cp_async_wait(0)
-            barrier()
-            if step + 1 < work.chunks:
-                fetch(work, step + 1)
-            if step >= 0:
-                prepare(made()[stage_of(step, 2)], rows()[stage_of(step, 3)], factors()[stage_of(step, 3)])
+        chunks = _own_work(walk, sequences, back).chunks
+        for step in range(-2, chunks):
+            _meet()
+            n = step + 1
+            if 0 <= n < chunks:
                 wgmma_fence()
-                for carrier in unrolled(CARRIERS):
-                    barrier_arrive(_READY + 2 * carrier + (step & 1), 2 * THREADS)
+                own = rows()[stage_of(n, _ROW_STAGES)], factors()[stage_of(n, _ROW_STAGES)]
+                prepare(made()[stage_of(n, _MADE_STAGES)], own[0], own[1])
+                wgmma_fence()
 
     return prepare_chunks
 
 
 def _carrying(settings: FusedVariant, shared: SharedMemory, stages: _Stages) -> Callable[..., None]:
-    variant, back, reads, _ = settings
+    variant, back, reads, normalizes = settings
     rows, made, factors = stages
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     all_values = tiles.array(shared, CARRIERS, 2)
     all_staging = tiles.array(shared, CARRIERS)
     load_state, store_state = ends_of(variant, back)
     state_shape = 2, *FRAGMENT
-    keeps_states = back or not reads
+    keeps_states, vectors = back or not reads, variant.step_factors
+    normalize_queries, normalize_keys = normalizers(variant.tile_type)
 
     def reader(array: SharedArray, count: int, first: int) -> Callable[..., Array]:
         @viewing_function
@@ -133,33 +121,54 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, stages: _Stages) -> 
             registers.sync()
             registers.save(result_of(work, step, back), values_at(work, step, 0))
 
-    keys = reader(rows, 3, KEYS)
-    matrices = reader(made, 2, MIXING), reader(made, 2, INVERSE)
-    operands = Operands(reader(rows, 3, QUERIES), keys, keys, values_at, *matrices, staging, store_result, False)
+    queries, keys = reader(rows, _ROW_STAGES, QUERIES), reader(rows, _ROW_STAGES, KEYS)
+    matrices = reader(made, _MADE_STAGES, MIXING), reader(made, _MADE_STAGES, INVERSE)
+    operands = Operands(queries, keys, keys, values_at, *matrices, staging, store_result, on_demand=False)
     take_step: Any = delta_step(variant, operands, back, reads)
+
+    @device_function
+    def fetch(work: Work, step: int) -> None:
+        """Each carrier loads its own values, and one tile of the keys and of the queries."""
+        walk, carrier = work.walk, _carrier_of(work)
+        if 0 <= step + 1 < work.chunks:
+            chunk = place(work, step + 1, back)[0]
+            tiles.load(values_at(work, step + 1, 0), GlobalTile(walk.values, chunk, work.head, work.top))
+        if step + 2 < work.chunks:
+            chunk, column = place(work, step + 2, back)[0], work.top & TILE
+            tiles.load(keys(work, step + 2, carrier), GlobalTile(walk.keys, chunk, work.key_head, column))
+            if reads:
+                tiles.load(queries(work, step + 2, carrier), GlobalTile(walk.queries, chunk, work.key_head, column))
+            if carrier == 0:
+                target = factors()[stage_of(step + 2, _ROW_STAGES)]
+                fetch_vectors(target, walk.factors, place(work, step + 2, back)[1], work.head, vectors)
+        cp_async_commit()
+
+    @device_function
+    def normalize(work: Work, n: int) -> None:
+        barrier_sync(FIRST_FREE_BARRIER + 1, CARRIERS * THREADS)
+        own = factors()[stage_of(n, _ROW_STAGES)], rows()[stage_of(n, _ROW_STAGES)]
+        if _carrier_of(work):
+            normalize_keys(own[0], own[1])
+        elif reads:
+            normalize_queries(own[0], own[1])
 
     @device_function
     def carry_state(walk: Walk, sequences: Sequences) -> None:
         work = _own_work(walk, sequences, back)
         state = cuda.local.array(state_shape, float32)
         load_state(state, work)
-        for step in range(-1, work.chunks):
+        for step in range(-2, work.chunks):
+            _meet()
+            fetch(work, step)
+            if step >= 0:
+                if keeps_states and walk.states.shape[0]:
+                    for i in unrolled(2):
+                        target = tile_at(walk.states, place(work, step, back)[1], work.top, work.head, i * TILE)
+                        registers.store(target, state[i], staging(), False)
+                take_step(state, work, step, factors()[stage_of(step, _ROW_STAGES)])
             cp_async_wait(0)
-            registers.sync()
-            if step + 1 < work.chunks:
-                coming = place(work, step + 1, back)[0]
-                tiles.load(values_at(work, step + 1, 0), GlobalTile(walk.values, coming, work.head, work.top))
-                cp_async_commit()
-            if step < 0:
-                continue
-            if keeps_states and walk.states.shape[0]:
-                for i in unrolled(2):
-                    target = tile_at(walk.states, place(work, step, back)[1], work.top, work.head, i * TILE)
-                    registers.store(target, state[i], staging(), False)
-            barrier_sync(_READY + 2 * _carrier_of(work) + (step & 1), 2 * THREADS)
-            take_step(state, work, step, factors()[stage_of(step, 3)])
-            if step + 2 < work.chunks:
-                barrier_arrive(_DONE + (step & 1), GROUPS * THREADS)
+            if normalizes and step + 2 < work.chunks:
+                normalize(work, step + 2)
         store_state(_own_work(walk, sequences, back), state, staging())  # found again, to spare the loop registers
 
     return carry_state
@@ -169,8 +178,9 @@ def fused_walk_kernel(settings: FusedVariant) -> Kernel:
     variant, back, _, _ = settings
     tiles = tiles_of(variant.tile_type)
     shared = SharedMemory(per_warp=False)
-    factors = 3, variant.step_factors, TILE
-    stages = _Stages(tiles.array(shared, 3, 4), tiles.array(shared, 2, 3), shared.array(factors, float32))
+    factors = _ROW_STAGES, variant.step_factors, TILE
+    rows, made = tiles.array(shared, _ROW_STAGES, 4), tiles.array(shared, _MADE_STAGES, 3)
+    stages = _Stages(rows, made, shared.array(factors, float32))
     carry_state = _carrying(settings, shared, stages)
     prepare_chunks = _preparing(settings, shared, stages)
 
