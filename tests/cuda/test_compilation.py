@@ -197,7 +197,7 @@ def test_a_matrix_of_state_compiles(launches, entry, capability, sizes, options,
     texts, binaries = zip(*(compiled(launch, capability) for launch in distinct(seen)), strict=True)
     # Only the driver's assembler heeds `setmaxnreg`.
     spills = [spilled_bytes(each) for ptx, each in zip(texts, binaries, strict=True) if "setmaxnreg" not in ptx]
-    assert max(spills) <= 64, spills
+    assert max(spills) <= (64 if capability == (9, 0) else 448), spills  # without `wgmma`, operands take registers
     assert any(instruction in ptx for ptx in texts) and not any(map(computes_in_doubles, texts))
 
 

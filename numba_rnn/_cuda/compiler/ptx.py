@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,16 @@ from .. import language
 from ..language import WARP, Kernel, SharedArray, is_numba_code
 from ..language.binding import is_kernel_code, is_namespace, rebound, rebound_namespace
 from ..language.emulated import EmulatedCuda
+from ..language.primitives import fresh_thread_index, thread_index
 from . import numba_cuda
 from .assembler import Capability, UnknownCardError, assemble
+
+
+class _Target(NamedTuple):
+    """What a device function is compiled for."""
+
+    capability: Capability
+    recomputes_indices: bool
 
 
 def compile_image(kernel: Kernel, arguments: tuple[Any, ...], card: Capability) -> bytes:
@@ -43,7 +51,7 @@ def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capabili
 
         Emitter.capability = capability
         ptx, _ = numba_cuda.load().compile_ptx(
-            _rebound(kernel.function, capability),
+            _rebound(kernel.function, _Target(capability, kernel.recomputes_indices)),
             tuple(_numba_type(arguments)),
             cc=capability,
             launch_bounds=(kernel.max_warps * WARP, kernel.min_blocks),
@@ -81,11 +89,11 @@ def _numba_type(value: Any) -> Any:
     return types.Array(_scalar_type(value.dtype), len(value.shape), "A")
 
 
-def _rebound(function: Any, capability: Capability) -> Any:
+def _rebound(function: Any, target: _Target) -> Any:
     """A copy of `function` in which each name has its meaning on the GPU."""
     from .loops import counted_range
 
-    copy = rebound(function, functools.partial(_meaning, capability))
+    copy = rebound(function, functools.partial(_meaning, target))
     if not is_numba_code(function):
         copy.__globals__["counted_range"] = counted_range  # under another name: numba refuses a redefined `range`
         renamed = tuple("counted_range" if name == "range" else name for name in copy.__code__.co_names)
@@ -93,24 +101,26 @@ def _rebound(function: Any, capability: Capability) -> Any:
     return copy
 
 
-def _meaning(capability: Capability, value: Any) -> Any:
+def _meaning(target: _Target, value: Any) -> Any:
     from .loops import unrolled_range
 
     if value is language.unrolled:
         return unrolled_range
+    if value is thread_index and target.recomputes_indices:
+        return _callable(fresh_thread_index, target)
     if isinstance(value, EmulatedCuda):
         return numba_cuda.load()
     if is_kernel_code(value) and is_numba_code(value):  # not kept, since a notebook may change what it calls
-        return numba_cuda.load().jit(_rebound(value, capability), device=True)
+        return numba_cuda.load().jit(_rebound(value, target), device=True)
     if isinstance(value, SharedArray) or is_kernel_code(value):
-        return _callable(value, capability)
+        return _callable(value, target)
     if is_namespace(value):
-        return rebound_namespace(value, functools.partial(_meaning, capability))
+        return rebound_namespace(value, functools.partial(_meaning, target))
     return value
 
 
 @functools.cache
-def _callable(value: Any, capability: Capability) -> Any:
+def _callable(value: Any, target: _Target) -> Any:
     from . import (
         arithmetic_lowering,
         cluster_lowering,
@@ -141,4 +151,4 @@ def _callable(value: Any, capability: Capability) -> Any:
         lowering = next(vars(module)[value.__name__] for module in modules if value.__name__ in vars(module))
         return numba_cuda.intrinsic(with_signature_of(value, lowering))
     inline = "always" if value.kernel_role == "viewing_function" else "never"
-    return numba_cuda.load().jit(_rebound(value, capability), device=True, forceinline=True, inline=inline)
+    return numba_cuda.load().jit(_rebound(value, target), device=True, forceinline=True, inline=inline)

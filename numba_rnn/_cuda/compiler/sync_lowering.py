@@ -49,6 +49,14 @@ def wait_for_previous_kernel(typing: Any) -> Lowered:
     return lowered(types.none(), emit)
 
 
+def fresh_thread_index(typing: Any) -> Lowered:
+    def emit(code: Emitter) -> Value:
+        index = code.ptx("mov.u32 $0, %tid.x;", I32, ordered=True)
+        return code.builder.and_(index, I32(1023))  # so that the compiler knows its range
+
+    return lowered(types.int32(), emit)
+
+
 def shuffle(typing: Any, value: Type, lane: Type) -> Lowered:
     def emit(code: Emitter) -> Value:
         builder = code.builder

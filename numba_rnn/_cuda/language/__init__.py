@@ -104,6 +104,7 @@ class Kernel(NamedTuple):
     cooperative: bool = False  # its blocks wait for each other, so all must be resident: at most one a multiprocessor
     overlaps: bool = False  # it may start before the kernel ahead of it ends, and calls `wait_for_previous_kernel`
     cluster: int = 1  # this many adjacent blocks run together; see `clusters`
+    recomputes_indices: bool = False  # in each turn of a loop, where holding them would spill registers
 
     def shared_bytes(self, warps: int) -> int:
         return self.shared.bytes * (warps if self.shared.per_warp else 1)

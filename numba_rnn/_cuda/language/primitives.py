@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import VECTOR_BYTES, WARP, Array, Constant, Index, Scalar, emulation, primitive
+from . import VECTOR_BYTES, WARP, Array, Constant, Index, Scalar, cuda, device_function, emulation, primitive
 
 Run: TypeAlias = Any  # values as they were stored, perhaps still on their way from memory
 
@@ -201,6 +201,18 @@ def read_vector(values: Array, shared: Array, index: Index, size: int) -> None:
 def write_vector(shared: Array, index: Index, size: int, values: Array) -> None:
     """The reverse of `read_vector`."""
     shared.vector(index, size, True)[:] = values.reshape(-1)[:size]
+
+
+@device_function
+def thread_index() -> int:
+    """`cuda.threadIdx.x`. In a kernel that `recomputes_indices`, it means `fresh_thread_index`."""
+    return cuda.threadIdx.x
+
+
+@primitive
+def fresh_thread_index() -> int:
+    """The same, but the compiler moves nothing that follows from it out of a loop."""
+    return cuda.threadIdx.x
 
 
 @primitive

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..language import WARP, cuda, device_function
-from ..language.primitives import shuffle
+from ..language.primitives import shuffle, thread_index
 from ..language.warpgroups import barrier_sync
 
 WARPS = 4
@@ -14,7 +14,7 @@ FIRST_FREE_BARRIER = 1 + MOST_GROUPS  # the block has barrier 0, and each group 
 
 @device_function
 def group_id() -> int:
-    return cuda.threadIdx.x >> 7
+    return thread_index() >> 7
 
 
 @device_function
@@ -25,12 +25,12 @@ def uniform(value: Any) -> Any:
 
 @device_function
 def thread_in_group() -> int:
-    return cuda.threadIdx.x & (THREADS - 1)
+    return thread_index() & (THREADS - 1)
 
 
 @device_function
 def warp_in_group() -> int:
-    return cuda.threadIdx.x >> 5 & (WARPS - 1)
+    return thread_index() >> 5 & (WARPS - 1)
 
 
 @device_function

@@ -5,12 +5,13 @@ from typing import Any
 from numpy import int32, uint32
 
 from ..language import WARP, cuda, device_function
+from ..language.primitives import thread_index
 
 
 @device_function
 def lane_id() -> int:
     """This thread's index in its warp, in a block of one axis."""
-    return cuda.threadIdx.x & (WARP - 1)
+    return thread_index() & (WARP - 1)
 
 
 @device_function

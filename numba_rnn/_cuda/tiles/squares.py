@@ -30,7 +30,8 @@ class Squares(NamedTuple):
     write: Callable[..., None]  # (tile, down, across, words)
     split: Callable[..., None]  # (split words, values)
     multiply_split: Callable[..., None]  # (values, split left, two tiles, down, across), which adds
-    dot_rows: Callable[..., tuple[Scalar, Scalar]]  # (tile, tile) gives the dot products of this lane's two rows
+    dot_rows: Callable[..., tuple[Scalar, Scalar]]  # (two tiles, two tiles): the dot products of this lane's two rows
+    square_rows: Callable[..., tuple[Scalar, Scalar]]  # the same, given the same tiles twice
 
 
 @device_function
@@ -89,21 +90,31 @@ def squares_of(tile_type: TileType) -> Squares:
         mma(kind, total, left[0], right[1], columns=2)
         mma(kind, total, left[1], right[0], columns=2)
 
-    @device_function
-    def dot_rows(tile: Array, other: Array) -> tuple[Scalar, Scalar]:
-        """They are the diagonal of the product of this warp's rows of the two tiles."""
-        rows = cuda.local.array(4, uint32)
-        columns = cuda.local.array(4, uint32)
-        products = cuda.local.array(VALUES, float32)
-        clear(products, 8)
-        for across in unrolled(ACROSS):
-            read_left(rows, tile, warp_in_group(), across)
-            ldmatrix(columns, other, quarters(SIDE * warp_in_group(), SIDE * across, False, hopper))
-            mma(kind, products, rows, columns, columns=2)
-        quad = lane_id() // QUAD
-        holder = quad * QUAD + quad // 2
-        upper = shuffle(products[0, 1] if quad & 1 else products[0, 0], holder)
-        return upper, shuffle(products[1, 3] if quad & 1 else products[1, 2], holder)
+    def row_dotter(same: bool) -> Callable[..., tuple[Scalar, Scalar]]:
+        @device_function
+        def dot_rows(tiles: Array, others: Array) -> tuple[Scalar, Scalar]:
+            """They are the diagonal of the product of this warp's rows of the two."""
+            rows = cuda.local.array(4, uint32)
+            columns = cuda.local.array(4, uint32)
+            products = cuda.local.array((2, 2, 4), float32)
+            clear(products, 16)
+            warp = warp_in_group()
+            for across in unrolled(ACROSS):
+                for i in unrolled(2):
+                    read_left(rows, tiles[i], warp, across)
+                    if same:
+                        columns[0], columns[1], columns[2], columns[3] = rows[0], rows[2], rows[1], rows[3]
+                    else:
+                        ldmatrix(columns, others[i], quarters(SIDE * warp, SIDE * across, False, hopper))
+                    mma(kind, products[i], rows, columns, columns=2)
+            for i in unrolled(8):
+                products[0, i // 4, i % 4] += products[1, i // 4, i % 4]
+            quad = lane_id() // QUAD
+            holder = quad * QUAD + quad // 2
+            upper = shuffle(products[0, 0, 1] if quad & 1 else products[0, 0, 0], holder)
+            return upper, shuffle(products[0, 1, 3] if quad & 1 else products[0, 1, 2], holder)
+
+        return dot_rows
 
     write = write_matrices if hopper else write_words
-    return Squares(read_left, read_right, write, split, multiply_split, dot_rows)
+    return Squares(read_left, read_right, write, split, multiply_split, row_dotter(False), row_dotter(True))

@@ -222,8 +222,7 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
         _start_reading(d_q, steps()[_D_OUT], own[0])  # d_q = d_out @ S
         _start_reading(d_k, steps()[_NEW], own[1])  # d_k = new @ d_S
         _start_reading(erased, steps()[_D_VALUES], own[0])  # erased = d_values @ S
-        upper, lower = dot_rows(own[0, 0], own[1, 0]), dot_rows(own[0, 1], own[1, 1])
-        passing[0], passing[1] = upper[0] + lower[0], upper[1] + lower[1]
+        passing[0], passing[1] = dot_rows(own[0], own[1])
         if normalizes:
             if own_tile():
                 normalize_keys(factors()[stage], rows()[stage])

@@ -29,18 +29,17 @@ MIXING, INVERSE = 0, 1  # and those among the three that are made of them
 
 def normalizers(tile_type: TileType) -> tuple[Callable[..., None], Callable[..., None]]:
     """For the queries and for the keys, `normalize(factors, rows)` puts their norms into the factors."""
-    dot_rows = squares_of(tile_type).dot_rows
+    square_rows = squares_of(tile_type).square_rows
 
     def normalizer(first_tile: int, vectors: tuple[int, ...]) -> Callable[..., None]:
         count = len(vectors)
 
         @device_function
         def normalize(factors: Array, rows: Array) -> None:
-            left = dot_rows(rows[first_tile], rows[first_tile])
-            right = dot_rows(rows[first_tile + 1], rows[first_tile + 1])
+            upper, lower = square_rows(rows[first_tile:], rows[first_tile:])
             place = lane_id() % QUAD
             if place < 2:  # each takes one of its quad's two rows
-                scale = rsqrt((left[1] + right[1] if place else left[0] + right[0]) + float32(NORM_EPSILON))
+                scale = rsqrt((lower if place else upper) + float32(NORM_EPSILON))
                 for i in unrolled(count):
                     factors[vectors[i], fragment_row(2 * place)] *= scale
 

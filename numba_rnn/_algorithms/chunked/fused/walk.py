@@ -111,7 +111,7 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, stages: _Stages) -> 
 
     @viewing_function
     def staging() -> Array:
-        return all_staging()[uint32(group_id() - 1)]
+        return all_staging()[uint32(uniform(int32(group_id())) - 1)]
 
     @device_function
     def store_result(work: Work, step: int, result: Array) -> None:
@@ -198,4 +198,4 @@ def fused_walk_kernel(settings: FusedVariant) -> Kernel:
             carry_state(walk, sequences)
 
     fused_walk.__name__ += "_back" * back
-    return Kernel(fused_walk, shared, GROUPS * WARPS, overlaps=True)
+    return Kernel(fused_walk, shared, GROUPS * WARPS, overlaps=True, recomputes_indices=True)
