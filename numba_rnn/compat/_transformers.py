@@ -11,7 +11,7 @@ from typing import Any
 
 from .._core.optional import require
 from ._transformers_functions import MAKERS, declined, mixer_forward
-from ._transformers_packing import scoped
+from ._transformers_packing import CAUSAL_MASK, scoped, with_positions
 
 _OLDEST, _FIRST_UNKNOWN = (5, 17), (6, 0)
 _DEFINITION = re.compile(rb"^def (%s)\(" % "|".join(MAKERS).encode(), re.MULTILINE)
@@ -78,6 +78,8 @@ def _replacements(module: ModuleType, names: tuple[str, ...], version: str) -> I
             raise _not_understood(version, f"{module.__name__}.{name} has other parameters than expected")
         yield (module, name), ours
 
+    if hasattr(module, CAUSAL_MASK):
+        yield (module, CAUSAL_MASK), with_positions(getattr(module, CAUSAL_MASK))
     for name, layer in vars(module).items():
         if isinstance(layer, type) and layer.__module__ == module.__name__ and "forward" in vars(layer):
             forward = layer.forward  # type: ignore[attr-defined]

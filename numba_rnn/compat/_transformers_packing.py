@@ -5,6 +5,7 @@ Many families drop some of those keywords on the way down, so the outermost call
 
 import functools
 import inspect
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from .._runtime.torch import private
 from ._tensors import Rows, as_one_row, check_rank
 
 Function = Callable[..., Any]
+CAUSAL_MASK = "create_causal_mask"
 
 
 class Packing(NamedTuple):
@@ -147,7 +149,7 @@ def scoped(original: Function, is_model: bool) -> Function:
             packing = packing if was_open or packing else _recalled(self, x)
             _remember(self, x, packing)
         if is_model and packing and not was_open:
-            given |= _completed(self, packing, given, names)
+            given |= _completed(self, original.__module__, packing, given, names)
             arguments, keywords = (), given
         _scope.is_open, _scope.packing = True, packing
         try:
@@ -158,11 +160,17 @@ def scoped(original: Function, is_model: bool) -> Function:
     return forward
 
 
-def _completed(model: Any, packing: Packing, given: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+def _completed(
+    model: Any, family: str, packing: Packing, given: dict[str, Any], names: Sequence[str]
+) -> dict[str, Any]:
     """A layer that is run again finds the samples by its keywords, and attention finds them by their positions."""
     keywords: dict[str, Any] = dict(seq_idx=packing.seq_idx())
     if "position_ids" not in names or getattr(given.get("attention_mask"), "ndim", 2) == 4:
         return keywords
+    if not any(hasattr(sys.modules[family], name) for name in (CAUSAL_MASK, "create_compression_mask")):
+        raise NotImplementedError(
+            f"{type(model).__name__}'s attention cannot keep packed samples apart in this release"
+        )
     if given.get("cu_seq_lens_q") is None:  # sparse attention reads no other form
         keywords["cu_seq_lens_q"] = packing.edges.int()
     if "flash" not in str(model.config._attn_implementation):
@@ -175,3 +183,15 @@ def _completed(model: Any, packing: Packing, given: dict[str, Any], names: Seque
     if given.get("position_ids") is None:
         keywords["position_ids"] = packing.position_ids()
     return keywords
+
+
+def with_positions(original: Function) -> Function:
+    """For `CAUSAL_MASK`, to which some families do not pass the positions."""
+
+    @functools.wraps(original)
+    def create_mask(*arguments: Any, **keywords: Any) -> Any:
+        if _scope.packing and not arguments and keywords.get("position_ids") is None:
+            keywords["position_ids"] = _scope.packing.position_ids()
+        return original(*arguments, **keywords)
+
+    return create_mask

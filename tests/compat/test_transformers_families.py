@@ -149,6 +149,10 @@ def test_packed_samples_stay_apart_with_any_form_of_boundaries(device, family):
     samples, forms = packed(tokens, [5, 2, 17, 11, 13])
     alone = torch.cat([model.eval()(each[None], use_cache=False)[0] for each in samples], 1).view(*tokens.shape, -1)
     with patch():
+        if family == "glm5_next" and transformers.__version__.startswith("5.17."):
+            with pytest.raises(NotImplementedError, match="attention cannot keep packed samples apart"):
+                model(tokens, **forms)
+            return
         for given in (forms, *({name: forms[name]} for name in forms)):
             assert_within([model(tokens, use_cache=False, **given)[0]], [alone])
         assert_within([model(tokens[:1], seq_idx=forms["seq_idx"][:1])[0]], [alone[:1]])
