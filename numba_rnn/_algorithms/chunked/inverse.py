@@ -16,7 +16,7 @@ from numpy import float32, int32, uint32
 from ..._cuda.language import WARP, Array, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.matrix import KINDS, QUAD, QUADS, pack, per_word, widen
 from ..._cuda.language.primitives import clear, read_vector, shuffle, write_vector
-from ..._cuda.tiles.accumulators import TILE, is_above_diagonal, store_shared
+from ..._cuda.tiles.accumulators import FRAGMENT, TILE, is_above_diagonal, store_shared
 from ..._cuda.tiles.group import THREADS, uniform, warp_in_group
 from ..._cuda.tiles.indices import lane_id
 from ..._cuda.tiles.operands import TileType, tiles_of
@@ -28,16 +28,16 @@ _CORNER_PITCH = SIDE + 4
 _ALIKE = float32(0.5)  # an entry of M. Unrelated keys of 128 values stay below it.
 
 
-def inverter(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]:
-    """`invert(inverse, system, factors)`, where the accumulator `system` has M above its diagonal.
+def inverter(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[..., None], Callable[..., None]]:
+    """`begin(inverse, system, factors)` and then `finish(inverse)`, with a barrier of the group before each.
 
-    `inverse` is a tile for each part. Each warp writes its own rows there. The group must have passed a barrier since
-    the last call. It also sets the factors' `ALIKE`.
+    The accumulator `system` has M above its diagonal. `inverse` is a tile for each part, where each warp writes its own
+    rows. The factors' `ALIKE` is set too.
     """
     return (_in_halves if per_word(tile_type.operand) == 2 else _in_singles)(tile_type, shared)
 
 
-def _in_halves(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]:
+def _in_halves(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[..., None], Callable[..., None]]:
     """By squares. With D[i] the inverse of the square on the diagonal, a warp finds its own row i from left to right:
 
     inverse[i, i] = D[i];    inverse[i, j] = -(sum over i <= m < j of inverse[i, m] @ M[m, j]) @ D[j]
@@ -70,7 +70,8 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]
         registers.write_piece(known()[part], warp * SIDE + row, warp * SIDE + 8, x[8:])
 
     @device_function
-    def share(system: Array, factors: Array, warp: int) -> None:
+    def begin(inverse: Array, system: Array, factors: Array) -> None:
+        warp = uniform(int32(warp_in_group()))
         largest = float32(0)
         words = cuda.local.array(SPLIT, uint32)
         row, column = warp * SIDE + lane_id() // QUAD, lane_id() % QUAD * 2
@@ -94,10 +95,8 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]
         invert_corner(warp)
 
     @device_function
-    def invert(inverse: Array, system: Array, factors: Array) -> None:
+    def finish(inverse: Array) -> None:
         warp = uniform(int32(warp_in_group()))
-        share(system, factors, warp)
-        registers.sync()
         sums = cuda.local.array((ACROSS, 2, 4), float32)
         found = cuda.local.array(VALUES, float32)
         words = cuda.local.array(SPLIT, uint32)
@@ -121,7 +120,7 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]
             squares.write(inverse[0], warp, m, words[0])
             squares.write(inverse[1], warp, m, words[1])
 
-    return invert
+    return begin, finish
 
 
 @device_function
@@ -149,22 +148,25 @@ def _substitute(solved: Array, system: Array, row: int) -> None:
             solved[first + t, row] = x[t]
 
 
-def _in_singles(tile_type: TileType, shared: SharedMemory) -> Callable[..., None]:
+def _in_singles(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[..., None], Callable[..., None]]:
     registers = registers_of(tile_type)
     solved = tiles_of(tile_type).array(shared)
 
     @device_function
-    def invert(inverse: Array, system: Array, factors: Array) -> None:
+    def begin(inverse: Array, system: Array, factors: Array) -> None:
         for i in unrolled(32):
             if is_above_diagonal(i // 4, i % 4) and abs(system[i // 4, i % 4]) > _ALIKE:
                 factors[ALIKE, 0] = 1
         store_shared(inverse[0], system)
-        cuda.syncthreads()
+
+    @device_function
+    def finish(inverse: Array) -> None:
+        found = cuda.local.array(FRAGMENT, float32)
         row = (cuda.threadIdx.x + WARP * cuda.blockIdx.x) % THREADS  # so that the four schedulers share the work
         if row < TILE:
             _substitute(solved(), inverse[0], row)
         cuda.syncthreads()
-        registers.read(system, solved(), True)
-        registers.write(inverse[0], system, False)
+        registers.read(found, solved(), True)
+        registers.write(inverse[0], found, False)
 
-    return invert
+    return begin, finish

@@ -68,7 +68,8 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
     parts = variant.parts
     inverse = tiles.array(shared, parts if delta else 1)
     staging = inverse.parts()[0]
-    invert: Any = inverter(variant.tile_type, shared) if delta else None
+    inversion: Any = inverter(variant.tile_type, shared) if delta else (None, None)
+    begin_inverse, finish_inverse = inversion
 
     @device_function
     def start(scoring: Scoring, chunk_id: int, head: int) -> None:
@@ -129,7 +130,9 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
 
         decay_pairs(scores, vectors(), False)
         scale_rows(scores, own_rows(vectors()[BETA]))
-        invert(inverse(), scores, factors)
+        begin_inverse(inverse(), scores, factors)
+        cuda.syncthreads()
+        finish_inverse(inverse())
         for part in unrolled(parts):
             registers.save(GlobalTile(scoring.inverses, chunk, head, part * TILE), inverse()[part])
 

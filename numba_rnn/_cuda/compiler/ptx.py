@@ -51,7 +51,7 @@ def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capabili
 
         Emitter.capability = capability
         ptx, _ = numba_cuda.load().compile_ptx(
-            _rebound(kernel.function, _Target(capability, kernel.recomputes_indices)),
+            _rebound(kernel.function, _Target(capability, False)),
             tuple(_numba_type(arguments)),
             cc=capability,
             launch_bounds=(kernel.max_warps * WARP, kernel.min_blocks),
@@ -150,5 +150,6 @@ def _callable(value: Any, target: _Target) -> Any:
         )
         lowering = next(vars(module)[value.__name__] for module in modules if value.__name__ in vars(module))
         return numba_cuda.intrinsic(with_signature_of(value, lowering))
+    target = target._replace(recomputes_indices=True) if hasattr(value, "recomputes_indices") else target
     inline = "always" if value.kernel_role == "viewing_function" else "never"
     return numba_cuda.load().jit(_rebound(value, target), device=True, forceinline=True, inline=inline)

@@ -31,6 +31,12 @@ def device_function(function: Function) -> Function:
     return function
 
 
+def recomputing_indices(function: Function) -> Function:
+    """Marks a device function whose loops make their threads' addresses anew, where holding them would spill."""
+    function.__dict__["recomputes_indices"] = True
+    return function
+
+
 def viewing_function(function: Function) -> Function:
     """Marks a short device function that returns an array. numba allows that only if it is pasted into its caller."""
     function.__dict__["kernel_role"] = "viewing_function"
@@ -104,7 +110,6 @@ class Kernel(NamedTuple):
     cooperative: bool = False  # its blocks wait for each other, so all must be resident: at most one a multiprocessor
     overlaps: bool = False  # it may start before the kernel ahead of it ends, and calls `wait_for_previous_kernel`
     cluster: int = 1  # this many adjacent blocks run together; see `clusters`
-    recomputes_indices: bool = False  # in each turn of a loop, where holding them would spill registers
 
     def shared_bytes(self, warps: int) -> int:
         return self.shared.bytes * (warps if self.shared.per_warp else 1)

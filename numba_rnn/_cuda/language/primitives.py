@@ -205,7 +205,7 @@ def write_vector(shared: Array, index: Index, size: int, values: Array) -> None:
 
 @device_function
 def thread_index() -> int:
-    """`cuda.threadIdx.x`. In a kernel that `recomputes_indices`, it means `fresh_thread_index`."""
+    """`cuda.threadIdx.x`. Within a function that is `recomputing_indices`, it means `fresh_thread_index`."""
     return cuda.threadIdx.x
 
 

@@ -3,7 +3,7 @@
     mixing[t, j] = q[t] @ k[j] * decay(j to t) * beta[j],  for j <= t
     system[j, t] = k[j] @ k[t] * decay(j to t) * beta[j],  for j < t
 
-The first lies below the diagonal and the second above, so every warp has five squares of the two to work on.
+The first lies below the diagonal and the second above, so the warp with most to invert has the least to mix.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from ...._cuda.language.matrix import BFLOAT16, QUAD, pack
 from ...._cuda.language.primitives import clear, exp2, read_vector, rsqrt
 from ...._cuda.language.warpgroups import wgmma, wgmma_wait
 from ...._cuda.tiles.accumulators import FRAGMENT, fragment_column, fragment_row, own_rows
-from ...._cuda.tiles.group import uniform, warp_in_group
+from ...._cuda.tiles.group import sync_own_group, uniform, warp_in_group
 from ...._cuda.tiles.indices import lane_id
 from ...._cuda.tiles.operands import TileType
 from ...._cuda.tiles.squares import ACROSS, VALUES, is_above_in_square, squares_of
@@ -70,7 +70,7 @@ def start_products(products: Array, left: Array, right: Array) -> None:
 def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes: bool) -> Callable[..., None]:
     """`prepare(made, rows, factors)`, between two barriers of the group."""
     write_square = squares_of(tile_type).write
-    invert = inverter(tile_type, shared)
+    begin_inverse, finish_inverse = inverter(tile_type, shared)
 
     @device_function
     def write_mixing(tile: Array, scores: Array, factors: Array, warp: int) -> None:
@@ -115,13 +115,16 @@ def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes:
         scores = cuda.local.array(FRAGMENT, float32)
         system = cuda.local.array(FRAGMENT, float32)
         warp = uniform(int32(warp_in_group()))
-        if mixes:  # one product at a time, since this group has few registers
-            start_products(scores, rows[QUERIES:], rows[KEYS:])  # scores = queries @ keys.T
-            wgmma_wait(scores)
-            write_mixing(made[MIXING], scores, factors, warp)
         start_products(system, rows[KEYS:], rows[KEYS:])  # system = keys @ keys.T
         wgmma_wait(system)
         weigh_system(system, factors, warp)
-        invert(made[INVERSE:], system, factors)
+        begin_inverse(made[INVERSE:], system, factors)
+        if mixes:
+            start_products(scores, rows[QUERIES:], rows[KEYS:])  # scores = queries @ keys.T
+        sync_own_group()
+        if mixes:
+            wgmma_wait(scores)
+            write_mixing(made[MIXING], scores, factors, warp)
+        finish_inverse(made[INVERSE:])
 
     return prepare

@@ -17,6 +17,7 @@ from ...._cuda.language import (
     SharedMemory,
     cuda,
     device_function,
+    recomputing_indices,
     unrolled,
     viewing_function,
 )
@@ -171,7 +172,7 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, stages: _Stages) -> 
                 normalize(work, step + 2)
         store_state(_own_work(walk, sequences, back), state, staging())  # found again, to spare the loop registers
 
-    return carry_state
+    return recomputing_indices(carry_state) if reads else carry_state
 
 
 def fused_walk_kernel(settings: FusedVariant) -> Kernel:
@@ -198,4 +199,4 @@ def fused_walk_kernel(settings: FusedVariant) -> Kernel:
             carry_state(walk, sequences)
 
     fused_walk.__name__ += "_back" * back
-    return Kernel(fused_walk, shared, GROUPS * WARPS, overlaps=True, recomputes_indices=True)
+    return Kernel(fused_walk, shared, GROUPS * WARPS, overlaps=True)
