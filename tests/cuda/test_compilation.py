@@ -374,3 +374,7 @@ def test_a_call_s_kernels_compile_side_by_side(launches, monkeypatch, tmp_path):
     found = images.images_of(jobs)
     assert len(jobs) == 2 and len(here) == 1 and found[0].startswith(b"\x7fELF") and found[0] != found[1]
     assert images.images_of(jobs) == found and len(here) == 1
+
+    monkeypatch.setattr(images.Job, "code", lambda job: (job.factory.__name__, repr(job.variant)))  # as after an edit
+    images.images_of(jobs)
+    assert len(here) == 3

@@ -35,8 +35,10 @@ class Job(NamedTuple):
         """It changes with anything that the kernel reaches, and with the compiler."""
         kinds: list[Any] = []
         flatten(self.arguments, [], kinds, {})
-        code = reach_digest(self.factory(self.variant)), source_digest(compiler.__name__)
-        return repr((code, kinds, self.capability, _compiler_versions()))
+        return repr((self.code(), kinds, self.capability, _compiler_versions()))
+
+    def code(self) -> tuple[str, str]:
+        return reach_digest(self.factory(self.variant)), source_digest(compiler.__name__)
 
     def compile(self) -> bytes:
         kernel = self.factory(self.variant)
@@ -80,7 +82,7 @@ def _stand_in(value: Any) -> Any:
 def _started(job: Job) -> "subprocess.Popen[bytes] | None":
     """None for a kernel that another process cannot build, such as a cell's."""
     try:
-        message = pickle.dumps(job._replace(arguments=_stand_in(job.arguments)))
+        message = pickle.dumps((job._replace(arguments=_stand_in(job.arguments)), job.code()))
         environment = os.environ | dict(PYTHONPATH=os.pathsep.join(sys.path))
         command = [sys.executable, "-m", __name__, message.hex()]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment)
@@ -96,7 +98,14 @@ def _compiler_versions() -> tuple[Any, ...]:
     return importlib.metadata.version("numba-cuda"), nvjitlink.version()
 
 
+def _help(message: str) -> None:
+    job, code = pickle.loads(bytes.fromhex(message))
+    if job.code() != code:
+        sys.exit("The source has changed since the calling process imported it.")
+    results, sys.stdout = sys.stdout.buffer, sys.stderr
+    results.write(job.compile())
+    results.flush()
+
+
 if __name__ == "__main__":
-    _results, sys.stdout = sys.stdout.buffer, sys.stderr
-    _results.write(pickle.loads(bytes.fromhex(sys.argv[1])).compile())
-    _results.flush()
+    _help(sys.argv[1])
