@@ -16,8 +16,8 @@ CONFIG, WEIGHTS = "config.json", "pytorch_model.bin"
 _FORMATS = WEIGHTS, "model.safetensors", "model.safetensors.index.json", f"{WEIGHTS}.index.json"
 
 
-def read_config(source: Any) -> dict[str, Any]:
-    return _read(_found(source, CONFIG), _json)
+def read_config(model_name: Any) -> dict[str, Any]:
+    return _read(_found(model_name, CONFIG), _json)
 
 
 def read_weights(source: Any) -> dict[str, Any]:
@@ -28,6 +28,10 @@ def read_weights(source: Any) -> dict[str, Any]:
     for shard in sorted(set(_read(path, lambda index: _json(index)["weight_map"]).values())):
         weights.update(_read(_found(source, shard), _tensors))
     return weights
+
+
+def load_state_dict_hf(model_name: Any, device: Any = None, dtype: Any = None) -> dict[str, Any]:
+    return {name: tensor.to(device=device, dtype=dtype) for name, tensor in read_weights(model_name).items()}
 
 
 def write(destination: Any, config: dict[str, Any], weights: dict[str, Any]) -> None:

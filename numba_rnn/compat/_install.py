@@ -9,7 +9,7 @@ from typing import Any
 
 _NORMS = "RMSNorm layer_norm_fn rms_norm_fn"
 _CONVOLUTION = "causal_conv1d_fn causal_conv1d_update"
-_MODULES = {
+_MODULES = {  # with `theirs=ours` where the names differ
     "causal_conv1d": _CONVOLUTION,
     "causal_conv1d.causal_conv1d_interface": _CONVOLUTION,
     "mamba_ssm": "Mamba Mamba2 MambaLMHeadModel selective_scan_fn mamba_inner_fn",
@@ -22,10 +22,11 @@ _MODULES = {
     "mamba_ssm.ops.selective_scan_interface": "mamba_inner_fn selective_scan_fn selective_scan_ref",
     "mamba_ssm.ops.triton.layer_norm": _NORMS,
     "mamba_ssm.ops.triton.layernorm": _NORMS,
-    "mamba_ssm.ops.triton.layernorm_gated": "GatedRMSNorm",
+    "mamba_ssm.ops.triton.layernorm_gated": "LayerNorm=GatedLayerNorm RMSNorm=GatedRMSNorm layernorm_fn rmsnorm_fn",
     "mamba_ssm.ops.triton.selective_state_update": "selective_state_update",
     "mamba_ssm.ops.triton.ssd_combined": "mamba_chunk_scan_combined mamba_split_conv1d_scan_combined",
-    "mamba_ssm.utils.generation": "GenerationMixin InferenceParams",
+    "mamba_ssm.utils.generation": "GenerationMixin InferenceParams sample",
+    "mamba_ssm.utils.hf": "load_config_hf=read_config load_state_dict_hf",
 }
 _VERSIONS = {"causal_conv1d": "1.6.0", "mamba_ssm": "2.3.0"}  # whose interfaces these follow
 _ORIGIN = "numba_rnn.compat"
@@ -43,10 +44,11 @@ def install() -> None:
         return
 
     ours: dict[str, Any] = {}
-    for source in ("causal_conv1d", "mamba", "_mamba_model"):
+    for source in ("causal_conv1d", "mamba", "_mamba_model", "_mamba_generation", "_checkpoints"):
         ours |= vars(importlib.import_module(f"{__package__}.{source}"))
     for path, names in _MODULES.items():
-        vars(_module(path)).update({name.replace("GatedRMS", "RMS"): ours[name] for name in names.split()})
+        pairs = (name.split("=") for name in names.split())
+        vars(_module(path)).update({pair[0]: ours[pair[-1]] for pair in pairs})
     for name, version in _VERSIONS.items():
         _module(name).__version__ = version
 

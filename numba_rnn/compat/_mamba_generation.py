@@ -34,8 +34,12 @@ class Generated(NamedTuple):
     sequences: Tensor
     scores: tuple[Tensor, ...] | None
 
+    def __getitem__(self, key: Any) -> Any:
+        """By name too, as transformers' results are."""
+        return self._asdict()[key] if isinstance(key, str) else tuple(self)[key]
 
-def sample(logits: Tensor, top_k: int, top_p: float, min_p: float, temperature: float) -> Tensor:
+
+def sample(logits: Tensor, top_k: int = 1, top_p: float = 0.0, min_p: float = 0.0, temperature: float = 1.0) -> Tensor:
     """A token for each row. A limit of 0 is none."""
     if top_k == 1:
         return logits.argmax(-1)

@@ -12,7 +12,6 @@ from .._ops.add_norm import contract as add_norm
 from .._runtime import execute
 from .._runtime.torch.libraries import library_of
 from .._runtime.torch.tensors import are_ordinary, checked, is_plain_eager, wants_gradient
-from ..nn._gated_norm import gated_rms_norm
 from ..nn._layer import precise
 
 
@@ -110,24 +109,3 @@ class RMSNorm(nn.Module):
         return rms_norm_fn(
             x, self.weight, self.bias, residual, eps=self.eps, prenorm=prenorm, residual_in_fp32=residual_in_fp32
         )
-
-
-class GatedRMSNorm(RMSNorm):
-    """The RMS norm of each group of `group_size` values, with a gate of `silu(z)` before or after it."""
-
-    def __init__(
-        self,
-        hidden_size: int,
-        eps: float = 1e-5,
-        group_size: int | None = None,
-        norm_before_gate: bool = True,
-        device: Any = None,
-        dtype: Any = None,
-    ) -> None:
-        super().__init__(hidden_size, eps, device=device, dtype=dtype)
-        if group_size is not None and (group_size < 1 or hidden_size % group_size):
-            raise ValueError(f"group_size is {group_size}; expected it to divide hidden_size = {hidden_size}")
-        self.group_size, self.norm_before_gate = group_size, norm_before_gate
-
-    def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        return gated_rms_norm(x, z, self.weight, self.eps, self.group_size or x.shape[-1], self.norm_before_gate)

@@ -6,14 +6,15 @@ _optional.require("torch", "numba_rnn.compat.mamba")
 
 from ._mamba import mamba_inner_fn, selective_scan_fn, selective_scan_ref, selective_state_update  # noqa: E402
 from ._mamba2 import mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined  # noqa: E402
+from ._mamba_gated_norms import GatedLayerNorm, GatedRMSNorm, layernorm_fn, rmsnorm_fn  # noqa: E402
 from ._mamba_generation import GenerationMixin, InferenceParams  # noqa: E402
 from ._mamba_model import MambaConfig, MambaLMHeadModel, MixerModel, create_block  # noqa: E402
 from ._mamba_modules import Block, GatedMLP, Mamba, Mamba2  # noqa: E402
-from ._mamba_norms import GatedRMSNorm, RMSNorm, layer_norm_fn, rms_norm_fn  # noqa: E402
+from ._mamba_norms import RMSNorm, layer_norm_fn, rms_norm_fn  # noqa: E402
 
 __all__ = [
-    "Block", "GatedMLP", "GatedRMSNorm", "GenerationMixin", "InferenceParams", "Mamba", "Mamba2", "MambaConfig",
-    "MambaLMHeadModel", "MixerModel", "RMSNorm", "create_block", "layer_norm_fn", "mamba_chunk_scan_combined",
-    "mamba_inner_fn", "mamba_split_conv1d_scan_combined", "rms_norm_fn", "selective_scan_fn", "selective_scan_ref",
-    "selective_state_update",
+    "Block", "GatedLayerNorm", "GatedMLP", "GatedRMSNorm", "GenerationMixin", "InferenceParams", "Mamba", "Mamba2",
+    "MambaConfig", "MambaLMHeadModel", "MixerModel", "RMSNorm", "create_block", "layer_norm_fn", "layernorm_fn",
+    "mamba_chunk_scan_combined", "mamba_inner_fn", "mamba_split_conv1d_scan_combined", "rms_norm_fn", "rmsnorm_fn",
+    "selective_scan_fn", "selective_scan_ref", "selective_state_update",
 ]  # fmt: skip

@@ -287,3 +287,35 @@ def test_install_leaves_the_real_package_alone(tmp_path):
     code = "import mamba_ssm, numba_rnn.compat as c; c.install(); print(mamba_ssm.real, 'causal_conv1d' in sys.modules)"
     result = run_python(code, cwd=tmp_path)
     assert result.stdout == "True False\n" and "mamba_ssm is imported already" in result.stderr
+
+
+@pytest.mark.parametrize("is_rms_norm", [False, True])
+@pytest.mark.parametrize("norm_before_gate", [False, True])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_gated_norms_as_functions(is_rms_norm, norm_before_gate, has_bias):
+    (x, z), (weight, bias) = torch.randn(2, 5, 6), torch.randn(2, 6)
+    groups = (x if norm_before_gate else x * functional.silu(z)).view(5, 2, 3)
+    groups = groups if is_rms_norm else groups - groups.mean(2, keepdim=True)
+    expected = (groups / (groups.square().mean(2, keepdim=True) + 0.1).sqrt()).view(5, 6) * weight + has_bias * bias
+    found = mamba.layernorm_fn(x, weight, bias if has_bias else None, z, 0.1, 3, norm_before_gate, is_rms_norm)
+    assert_close(found, expected * functional.silu(z) if norm_before_gate else expected)
+    with pytest.raises(ValueError, match="group_size is 4"):
+        mamba.rmsnorm_fn(x, weight, None, group_size=4)
+
+
+def test_install_serves_the_helpers_that_programs_import(tmp_path):
+    model, tokens = small()
+    model.save_pretrained(tmp_path)
+    generated = model.generate(tokens, 10, return_dict_in_generate=True)
+    assert generated["sequences"] is generated[0] is generated.sequences
+    result = run_python(f"""
+import torch, numba_rnn.compat
+numba_rnn.compat.install()
+from mamba_ssm.ops.triton.layernorm_gated import LayerNorm
+from mamba_ssm.utils.generation import sample
+from mamba_ssm.utils.hf import load_config_hf, load_state_dict_hf
+weights = load_state_dict_hf({str(tmp_path)!r}, dtype=torch.float64)
+print(load_config_hf({str(tmp_path)!r})["d_model"], weights["lm_head.weight"].dtype)
+print(sample(LayerNorm(3)(torch.tensor([[1.0, 5, 2]]))).item())
+""")
+    assert result.stdout.split() == ["16", "torch.float64", "1"], result.stderr
