@@ -19,7 +19,8 @@ class Node(NamedTuple):
 
 
 def is_compiling() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
 
 
 def _constant(number: float) -> float:

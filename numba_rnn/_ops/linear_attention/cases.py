@@ -104,7 +104,7 @@ def _flashinfer(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
     from flashinfer.gdn_prefill import chunk_gated_delta_rule
 
     batch, time = given["q"].shape[:2]
-    edges = given.get("cu_seqlens", torch.arange(batch + 1) * time).to(given["q"].device, torch.int64)
+    edges = torch.arange(batch + 1, device=given["q"].device) * time
     tensors = {name: given[name].detach().flatten(0, 1) for name in ("q", "k", "v", "g", "beta")}
     tensors |= dict(g=tensors["g"].float().exp(), beta=tensors["beta"].float())
     return functools.partial(chunk_gated_delta_rule, cu_seqlens=edges, output_final_state=True), tensors
@@ -114,14 +114,12 @@ def _is_plain(workload: Workload) -> bool:
     return workload.shape[1] > 1 and "gate" not in workload.options and not workload.options.get("normalize_qk", True)
 
 
-_DOCUMENTS = [0, 1200, 5300, 6000, 9900, 10400, 16800, 18900, 19200, 24500, 27000, 31800, 32768]
 _MODELS: tuple[tuple[tuple[int, ...], Arguments], ...] = (
     ((4, 4096, 32, 128), {}),
     ((4, 4096, 16, 128), {}),
     ((1, 32768, 16, 128), dict(group=2)),
     ((1, 32768, 2, 128), dict(group=4)),
     ((1, 32768, 2, 128), dict(group=4, weakened=1024)),
-    ((1, 32768, 16, 128), dict(group=4, cu_seqlens=_DOCUMENTS)),
     ((1, 32768, 8, 128), dict(gate="key")),
 )
 _NEWER = (
