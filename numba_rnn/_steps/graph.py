@@ -51,7 +51,7 @@ class Graph:
     def apply(self, operation: str, *operands: Any) -> "Symbol":
         conditions = len(operands) if operation in LOGIC else operation == "where"
         symbols = [self.condition(each, operation) for each in operands[:conditions]]
-        symbols += map(self.real, operands[conditions:])
+        symbols += [self.real(each) for each in operands[conditions:]]
         return self.add(Node(operation, tuple(symbol.id for symbol in symbols)))
 
     def real(self, value: Any) -> "Symbol":

@@ -58,7 +58,7 @@ def random_case(entry, seed, backend="cpu", algorithm=None, batch=1, **layout):
     time, channels = rng.integers(34, 70), rng.integers(2, 9)
     time = time // 4 if entry in (EGRU, LSTM) else time  # they have no tiles of time, and fewer cells mean no near ties
     if backend == "emulator" and entry in (SSD, GLA, DELTA):  # a step at a time is slow, and a chunk has 64 steps
-        time = time + 64 if algorithm == "chunked" else time // 4
+        time = 66 + time % 8 if algorithm == "chunked" else time // 4
     layout = {name: make(rng, time) for name, make in layout.items()}
     sizes, options = {
         SCAN.name: ((channels, 4), dict(gated=True)),

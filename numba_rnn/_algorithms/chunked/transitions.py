@@ -7,7 +7,8 @@ here go through the segments of a sequence, and add each state's image to the ne
     carried[s + 1] += carried[s] @ transition[s];    on the way back, carried[s - 1] += carried[s] @ transition[s].T
 """
 
-from typing import NamedTuple
+import sys
+from typing import Any, NamedTuple
 
 from numpy import float32
 
@@ -41,9 +42,11 @@ _MOST_SPARE = 4  # times as many blocks as fill the card, which a row of many sh
 _OWN = TILE // WARP
 
 
-def _least(a: int, b: int) -> int:
-    """With no branch, since a size may be a tracer's symbol."""
-    return (a + b - abs(a - b)) // 2
+def _least(a: Any, b: Any) -> Any:
+    """A size may be one of torch's symbols, on which `min` would branch."""
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b)
+    return sys.modules["torch"].sym_min(a, b)
 
 
 def _segments_of_a_row(multiprocessors: int, sequences: Sequences, batch: int, bands: int) -> int:
