@@ -41,7 +41,12 @@ def boundaries_of(seq_idx: Tensor, batch: int, time: int) -> Tensor:
         raise ValueError(f"seq_idx has shape {tuple(seq_idx.shape)}; expected (batch, time) = {(batch, time)}")
     opens = torch.ones_like(seq_idx, dtype=torch.bool)
     opens[:, 1:] = seq_idx[:, 1:] != seq_idx[:, :-1]
-    return functional.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=batch * time)
+    return boundaries_at(opens)
+
+
+def boundaries_at(opens: Tensor) -> Tensor:
+    """The same, where `opens`, (batch, time), marks the first step of each sequence."""
+    return functional.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=opens.numel())
 
 
 def as_one_row(steps: Any) -> Any:

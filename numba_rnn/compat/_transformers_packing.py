@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._runtime.torch import private
-from ._tensors import Rows, as_one_row, check_rank
+from ._tensors import Rows, as_one_row, boundaries_at, check_rank
 
 Function = Callable[..., Any]
 CAUSAL_MASK = "create_causal_mask"
@@ -28,7 +28,7 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(cls, opens: Tensor) -> "Packing":
-        return cls(opens, functional.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=opens.numel()))
+        return cls(opens, boundaries_at(opens))
 
     def seq_idx(self) -> Tensor:
         return self.opens.cumsum(1, dtype=torch.int32) - 1

@@ -26,7 +26,6 @@ SPLIT = 2, 4  # words
 
 class Squares(NamedTuple):
     read_left: Callable[..., None]  # (words, tile, down, across)
-    read_right: Callable[..., None]  # the same, for a right operand
     write: Callable[..., None]  # (tile, down, across, words)
     split: Callable[..., None]  # (split words, values)
     multiply_split: Callable[..., None]  # (values, split left, two tiles, down, across), which adds
@@ -117,4 +116,4 @@ def squares_of(tile_type: TileType) -> Squares:
         return dot_rows
 
     write = write_matrices if hopper else write_words
-    return Squares(read_left, read_right, write, split, multiply_split, row_dotter(False), row_dotter(True))
+    return Squares(read_left, write, split, multiply_split, row_dotter(False), row_dotter(True))
