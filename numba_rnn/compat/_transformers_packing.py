@@ -39,7 +39,7 @@ class Packing(NamedTuple):
 
     def after(self, steps: int) -> "Packing":
         """With that many steps from a cache before each row, which belong to its first sample."""
-        if not steps:
+        if steps <= 0:  # a shorter input is refused where it is run
             return self
         return Packing.of(torch.cat([self.opens[:, :1], functional.pad(self.opens[:, 1:], (steps, 0))], 1))
 
@@ -123,6 +123,8 @@ def _recalled(module: Any, x: Tensor) -> Packing | None:
 def _remember(module: Any, x: Tensor, packing: Packing | None) -> None:
     if packing is None:
         _last_packed.discard(module)
+        if _by_input:  # the same input may have been packed before
+            _by_input.pop(x.untyped_storage(), None)
     else:
         _by_input[x.untyped_storage()] = packing
         _last_packed.add(module)

@@ -199,3 +199,17 @@ def test_the_manual_s_table_of_families():
     rows["Only a causal convolution"] = [each for each in families if not any(each in row for row in rows.values())]
     table = "".join(f"| {title} | {', '.join(f'`{each}`' for each in row)} |\n" for title, row in rows.items())
     assert table in manual, table
+
+
+def test_an_input_that_was_packed_once_is_not_taken_for_packed_again():
+    model, tokens = small("mamba", "cpu")
+    x = torch.randn(*tokens.shape, 16, requires_grad=True)
+
+    def gradient(**keywords):
+        return torch.autograd.grad(model.train()(inputs_embeds=x, use_cache=False, **keywords)[0].sin().sum(), x)
+
+    expected = gradient()
+    model.gradient_checkpointing_enable(dict(use_reentrant=False))
+    with patch():
+        gradient(seq_idx=packed(tokens, [5, 19, 24])[1]["seq_idx"])
+        assert_within(gradient(), expected)
