@@ -175,9 +175,10 @@ def on_gpu(*values):
     ],
 )
 @pytest.mark.parametrize(("beta", "run", "gate"), [(1, 24, -1e-3), (1.9, 9999, -0.03), (1.9, 8, -1e-3)])
-def test_runs_of_one_token(backend, time, size, options, beta, run, gate):
+def test_runs_of_one_token(request, backend, time, size, options, beta, run, gate):
     """A chunk's writes then cancel, and their roundings do not. Padding and whitespace are such runs."""
-    beta = min(beta, 1) if options.get("gate") == "key" else beta  # see the manual's limits
+    if options.get("gate") == "key" and beta > 1:
+        request.applymarker(pytest.mark.xfail(reason="the decayed keys are rounded, which is a fault", strict=True))
     arguments = DELTA.arguments(1, time, 1, size, **dict(dtype="bfloat16") | options)
     for name in "qkv":
         arguments[name][...] = arguments[name][:, np.arange(time) // run * run]
