@@ -144,6 +144,7 @@ class GatedDeltaNet(MarkingLayer):
             v=v.unflatten(2, (self.num_v_heads, self.head_v_dim)),
             g=g,
             beta=2 * beta if self.allow_neg_eigval else beta,
+            erase=None,
             initial_state=h,
         )
         return Call(DELTA_RULE, inputs, *layout[1:], options_of(None, True, "auto"), None)

@@ -147,6 +147,17 @@ def test_a_gentle_decay_after_harsh_ones(entry, shape, options, backend, algorit
 
 
 @cases(
+    (GLA, (1, 70, 1, 72), dict(HALF, values=8), ""),
+    (DELTA, (1, 20, 1, 72), dict(HALF, gate="key", values=8), "chunked"),
+    (DELTA, (2, 300, 2, 128), dict(HALF, gate="key"), ""),
+)
+def test_harsh_gates_for_some_keys_beside_mild_ones(entry, shape, options, backend, algorithm):
+    arguments = entry.arguments(*shape, **options)
+    arguments["g"][:, :100, :, 3] *= 100
+    agrees(entry, arguments, backend, algorithm)
+
+
+@cases(
     (DELTA, (1, 70, 1, 8), dict(gate=None), "chunked"),
     (DELTA, (1, 300, 1, 8), dict(gate=None), ""),
 )
@@ -167,20 +178,21 @@ def on_gpu(*values):
 @pytest.mark.parametrize(
     ("backend", "time", "size", "options"),
     [
-        ("emulator", 128, 64, {}),
+        ("emulator", 70, 32, {}),
+        ("emulator", 70, 32, dict(gate="key")),
         on_gpu(2000, 128, {}),
         on_gpu(500, 64, {}),
         on_gpu(500, 128, dict(gate="key")),
         on_gpu(500, 128, dict(dtype="float16")),
     ],
 )
-@pytest.mark.parametrize(("beta", "run", "gate"), [(1, 24, -1e-3), (1.9, 9999, -0.03), (1.9, 8, -1e-3)])
-def test_runs_of_one_token(request, backend, time, size, options, beta, run, gate):
+@pytest.mark.parametrize(
+    ("repeated", "beta", "run", "gate"), [("qkv", 1.9, 9999, -0.03), ("qkv", 1.9, 8, -1e-3), ("k", 1, 24, -1e-3)]
+)
+def test_runs_of_one_token(backend, time, size, options, repeated, beta, run, gate):
     """A chunk's writes then cancel, and their roundings do not. Padding and whitespace are such runs."""
-    if options.get("gate") == "key" and beta > 1:
-        request.applymarker(pytest.mark.xfail(reason="the decayed keys are rounded, which is a fault", strict=True))
     arguments = DELTA.arguments(1, time, 1, size, **dict(dtype="bfloat16") | options)
-    for name in "qkv":
+    for name in repeated:
         arguments[name][...] = arguments[name][:, np.arange(time) // run * run]
     arguments["beta"][...], arguments["g"][...] = beta, gate
     found = {each.tensor: each for each in compare(DELTA, arguments, backend, algorithm="chunked")}

@@ -7,10 +7,5 @@ With D[t, j] the decay from step j to step t of a chunk, and H the state before 
     out    = (q * D[:, start]) @ H + A @ values,  where A[t, j] = sum of q[t] * D[t, j] * keys[j]
 
 A is the *mixing* matrix. The state's gradient, and from it that of the values, follow the same two lines from the other
-end. `decays` helps where each row has a decay of its own. There are two ways through:
-
-- `passes` keeps the state on the chip, and runs both lines in one kernel, `walk`. It serves every op that is a
-  `problem.Problem`: Mamba-2's scan, gated linear attention and the gated delta rule.
-- `launches` runs them as two kernels, `states` and `outputs`. Slot attention needs that, since its softmax stands
-  between two such recurrences. It calls its keys *weights*, and its values *channels*.
+end. `passes` keeps the state on the chip, and runs both lines in one kernel, `walk`, for any `problem.Problem`.
 """

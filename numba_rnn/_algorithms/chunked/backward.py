@@ -28,6 +28,8 @@ class Backward(NamedTuple):
     sums: Array  # (chunks, vectors, heads, 64)
     d_q: Array  # (batch, time, shares, keys)
     d_k: Array
+    erase: Array  # these two are None where the erase keys are the keys
+    d_erase: Array
 
 
 class Work(NamedTuple):

@@ -89,6 +89,8 @@ def _arrays(call: Pass, rounds: Sequence[Heads], d_out: Array, gradients: Gradie
         sums=_for_each_chunk(call, ENTERING + SUMS_A_TILE * call.variant.key_tiles, most, "float32"),
         d_q=d_q,
         d_k=d_k,
+        erase=call.problem.erase,
+        d_erase=gradients.erase,
     )
 
 
@@ -96,6 +98,7 @@ def _of_round(call: Pass, arrays: Backward, which: Heads) -> Backward:
     heads, key_heads, shares = which
     here, shares_here = range(len(heads)), range(len(shares))
     own = dict(q=key_heads, k=key_heads, d_out=heads, d_values=heads, factors=heads, d_q=shares, d_k=shares)
+    own |= dict(erase=heads, d_erase=heads)
     own |= dict(states=here, d_states=here, sums=here, d_scores=shares_here, d_system=shares_here)
     own |= dict(new_values=here if call.rule.delta else heads, scores=heads if call.variant.per_key else key_heads)
     return Backward(**{name: call.of(getattr(arrays, name), part) for name, part in own.items()})
@@ -136,7 +139,7 @@ def backward(
     gradients: Gradients,
 ) -> None:
     d_out, d_final_state = cotangents
-    plan = plan_of(device, rule, problem, sequences, (d_out, *problem[:3], *gradients[:3]))
+    plan = plan_of(device, rule, problem, sequences, (d_out, *problem[:3], *gradients[:3], gradients.erase))
     call = Pass(device, rule, problem, sequences, plan, saved)
     shape, variant = plan.shape, plan.variant
     if shape.suits_fused_kernels(problem.dtype) and not plan.fuses:  # so forward kept no tiles

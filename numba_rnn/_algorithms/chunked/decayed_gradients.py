@@ -1,7 +1,13 @@
-"""The gradients of the queries, keys and gates, where each key has its own decay.
+"""The gradients of the queries, keys and gates, where each key has its own decay D. With H the state before the chunk:
 
-The paths within a chunk are not matrix products then; `decays` sums them. A gate's gradient by those is all reads from
-the gate on, less all writes from the gate on. A step's reading of its own write would cancel there, and is kept out.
+    d_q[t]     =  D[t, start] * (d_out[t] @ H.T)    + sum over j <= t of d_scores[j, t] * D[t, j] * k[j]
+    d_erase[t] = -D[t, start] * (d_values[t] @ H.T) + sum over j < t of d_system[j, t] * D[t, j] * k[j]
+    d_k[j]     =  D[end, j] * (new[j] @ dH.T)
+                  + sum over t of (d_scores[j, t] * q[t] + d_system[j, t] * erase[t]) * D[t, j]
+
+`mild_gradients` makes matrix products of those sums where it can. Elsewhere `decays` adds them up. A gate's gradient is
+all reads from the gate on, less all writes from the gate on. A step's reading of its own write would cancel there, and
+is kept out.
 """
 
 from collections.abc import Callable
@@ -10,13 +16,14 @@ from numpy import float32
 
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
-from ..._cuda.language.primitives import clear, exp, read_vector, write_vector
+from ..._cuda.language.primitives import clear, exp, prefetch, read_vector, write_vector
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     PITCH,
     TILE,
     GlobalTile,
     copy,
+    index_in,
     own_rows,
     row_sums,
     scale_rows,
@@ -31,7 +38,9 @@ from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.steps import PATCH, own_patch, patches_of
 from .backward import Backward, Work, at_key_tile, find_work, key_tile_of
 from .decays import RUN, decayed_summer, decayed_sums_back, own_run
+from .key_decays import KEYS, LOGS, key_decays
 from .key_gradients import state_multiplier, state_stages
+from .mild_gradients import mild_gradients
 from .norms import ALONG, gather_along, reviser
 from .plan import ERASE, LEAVING, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
 
@@ -63,17 +72,24 @@ def _movers(aligned: bool) -> tuple[Callable[..., None], Callable[..., None]]:
     return fill, empty
 
 
+@device_function
+def _never(*_: Array) -> None:
+    """numba types the branch that is not taken too."""
+
+
 def decayed_gradients_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
     variant, gates_aligned, normalized = settings
     tiles = tiles_of(variant.tile_type)
     read_singles = registers_of(TileType("float32", aligned=False)).read
     delta, key_tiles, value_tiles = variant.delta, variant.key_tiles, variant.value_tiles
+    own_erase, erase_first, halves = variant.own_erase, variant.erase_first, variant.parts == 2
     decayed_sums = decayed_summer(from_state=True, diagonal=False)
-    patches = patches_of(variant.tile_type.aligned)
+    patches, gate_patches = patches_of(variant.tile_type.aligned), patches_of(gates_aligned)
     fill, empty = _movers(variant.tile_type.aligned)
     fill_gates, empty_gates = _movers(gates_aligned)
     shared = SharedMemory(per_warp=False)
     passing, write = shared.array((2, TILE), float32).parts()
+    helpers = key_decays(shared)
     stages = state_stages(variant, shared)
     multiply_states = state_multiplier(variant, stages, by_key_row=True)
     queries, keys, decays, pairs, beyond = shared.array((5, TILE, PITCH), float32, over=stages.buffer).parts()
@@ -113,16 +129,26 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
         """Adds what follows from the queries' reading, or the keys'. The reader's own gradient replaces `beyond`."""
         read = cuda.local.array(RUN, float32)
         wrote = cuda.local.array(RUN, float32)
+        early = erase_first and is_key
         for late in range(2):
             column, first = own_run(late)
-            decayed_sums(read, pairs(), keys(), decays(), beyond(), column, first)
-            decayed_sums_back(wrote, pairs(), reader, decays(), column, first)
+            decayed_sums(read, pairs(), keys(), decays(), beyond(), column, first, early)
+            decayed_sums_back(wrote, pairs(), reader, decays(), column, first, early)
             for i in unrolled(RUN):
                 t = first + i
                 own, key, diagonal = reader[t, column], keys()[t, column], pairs()[t, t]
                 beyond()[t, column] = read[i] + diagonal * key
-                d_k[late, i] += wrote[i] + (read[i] if is_key else diagonal * own)
-                paths[late, i] += own * read[i] - key * wrote[i]
+                d_k[late, i] += wrote[i] + (read[i] if is_key and not own_erase else diagonal * own)
+                paths[late, i] += (float32(0) if early else own * read[i]) - key * wrote[i]
+
+    @device_function
+    def add_early_reads(paths: Array) -> None:
+        """An erase key that reads before its step's decay counts for the gates of earlier steps alone."""
+        for late in range(2):
+            column, first = own_run(late)
+            for i in unrolled(RUN):
+                if first + i + 1 < TILE:
+                    paths[late, i] += queries()[first + i + 1, column] * beyond()[first + i + 1, column]
 
     @device_function
     def sum_paths(d_k: Array, paths: Array, written: Array) -> None:
@@ -169,15 +195,11 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
         empty(target, found)
 
     @device_function
-    def find_gradients(work: Work, g: Array, d_g: Array, along: Array) -> None:
-        """Of one tile of keys."""
+    def by_running_products(
+        entering: Array, by_key: Array, written: Array, work: Work, g: Array, d_g: Array, along: Array
+    ) -> None:
         arrays, key_tile = work.arrays, work.key_tile
         last = key_tile == key_tiles - 1
-        entering = cuda.local.array(FRAGMENT, float32)
-        by_key = cuda.local.array(FRAGMENT, float32)
-        written = cuda.local.array(FRAGMENT, float32)
-        through_states(entering, by_key, written, work)
-
         cuda.syncthreads()
         fill(queries(), key_tile_of(arrays.q, work, work.key_head), False)
         fill(keys(), key_tile_of(arrays.k, work, work.key_head), False)
@@ -190,10 +212,17 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
             store_shared(beyond(), entering)
             fill_pairs(whole_tile(arrays.d_system if is_key else arrays.d_scores, work.chunk_id, work.share, True))
             cuda.syncthreads()
-            add_reader(d_k, paths, keys() if is_key else queries(), is_key > 0)
+            add_reader(d_k, paths, keys() if is_key and not own_erase else queries(), is_key > 0)
             cuda.syncthreads()
             if not is_key:
                 save(key_tile_of(arrays.d_q, work, work.share), beyond(), queries(), along[0], last)
+            if own_erase and is_key:
+                empty(key_tile_of(arrays.d_erase, work, work.share), beyond())
+                if erase_first:
+                    add_early_reads(paths)
+                cuda.syncthreads()
+            elif own_erase:
+                fill(queries(), key_tile_of(arrays.erase, work, work.key_head), False)
             cuda.syncwarp()
             copy(entering, by_key)
 
@@ -212,6 +241,32 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
         if delta:
             read_singles(written, beyond(), False)
             set_own_rows(arrays.sums[work.chunk_id, key_tile * SUMS_A_TILE + LEAVING, work.share], row_sums(written))
+
+    find_mild_gradients = mild_gradients(settings, shared, helpers, stages.buffer) if halves else _never
+
+    @device_function
+    def find_gradients(work: Work, g: Array, d_g: Array, along: Array) -> None:
+        """Of one tile of keys."""
+        arrays, (first, column) = work.arrays, own_patch()
+        entering = cuda.local.array(FRAGMENT, float32)
+        by_key = cuda.local.array(FRAGMENT, float32)
+        written = cuda.local.array(FRAGMENT, float32)
+        gates = cuda.local.array(PATCH, float32)
+        logs = cuda.local.array(LOGS, float32)
+        half = cuda.local.array(KEYS, float32)
+        gate_patches.load(gates, g, work.chunk, first, work.share, work.key_tile * TILE + column)
+        row, rows = cuda.threadIdx.x % TILE, key_tile_of(arrays.q, work, work.key_head)
+        if cuda.threadIdx.x < TILE:
+            prefetch(arrays.q, index_in(rows, row, 0), row < work.chunk.steps)
+            prefetch(arrays.d_scores, (work.chunk_id, row, work.share, 0), True)
+        else:
+            prefetch(arrays.k, index_in(rows, row, 0), row < work.chunk.steps)
+            prefetch(arrays.d_system, (work.chunk_id, row, work.share, 0), True)
+        through_states(entering, by_key, written, work)
+        if halves and helpers.centre(logs, half, gates):
+            find_mild_gradients(entering, by_key, written, work, logs, half, write(), passing(), d_g, along)
+        else:
+            by_running_products(entering, by_key, written, work, g, d_g, along)
 
     def chunk_decayed_gradients(arrays: Backward, g: Array, d_g: Array, sequences: Sequences) -> None:
         """A block owns a tile of keys in a chunk of one head; if they were `normalized`, all its tiles."""

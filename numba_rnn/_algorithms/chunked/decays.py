@@ -44,11 +44,13 @@ def load_tile(target: Array, source: GlobalTile, exponentiate: bool = False) -> 
 def decayed_summer(from_state: bool, diagonal: bool = True) -> Callable[..., None]:
     @device_function
     def decayed_sums(
-        sums: Array, pairs: Array, weights: Array, decays: Array, before: Array, column: int, first: int
-    ) -> None:
+        sums: Array, pairs: Array, weights: Array, decays: Array, before: Array, column: int, first: int,
+        early: bool = False,
+    ) -> None:  # fmt: skip
         """For the run of steps t from `first`: the sum over j <= t of `pairs[j, t] * weights[j] * D[t, j]`.
 
-        With `from_state`, `before[t] * D[t, start]` as well. Without `diagonal`, j stops before t.
+        With `from_state`, `before[t] * D[t, start]` as well. Without `diagonal`, j stops before t, and the reader
+        may be `early`: it reads before its own step's decay.
         """
         row = cuda.local.array(RUN, float32)
         decay = float32(1)
@@ -71,7 +73,7 @@ def decayed_summer(from_state: bool, diagonal: bool = True) -> Callable[..., Non
                 if t > j or (diagonal and t == j):
                     sums[t] = sums[t] * decay + weight * row[t]
                 elif t == j:
-                    sums[t] *= decay
+                    sums[t] *= float32(1) if early else decay
 
     return decayed_sums
 
@@ -136,22 +138,25 @@ def write_mixing(mixing: GlobalTile, step: int, reader: Array, weights: Array, d
 
 
 @device_function
-def decayed_sums_back(sums: Array, pairs: Array, weights: Array, decays: Array, column: int, first: int) -> None:
+def decayed_sums_back(
+    sums: Array, pairs: Array, weights: Array, decays: Array, column: int, first: int, early: bool
+) -> None:
     """For the run of steps j from `first`: the sum over t > j of `pairs[t, j] * weights[t] * D[t, j]`."""
     row = cuda.local.array(RUN, float32)
     decay = float32(1)
     clear(sums, RUN)
     for start in range(first + RUN, TILE, 4):
         for t in unrolled(4):
-            decay *= decays[start + t, column]
-            weight = weights[start + t, column] * decay
+            further = decay * decays[start + t, column]
+            weight = weights[start + t, column] * (decay if early else further)
+            decay = further
             read_vector(row, pairs, (start + t, first), RUN)
             for j in range(RUN):
                 sums[j] += weight * row[j]
     for t in unrolled(RUN - 1, 0, -1):
         decay = decays[first + t, column]
-        weight = weights[first + t, column]
+        weight = weights[first + t, column] * (float32(1) if early else decay)
         read_vector(row, pairs, (first + t, first), RUN)
         for j in range(RUN):
             if j < t:
-                sums[j] = (sums[j] + weight * row[j]) * decay
+                sums[j] = sums[j] * decay + weight * row[j]

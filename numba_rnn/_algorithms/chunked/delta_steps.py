@@ -15,8 +15,8 @@ and the way back is its transpose:
 Products run while the group goes on, so each is started as early and awaited as late as it can be.
 
 Where keys are alike, as in a run of one token, large terms cancel and their rounding errors do not. Such a chunk
-*refines* its products: it adds what rounding the left operand loses. That is a second copy of the step, since branches
-within one would cost the quick case its registers.
+*refines* its products: it adds what rounding the left operand loses, and the *rest* of each tile that was itself
+rounded. That is a second copy of the step, since branches within one would cost the quick case its registers.
 """
 
 from collections.abc import Callable
@@ -34,6 +34,15 @@ from .plan import ALIKE, ERASE, READ, WRITE, Variant
 _MINUS = float32(-1), float32(-1)
 
 
+class Rests(NamedTuple):
+    """Each fills a tile with the rest of an operand, from `(target, operand, work, step, i)`; None if that is exact."""
+
+    queries: Callable[..., None] | None = None
+    keys: Callable[..., None] | None = None
+    erase_keys: Callable[..., None] | None = None
+    mixing: Callable[..., None] | None = None
+
+
 class Operands(NamedTuple):
     """The first six give a tile in shared memory, from `(work, step, i)`."""
 
@@ -45,6 +54,7 @@ class Operands(NamedTuple):
     inverse: Callable[..., Array]
     staging: Callable[..., Array]
     store: Callable[..., None]  # (work, step, accumulator), for the step's result
+    rests: Rests
     on_demand: bool  # whether a tile gives way to the next one at once, so that its product must end first
 
 
@@ -86,34 +96,53 @@ def _products(variant: Variant, operands: Operands, back: bool, refines: bool) -
 
         return refined if refines and matters else first if is_first else later
 
-    def reader(tile_of: Callable[..., Array], matters: bool = True) -> Callable[..., None]:
-        multiply_first, multiply = multiplier(True, True, matters), multiplier(True, False, matters)
+    def by_tile(multiply: Any, tile_of: Any, transposed: bool, fill_rest: Any) -> Callable[..., None]:
+        @device_function
+        def plainly(result: Array, left: Array, work: Any, step: int, i: int) -> None:
+            multiply(result, left, tile_of(work, step, i))
+
+        @device_function
+        def with_rest(result: Array, left: Array, work: Any, step: int, i: int) -> None:
+            tile = tile_of(work, step, i)
+            multiply(result, left, tile)
+            registers.sync()
+            fill_rest(staging(), tile, work, step, i)
+            registers.barrier()
+            registers.mma(result, left, staging(), staging(), transposed)
+            registers.sync()
+
+        return with_rest if refines and fill_rest else plainly
+
+    def reader(tile_of: Callable[..., Array], fill_rest: Any, matters: bool = True) -> Callable[..., None]:
+        multiply_first = by_tile(multiplier(True, True, matters), tile_of, True, fill_rest)
+        multiply = by_tile(multiplier(True, False, matters), tile_of, True, fill_rest)
 
         @device_function
         def read(found: Array, state: Array, work: Any, step: int) -> None:
-            multiply_first(found, state[0], tile_of(work, step, 0))
+            multiply_first(found, state[0], work, step, 0)
             for i in unrolled(1, key_tiles):
-                multiply(found, state[i], tile_of(work, step, i))
+                multiply(found, state[i], work, step, i)
 
         return read
 
-    def writer(tile_of: Callable[..., Array]) -> Callable[..., None]:
-        multiply = multiplier(False, matters=not back)
+    def writer(tile_of: Callable[..., Array], fill_rest: Any) -> Callable[..., None]:
+        multiply = by_tile(multiplier(False, matters=not back), tile_of, False, fill_rest)
 
         @device_function
         def write(state: Array, values: Array, work: Any, step: int) -> None:
             for i in unrolled(key_tiles):
-                multiply(state[i], values, tile_of(work, step, i))
+                multiply(state[i], values, work, step, i)
 
         return write
 
     queries, keys, erase_keys, _, mixing, inverse = operands[:6]
-    by_mixing = multiplier(not back, matters=not back)
+    rests = operands.rests
+    by_mixing = by_tile(multiplier(not back, matters=not back), mixing, not back, None if back else rests.mixing)
     by_inverse, by_its_rest = multiplier(back, is_first=True), multiplier(back, matters=False)
 
     @device_function
     def mix(mixed: Array, values: Array, work: Any, step: int) -> None:
-        by_mixing(mixed, values, mixing(work, step, 0))
+        by_mixing(mixed, values, work, step, 0)
 
     @device_function
     def solve(solved: Array, given: Array, work: Any, step: int) -> None:
@@ -122,8 +151,10 @@ def _products(variant: Variant, operands: Operands, back: bool, refines: bool) -
             by_its_rest(solved, given, inverse(work, step, part))
 
     if back:
-        return _Products(reader(keys, matters=False), writer(queries), writer(erase_keys), mix, solve)
-    return _Products(reader(queries), writer(keys), reader(erase_keys, matters=False), mix, solve)
+        by_keys = reader(keys, rests.keys, matters=False)
+        return _Products(by_keys, writer(queries, None), writer(erase_keys, rests.erase_keys), mix, solve)
+    erasing = reader(erase_keys, rests.erase_keys, matters=False)
+    return _Products(reader(queries, rests.queries), writer(keys, rests.keys), erasing, mix, solve)
 
 
 def _step(variant: Variant, operands: Operands, back: bool, reads: bool, refines: bool) -> Callable[..., None]:

@@ -1,4 +1,8 @@
-"""Adds up each chunk's sums of paths into the gradients of the log decay and of the strength."""
+"""Adds up each chunk's sums of paths, which `plan` names, into the gradients of the log decay and of beta.
+
+d_g[t]    = within[t] + sum over t' >= t of entering[t'] + sum over j < t of WRITE[j] * leaving[j] + decay * passing
+d_beta[t] = within[t] + D[end, t] * leaving[t]
+"""
 
 from numpy import float32
 

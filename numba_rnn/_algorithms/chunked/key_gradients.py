@@ -1,4 +1,8 @@
-"""The gradients of the queries and keys, where each head has one decay."""
+"""The gradients of the queries and keys, where each head has one decay. With H the state before the chunk:
+
+d_q = READ * (d_out @ H.T) + d_scores.T @ k
+d_k = WRITE * (new @ dH.T) - ERASE * (d_values @ H.T) + d_scores @ q + (d_system + d_system.T) @ k
+"""
 
 from collections.abc import Callable
 

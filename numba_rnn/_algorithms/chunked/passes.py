@@ -20,7 +20,7 @@ from .plan import Variant
 from .prepared import MOST_MULTIPROCESSORS, Prepared, Shape, prepared_specs
 from .problem import Problem, Rule
 from .scores import Scoring, scores_kernel
-from .segments import Walk
+from .segments import Undecayed, Walk
 from .walk import WalkVariant, walk_kernel
 
 
@@ -46,11 +46,11 @@ def plan_of(device: Device, rule: Rule, problem: Problem, sequences: Sequences, 
     batch, time, key_heads, keys = problem.k.shape
     heads, values = problem.v.shape[2:]
     shape = Shape(batch, time, key_heads, keys, heads, values, rule.delta, problem.key_gates is not None)
-    given = [each for each in operands if each is not None]
+    given = [each for each in (*operands, problem.erase) if each is not None]
     tile_type = TileType.of_states(device, problem.dtype, given, warpgroup=True)
     fuses = tile_type.warpgroup and shape.suits_fused_kernels(problem.dtype)
     tiles = ceil_div(keys, TILE), ceil_div(values, TILE)
-    options = rule.delta, shape.per_key, problem.skip is not None
+    options = rule.delta, shape.per_key, problem.skip is not None, problem.erase is not None, rule.erase_first
     variant = Variant(tile_type._replace(roles=fuses), device.shared_bytes, *tiles, *options)
     may_split = not rule.delta or keys <= transitions.MOST_KEYS
     span = transitions.span_of(min(device.multiprocessors, MOST_MULTIPROCESSORS), sequences, batch, shape.bands)
@@ -76,6 +76,8 @@ class Pass:
         self.inverses = inverses if rule.delta else None
         queries, keys, erase_keys = prepared[4:7] if self.variant.per_key else (problem.q, problem.k, None)
         self.rows = Decayed(queries, keys, erase_keys if rule.delta else None)
+        self.undecayed = Undecayed(problem.q, problem.k, problem.erase, problem.key_gates)
+        self.gates_aligned = in_vectors(device, VECTOR, problem.key_gates)
 
     def _completed(self, saved: Prepared | None) -> Prepared:
         """With scratch for what is not kept. The fused kernels need no tiles, and only backward needs the scores."""
@@ -100,10 +102,8 @@ class Pass:
         results = self.factors, self.scores, self.mixings, self.inverses
         scoring = Scoring(problem.q, problem.k, *results, problem.scale, rule.normalize)
         if self.variant.per_key:
-            variant = self.variant, in_vectors(device, VECTOR, problem.key_gates)
-            device.launch(
-                key_scores_kernel, variant, each_head, WARPS, scoring, problem.key_gates, self.rows, sequences
-            )
+            arguments = scoring, self.undecayed, self.rows, sequences
+            device.launch(key_scores_kernel, (self.variant, self.gates_aligned), each_head, WARPS, *arguments)
         elif not self.plan.fuses:
             device.launch(scores_kernel, self.variant, self.count * self.mixings.shape[2], WARPS, scoring, sequences)
 
@@ -136,6 +136,7 @@ class Pass:
         )
         return Walk(
             *self.rows,
+            undecayed=self.undecayed if variant.per_key and variant.delta else None,
             values=values,
             z=None,
             skip=self.problem.skip,
@@ -160,6 +161,9 @@ class Pass:
         heads |= dict.fromkeys(("queries", "keys", "erase_keys"), key_heads)
         heads["mixings"] = which.heads if self.variant.premixed else key_heads
         parts = {name: self.of(getattr(walk, name), own) for name, own in heads.items()}
+        if walk.undecayed:
+            owners = which.key_heads, which.key_heads, which.key_heads, which.heads
+            parts["undecayed"] = Undecayed(*map(self.of, walk.undecayed, owners))
         return walk._replace(**parts, skip=self.of(walk.skip, which.heads, axis=0))
 
     def launch(self, walk: Walk, back: bool = False, beside: bool = False) -> None:
@@ -175,7 +179,7 @@ class Pass:
         # Backward's two walks fill the card together.
         blocks = bands * (1 if walk.states is self.no_tiles else 2)
         crowded = not self.rule.delta or self.plan.span or blocks > device.multiprocessors
-        settings = WalkVariant(variant, back, walk.z is not None, reads, 2 if crowded else 1)
+        settings = WalkVariant(variant, back, walk.z is not None, reads, 2 if crowded else 1, self.gates_aligned)
         device.launch(walk_kernel, settings, bands, WARPS, walk, sequences, beside)
 
     def carry(self, walk: Walk, back: bool = False) -> None:

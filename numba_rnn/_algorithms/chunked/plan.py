@@ -35,6 +35,8 @@ class Variant(NamedTuple):
     delta: bool
     per_key: bool  # whether each key has its own decay. The gate's is then 0.
     skips: bool
+    own_erase: bool  # whether the erase keys are not the keys
+    erase_first: bool
 
     @property
     def premixed(self) -> bool:

@@ -19,8 +19,8 @@ class Prepared(NamedTuple):
 
     factors: Any  # (chunks, vectors, heads, 64)
     scores: Any  # (batch, time, key heads or heads, 64): each step's row of its chunk's tile
-    mixings: Any
-    inverses: Any  # the same, for each part
+    mixings: Any  # under the delta rule, this and the next have such a row for each part
+    inverses: Any
     queries: Any  # this and the next two are `key_scores.Decayed`
     keys: Any
     erase_keys: Any
@@ -64,14 +64,15 @@ def prepared_specs(shape: Shape, sequences: Sequences, dtype: str | None) -> Pre
     key_tiles, parts = ceil_div(keys, TILE), per_word(dtype)
     vectors = step_factors(delta) + (key_tiles if per_key else 0)
     tiles = Spec((batch, heads, time, TILE), dtype)
+    in_parts = Spec((batch, heads, time, parts * TILE), dtype)
     rows = Spec((batch, time, heads, keys), dtype)
     segments = transitions.most_segments(MOST_MULTIPROCESSORS, sequences, batch, shape.bands) if delta else 0
     columns = segments * heads * key_tiles * TILE
     return Prepared(
         factors=Spec((sequences.chunks(TILE), heads, vectors, TILE), "float32"),
         scores=(tiles if delta else nothing) if per_key else Spec((batch, key_heads, time, TILE), dtype),
-        mixings=tiles if delta or per_key else nothing,
-        inverses=Spec((batch, heads, time, parts * TILE), dtype) if delta else nothing,
+        mixings=in_parts if delta else tiles if per_key else nothing,
+        inverses=in_parts if delta else nothing,
         queries=rows if per_key else nothing,
         keys=rows if per_key else nothing,
         erase_keys=rows if per_key and delta else nothing,

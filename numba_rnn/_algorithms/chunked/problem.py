@@ -1,12 +1,12 @@
-"""The one recurrence that Mamba-2's scan, gated linear attention and the gated delta rule are cases of.
+"""The one family of recurrences on a matrix of state.
 
-    g, strength = gate(step)
-    h   = exp(g) * h
-    e   = v - k @ h  under the delta rule, and otherwise v
-    h   = h + strength * outer(k, e)
+    g, beta = gate(step)
+    new = v - erase @ (exp(g) * h)
+    h   = exp(g) * h + beta * outer(k, new)
     out = (scale * q @ h + skip * v) * silu(z)
 
-`e` is the *error* of what the state predicts for the key.
+The decay is one number for each head, or one for each key. Mamba-2's scan and gated linear attention erase nothing, and
+the delta rule's erase key is k. It can also be a vector of its own, and may then read the state before its decay.
 """
 
 from typing import Any, NamedTuple
@@ -23,8 +23,9 @@ class Rule(NamedTuple):
     """What an op fixes. `gate(acc_dtype)` gives a device function from `(gates, index, valid)` to `(g, strength)`."""
 
     gate: Any = None  # a CPU needs none
-    delta: bool = False
+    delta: bool = False  # whether it erases
     normalize: bool = False  # q and k. Only the delta rule does.
+    erase_first: bool = False  # whether an erase key of its own reads the state before its decay
 
 
 class Problem(NamedTuple):
@@ -38,6 +39,7 @@ class Problem(NamedTuple):
     dtype: str  # of the output, to which the operands of products may be rounded
     skip: Array = None  # (heads, values)
     z: Array = None  # forward only
+    erase: Array = None  # as k. It needs `key_gates`, a key head for each head, and the chunked form.
 
 
 class Gradients(NamedTuple):
@@ -50,3 +52,4 @@ class Gradients(NamedTuple):
     strength: Array
     start: Array
     skip: Array = None  # (heads, values), or (heads,) for their sums
+    erase: Array = None

@@ -1,5 +1,10 @@
 """The gradient of the scores, and the gates' gradients by the paths that stay within a chunk.
 
+With j for a write and t for a read, and W[j, t] the decay between them times beta[j]:
+
+    d_scores[j, t] =  W[j, t] * (new[j] @ d_out[t]),     for j <= t
+    d_system[j, t] = -W[j, t] * (new[j] @ d_values[t]),  for j < t
+
 A gate's gradient is the sum over all paths from a write before it to a read at or after it. They are added up directly.
 All reads less all writes would be the same on paper, but leaves rounding errors where a strong gate leaves nothing.
 """
@@ -67,7 +72,7 @@ def gate_paths_adder(tile_type: TileType, paths_tile: SharedArray, staging: Shar
 
 
 def score_gradients_kernel(variant: Variant) -> Kernel:
-    tile_type, room, _, value_tiles, delta, per_key, skips = variant
+    tile_type, room, _, value_tiles, delta, per_key, skips, *_ = variant
     has_paths = delta or not per_key  # which only a gate for each head and beta need
     tiles, registers = tiles_of(tile_type), registers_of(tile_type)
     decay_pairs = pair_decayer(tile_type, per_key)

@@ -60,7 +60,10 @@ def add_squares(squares: Array, which: int, rows: Array) -> None:
 
 
 def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None], Callable[..., None], SharedArray]:
-    """What a kernel calls before and after its products, and memory that is free between the two."""
+    """What a kernel calls before and after its products, and memory that is free between the two.
+
+    It may finish again with better scores.
+    """
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     store, delta, per_key = registers.store, variant.delta, variant.per_key
     decay_pairs = pair_decayer(variant.tile_type, variant.per_key)
@@ -78,7 +81,9 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
             cp_async_commit()
 
     @device_function
-    def finish_plainly(scoring: Scoring, chunk: Chunk, chunk_id: int, head: int, scores: Array, squares: Array) -> None:
+    def finish_plainly(
+        scoring: Scoring, chunk: Chunk, chunk_id: int, head: int, scores: Array, squares: Array, is_first: bool
+    ) -> None:
         scale_rows(scores, (float32(scoring.scale), float32(scoring.scale)))
         if per_key:
             causal_mask(scores, float32(0))
@@ -102,14 +107,15 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
             own[QUERY_SCALE] *= float32(scoring.scale)
             for vector in unrolled(READ, KEY_SCALE + 1):
                 factors[vector, step] = own[vector]
-        cuda.syncthreads()
 
     @device_function
     def finish_for_delta(
-        scoring: Scoring, chunk: Chunk, chunk_id: int, head: int, scores: Array, squares: Array
+        scoring: Scoring, chunk: Chunk, chunk_id: int, head: int, scores: Array, squares: Array, is_first: bool
     ) -> None:
         factors = scoring.factors[chunk_id, :, head]
-        add_norms(scoring, factors, squares)
+        if is_first:
+            add_norms(scoring, factors, squares)
+        cuda.syncthreads()
 
         queries = own_rows(vectors()[QUERY_SCALE])
         keys = own_rows(vectors()[KEY_SCALE])
@@ -127,6 +133,10 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
         decay_pairs(mixing, vectors(), True)
         scale_columns_by_shared(mixing, vectors()[BETA])
         store(GlobalTile(scoring.mixings, chunk, head, 0), mixing, staging(), False)
+        if parts == 2:
+            rest = cuda.local.array(FRAGMENT, float32)
+            registers.rest_of(rest, mixing)
+            store(GlobalTile(scoring.mixings, chunk, head, TILE), rest, staging(), False)
 
         decay_pairs(scores, vectors(), False)
         scale_rows(scores, own_rows(vectors()[BETA]))
@@ -184,6 +194,6 @@ def scores_kernel(variant: Variant) -> Kernel:
             for j in unrolled(4):
                 if is_above_diagonal(i, j):
                     scores[i, j] = among_keys[i, j]
-        finish(scoring, chunk, chunk_id, head, scores, squares)
+        finish(scoring, chunk, chunk_id, head, scores, squares, True)
 
     return Kernel(chunk_scores, shared, WARPS, min_blocks=4)

@@ -30,12 +30,22 @@ from ..._cuda.tiles.registers import registers_of
 from .plan import Variant, unless
 
 
+class Undecayed(NamedTuple):
+    """The caller's arrays, where each key has its own decay."""
+
+    q: Array
+    k: Array
+    erase: Array  # None where it is k
+    g: Array
+
+
 class Walk(NamedTuple):
     """An array that is not wanted has an empty first axis, so that one compiled kernel serves several passes."""
 
     queries: Array  # with a decay for each key, these three are `key_scores.Decayed`
     keys: Array
     erase_keys: Array  # None where they are the keys
+    undecayed: Undecayed | None  # for a delta rule with a decay for each key
     values: Array  # on the way back, the output's cotangent
     z: Array  # or None
     skip: Array  # or None

@@ -4,6 +4,7 @@ It holds the state transposed, with the values down and the keys across. Then th
 always the left operand of a product, and go from one product to the next without leaving the registers.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numpy import float32
@@ -11,7 +12,7 @@ from numpy import float32
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.activations import sigmoid
-from ..._cuda.language.primitives import wait_for_previous_kernel
+from ..._cuda.language.primitives import cp_async_commit, cp_async_wait, wait_for_previous_kernel
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     TILE,
@@ -24,11 +25,13 @@ from ..._cuda.tiles.accumulators import (
     zero,
 )
 from ..._cuda.tiles.group import WARPS
+from ..._cuda.tiles.indices import div32
 from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.stages import Source, Stages
-from .delta_steps import Operands, delta_step
+from .delta_steps import Operands, Rests, delta_step
 from .factors import pair_decayer, state_decayer
+from .key_decays import key_decays, rest_filler
 from .plan import BETA, READ, WRITE, Variant, unless
 from .segments import Walk, Work, ends_of, find_work, place, result_of
 
@@ -41,11 +44,12 @@ class WalkVariant(NamedTuple):
     gated: bool
     reads: bool  # under the delta rule. Other rules decide that as they run.
     blocks: int  # that should share a multiprocessor, where each hides the others' waits
+    gates_aligned: bool
 
 
 def walk_kernel(settings: WalkVariant) -> Kernel:
-    variant, back, gated, reads, blocks = settings
-    tile_type, _, key_tiles, _, delta, per_key, skips = variant
+    variant, back, gated, reads, blocks, _ = settings
+    tile_type, _, key_tiles, _, delta, per_key, skips, *_ = variant
     premixed = variant.premixed
     registers = registers_of(tile_type)
     decay_pairs = pair_decayer(tile_type, per_key)
@@ -54,6 +58,7 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
     load_state, store_state = ends_of(variant, back)
     shared = SharedMemory(per_warp=False)
     staging = tiles_of(tile_type).array(shared)
+    rests = _rests(settings, shared) if delta and variant.parts == 2 else Rests()
     stages = _staged(settings, shared)
     advance = stages.advance
     queries, keys, erase_keys, values_at, z_at, mixing_at, inverse_at = stages.readers
@@ -129,7 +134,7 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
         finish_writing(state)
 
     tiles = queries, keys, erase_keys, values_at, mixing_at, inverse_at, staging
-    operands = Operands(*tiles, store_steps, on_demand=not stages.count)
+    operands = Operands(*tiles, store_steps, rests, on_demand=not stages.count)
     erasing_step = delta_step(variant, operands, back, reads) if delta else _no_step
 
     def chunk_walk(walk: Walk, sequences: Sequences, beside: bool) -> None:
@@ -161,10 +166,44 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
     return Kernel(chunk_walk, shared, WARPS, min_blocks=blocks, overlaps=back)
 
 
+def _rests(settings: WalkVariant, shared: SharedMemory) -> Rests:
+    """That of the mixing matrix was stored. Those of the decayed rows are found again, since few chunks need them."""
+    variant, back = settings.variant, settings.back
+    load = tiles_of(variant.tile_type).load
+
+    @device_function
+    def of_mixing(target: Array, rounded: Array, work: Work, step: int, i: int) -> None:
+        load(target, GlobalTile(work.walk.mixings, place(work, step, back)[0], work.head, TILE))
+        cp_async_commit()
+        cp_async_wait(0)
+
+    if not variant.per_key:
+        return Rests(mixing=of_mixing)
+    decays = key_decays(shared)
+
+    def of_rows(which: int, to_end: bool, own_step: bool) -> Callable[..., None]:
+        fill = rest_filler(variant.tile_type, settings.gates_aligned, decays, to_end, own_step)
+
+        @device_function
+        def fill_rest(target: Array, rounded: Array, work: Work, step: int, i: int) -> None:
+            given: Any = work.walk.undecayed
+            chunk = place(work, step, back)[0]
+            key_head = div32(work.head, div32(given.g.shape[2], given.k.shape[2]))
+            gates = GlobalTile(given.g, chunk, work.head, i * TILE)
+            fill(target, rounded, GlobalTile(given[which], chunk, key_head, i * TILE), gates)
+
+        return fill_rest
+
+    erase_keys = of_rows(2 if variant.own_erase else 1, to_end=False, own_step=not variant.erase_first)
+    return Rests(
+        of_rows(0, to_end=False, own_step=True), of_rows(1, to_end=True, own_step=False), erase_keys, of_mixing
+    )
+
+
 def _staged(settings: WalkVariant, shared: SharedMemory) -> Stages:
     """What a step loads."""
-    variant, back, gated, _, blocks = settings
-    tile_type, room, key_tiles, _, delta, per_key, _ = variant
+    variant, back, gated, _, blocks, _ = settings
+    tile_type, room, key_tiles, _, delta, per_key, *_ = variant
     premixed = variant.premixed
 
     @device_function

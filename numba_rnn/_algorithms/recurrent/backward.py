@@ -1,5 +1,11 @@
 """The recurrence's gradients on a GPU, one step at a time.
 
+    d_h  += outer(q, d_out);                      d_q = h @ d_out
+    d_new = beta * k @ d_h;                       d_beta = (k @ d_h) @ new
+    d_k   = beta * d_h @ new - decayed @ d_new;   d_v = d_new
+    d_h  -= outer(k, d_new);                      d_g = sum of d_h * decayed, where decayed = exp(g) * h before the step
+    d_h  *= exp(g)
+
 A step's gradients need the state before it, which decay makes impossible to recover from the one after. So a warp first
 leaves a checkpoint every `span` steps, and then, from the last span to the first, makes the states of one span again.
 """

@@ -72,6 +72,7 @@ class SharedArray:
         self.offset = offset
         self.shape = shape
         self.dtype = np.dtype(dtype)
+        self.end = offset + math.prod(shape) * self.dtype.itemsize
 
     def __call__(self, warp: int = 0) -> Array:
         return emulation.thread.block.shared_array(self, warp)
@@ -92,13 +93,18 @@ class SharedMemory:
         self.alignment = VECTOR_BYTES
 
     def array(
-        self, shape: Index, dtype: Any, over: SharedArray | None = None, alignment: int = VECTOR_BYTES
+        self,
+        shape: Index,
+        dtype: Any,
+        over: SharedArray | None = None,
+        alignment: int = VECTOR_BYTES,
+        after: SharedArray | None = None,
     ) -> SharedArray:
-        """With `over`, it reuses the memory of that array, which must be the last so far."""
+        """It can reuse memory: that from the start of the array `over` on, or from the end of the array `after`."""
         self.alignment = max(self.alignment, alignment)
-        array = SharedArray(self, over.offset if over else -(-self.bytes // alignment) * alignment, shape, dtype)
-        end = array.offset + math.prod(shape) * array.dtype.itemsize
-        self.bytes = max(self.bytes, -(-end // VECTOR_BYTES) * VECTOR_BYTES)
+        free = after.end if after else self.bytes
+        array = SharedArray(self, over.offset if over else -(-free // alignment) * alignment, shape, dtype)
+        self.bytes = max(self.bytes, -(-array.end // VECTOR_BYTES) * VECTOR_BYTES)
         return array
 
 

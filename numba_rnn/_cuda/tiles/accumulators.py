@@ -185,6 +185,14 @@ def add_scaled_rows(total: Array, term: Array, factors: tuple[Scalar, Scalar]) -
 
 
 @device_function
+def multiply_values(accumulator: Array, factors: Array) -> None:
+    """Each by its own in another accumulator."""
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            accumulator[i, j] *= factors[i, j]
+
+
+@device_function
 def own_rows(vector: Array) -> tuple[Scalar, Scalar]:
     """Of a vector with an entry for each row, those of this lane's two."""
     return vector[fragment_row(0)], vector[fragment_row(2)]

@@ -36,6 +36,7 @@ class Registers(NamedTuple):
     read: Callable[..., None]  # (accumulator, tile, transposed=False)
     write: Callable[..., None]  # (tile, accumulator, transposed=False)
     write_piece: Callable[..., None]  # (tile, row, column, 8 values): a thread's own, and no accumulator
+    read_piece: Callable[..., None]  # (8 values, tile, row, column)
     mma: Callable[..., None]  # (accumulator, left accumulator, right tile, staging, transpose_right=False)
     start_mma: Callable[..., None]  # the same, which Hopper runs beside the code up to `finish_mma`
     start_first_mma: Callable[..., None]  # the same, which takes the accumulator for 0
@@ -168,7 +169,7 @@ def registers_of(tile_type: TileType) -> Registers:
     start_first = start_anew if warpgroup else start_from_zero
     refine = refine_halves if halves else refine_tf32
     products = product, start_mma, start_first, finish_mma, finishing, refine, rest_of_halves
-    return Registers(read, write, write_piece, *products, save, store, sync, barrier, wait)
+    return Registers(read, write, write_piece, read_piece, *products, save, store, sync, barrier, wait)
 
 
 def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:

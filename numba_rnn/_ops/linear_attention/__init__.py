@@ -47,7 +47,7 @@ def gated_linear_attention(
     >>> o.ravel().tolist(), state.shape
     ([1.0, 1.5, 1.75], (1, 1, 1, 1))
     """
-    inputs = Inputs(q, k, v, g, None, initial_state)
+    inputs = Inputs(q, k, v, g, None, None, initial_state)
     options = options_of(scale, False, algorithm)
     o, final_state = call(Call(LINEAR_ATTENTION, inputs, cu_seqlens, lengths, reverse, options, backend))
     return o, final_state
@@ -96,7 +96,7 @@ def gated_delta_rule(
     >>> o.ravel().tolist(), state.shape
     ([0.5, 0.75, 0.875], (1, 1, 1, 1))
     """
-    inputs = Inputs(q, k, v, g, beta, initial_state)
+    inputs = Inputs(q, k, v, g, beta, None, initial_state)
     options = options_of(scale, normalize_qk, algorithm)
     o, final_state = call(Call(DELTA_RULE, inputs, cu_seqlens, lengths, reverse, options, backend))
     return o, final_state

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from ..._algorithms.chunked.prepared import Prepared, Shape, chunked_operand, kept_specs
-from ..._algorithms.chunked.problem import ALGORITHMS, MOST_KEYS, MOST_VALUES, Problem
+from ..._algorithms.chunked.problem import ALGORITHMS, MOST_KEYS, MOST_VALUES, Gradients, Problem, Rule
 from ..._core.checks import (
     Spec,
     as_flag,
@@ -29,6 +29,7 @@ class Inputs(NamedTuple):
     v: Any
     g: Any
     beta: Any  # only the delta rule has it
+    erase: Any  # only `scan` gives it, and only to the chunked form; see `Problem`
     initial_state: Any
 
 
@@ -37,6 +38,7 @@ class Options(NamedTuple):
     default_scale: bool
     normalize_qk: bool
     algorithm: str
+    erase_first: bool = False
 
     def scale(self, keys: int) -> float:
         return max(keys, 1) ** -0.5 if self.default_scale else self.given_scale
@@ -69,19 +71,32 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     check_at_most("v", values, "values", MOST_VALUES)
     acc_dtype = checked_working_type(inputs)
     operand = chunked_operand(inputs.q.dtype, acc_dtype, options.algorithm)
-    shape = Shape(batch, time, key_heads, keys, heads, values, inputs.beta is not None, "keys" in per_key)
+    shape = Shape(batch, time, key_heads, keys, heads, values, _erases(inputs), "keys" in per_key)
     saved = kept_specs(shape, sequences, operand)
     return (Spec(inputs.v.shape, inputs.q.dtype), Spec(tuple(state.values()), acc_dtype)), tuple(saved)
 
 
+def _erases(inputs: Inputs) -> bool:
+    return inputs.beta is not None or inputs.erase is not None
+
+
+def rule_of(inputs: Inputs, options: Options, gate: Any = None) -> Rule:
+    return Rule(gate, _erases(inputs), options.normalize_qk, options.erase_first)
+
+
 def problem_of(inputs: Inputs, options: Options) -> Problem:
-    q, k, v, g, beta, initial_state = inputs
+    q, k, v, g, beta, erase, initial_state = inputs
     head_gates, key_gates = (None, g) if g is not None and len(g.shape) == 4 else (g, None)
-    return Problem(q, k, v, (head_gates, beta), key_gates, initial_state, options.scale(q.shape[3]), name_of(q.dtype))
+    scale = options.scale(q.shape[3])
+    return Problem(q, k, v, (head_gates, beta), key_gates, initial_state, scale, name_of(q.dtype), erase=erase)
+
+
+def gradients_of(found: Inputs) -> Gradients:
+    return Gradients(*found[:5], found.initial_state, erase=found.erase)
 
 
 def flops(shapes: Inputs) -> int:
-    return (4 if shapes.beta is None else 6) * math.prod(shapes.v) * shapes.k[3]
+    return (6 if _erases(shapes) else 4) * math.prod(shapes.v) * shapes.k[3]
 
 
 _BOTH: dict[str, Any] = dict(
@@ -95,5 +110,5 @@ _BOTH: dict[str, Any] = dict(
     layout=layout,
     flops=flops,
 )
-LINEAR_ATTENTION = Op(name="gated_linear_attention", optional=("g", "beta", "initial_state"), **_BOTH)
-DELTA_RULE = Op(name="gated_delta_rule", optional=("g", "initial_state"), **_BOTH)
+LINEAR_ATTENTION = Op(name="gated_linear_attention", optional=("g", "beta", "erase", "initial_state"), **_BOTH)
+DELTA_RULE = Op(name="gated_delta_rule", optional=("g", "erase", "initial_state"), **_BOTH)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..._algorithms import matrix_state
-from ..._algorithms.chunked.problem import Gradients, Rule
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Device, Index, Scalar, device_function
 from ..._cuda.language.primitives import load
-from .contract import Inputs, Options, problem_of
+from .contract import Inputs, Options, gradients_of, problem_of, rule_of
 
 
 @functools.cache
@@ -33,7 +32,7 @@ def forward(
     inputs: Inputs, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Device
 ) -> None:
     given = problem_of(inputs, options), sequences, outputs, saved
-    matrix_state.forward(device, _rule(inputs, options), *given, options.algorithm, acc_dtype)
+    matrix_state.forward(device, rule_of(inputs, options, _gate), *given, options.algorithm, acc_dtype)
 
 
 def backward(
@@ -46,9 +45,5 @@ def backward(
     acc_dtype: str,
     device: Device,
 ) -> None:
-    given = problem_of(inputs, options), sequences, saved, cotangents, Gradients(*gradients)
-    matrix_state.backward(device, _rule(inputs, options), *given, options.algorithm, acc_dtype)
-
-
-def _rule(inputs: Inputs, options: Options) -> Rule:
-    return Rule(_gate, delta=inputs.beta is not None, normalize=options.normalize_qk)
+    given = problem_of(inputs, options), sequences, saved, cotangents, gradients_of(gradients)
+    matrix_state.backward(device, rule_of(inputs, options, _gate), *given, options.algorithm, acc_dtype)

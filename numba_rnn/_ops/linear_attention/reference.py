@@ -33,6 +33,7 @@ def backward(
 
 def _chosen(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[Any, dict[str, Any]]:
     arguments = inputs._asdict() | sequences.keywords() | dict(scale=options.scale(inputs.q.shape[3]))
+    del arguments["erase"]
     if inputs.beta is not None:
         return gated_delta_rule, arguments | dict(normalize_qk=options.normalize_qk)
     del arguments["beta"]

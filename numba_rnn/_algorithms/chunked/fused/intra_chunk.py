@@ -11,14 +11,14 @@ from collections.abc import Callable
 from numpy import float32, int32, uint32
 
 from ...._cuda.language import Array, Scalar, SharedMemory, cuda, device_function, unrolled
-from ...._cuda.language.matrix import BFLOAT16, QUAD, pack
+from ...._cuda.language.matrix import BFLOAT16, QUAD
 from ...._cuda.language.primitives import clear, exp2, read_vector, rsqrt
 from ...._cuda.language.warpgroups import wgmma, wgmma_wait
 from ...._cuda.tiles.accumulators import FRAGMENT, fragment_column, fragment_row, own_rows
 from ...._cuda.tiles.group import sync_own_group, uniform, warp_in_group
 from ...._cuda.tiles.indices import lane_id
 from ...._cuda.tiles.operands import TileType
-from ...._cuda.tiles.squares import ACROSS, VALUES, is_above_in_square, squares_of
+from ...._cuda.tiles.squares import ACROSS, SPLIT, VALUES, is_above_in_square, squares_of
 from ..inverse import inverter
 from ..plan import BETA, ERASE, HIGH, KEY_SCALE, QUERY_SCALE, READ, WRITE
 from ..problem import NORM_EPSILON
@@ -67,20 +67,19 @@ def start_products(products: Array, left: Array, right: Array) -> None:
     wgmma(BFLOAT16, products, left[1], right[1], transpose_right=1)
 
 
-def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes: bool) -> Callable[..., None]:
-    """`prepare(made, rows, factors)`, between two barriers of the group."""
-    write_square = squares_of(tile_type).write
-    begin_inverse, finish_inverse = inverter(tile_type, shared)
+def mixing_writer(tile_type: TileType, normalizes: bool, part: int) -> Callable[..., None]:
+    """Part 0 is the rounded matrix, and part 1 its rest."""
+    squares = squares_of(tile_type)
 
     @device_function
     def write_mixing(tile: Array, scores: Array, factors: Array, warp: int) -> None:
         columns = cuda.local.array((3, 2, 2), float32)
         logs, betas, key_scales = columns[0], columns[1], columns[2]
         mixing = cuda.local.array(VALUES, float32)
-        words = cuda.local.array(4, uint32)
+        words = cuda.local.array(SPLIT, uint32)
         row_logs, query_scales = own_rows(factors[HIGH]), own_rows(factors[QUERY_SCALE])
         for square in unrolled(ACROSS):
-            clear(words, 4)
+            clear(words, 8)
             if int32(square) <= warp:
                 read_columns(logs, factors[HIGH], square)
                 read_columns(betas, factors[BETA], square)
@@ -91,8 +90,16 @@ def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes:
                         weight = exp2(of_row(row_logs, j) - logs[i, j % 2]) * written * of_row(query_scales, j)
                         is_early = (int32(square) == warp) & is_above_in_square(i, j)
                         mixing[i, j] = float32(0) if is_early else scores[2 * square + i, j] * weight
-                pack(BFLOAT16, words, mixing, 8)
-            write_square(tile, warp, square, words)
+                squares.split(words, mixing)
+            squares.write(tile, warp, square, words[part])
+
+    return write_mixing
+
+
+def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes: bool) -> Callable[..., None]:
+    """`prepare(made, rows, factors)`, between two barriers of the group."""
+    write_mixing = mixing_writer(tile_type, normalizes, part=0)
+    begin_inverse, finish_inverse = inverter(tile_type, shared)
 
     @device_function
     def weigh_system(system: Array, factors: Array, warp: int) -> None:

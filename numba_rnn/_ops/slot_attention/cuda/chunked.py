@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from ...._algorithms.chunked.launches import Chunks
-from ...._algorithms.chunked.outputs import Terms
-from ...._algorithms.chunked.states import Walk
 from ...._core.sequences import Sequences
 from ...._cuda.language import Array, Device, KernelFactory
 from ...._cuda.language.views import permuted
 from ...._cuda.tiles.accumulators import TILE
 from ...._cuda.tiles.group import WARPS
 from ..contract import Inputs
+from .chunks import Chunks
 from .gates import Side, gates_kernel
+from .outputs import Terms
 from .reading import Operands, Reading, Variant
 from .scores import scores_kernel
 from .scores_backward import scores_backward_kernel
+from .states import Walk
 
 HK_AXES, HV_AXES = (0, 3, 1, 2), (0, 2, 1, 3)  # to (seqs, slots, heads, channels)
 SHARED_BYTES = 90 * 1024  # of the largest kernel

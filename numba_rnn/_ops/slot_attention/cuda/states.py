@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from numpy import float32
 
-from ..._core.sequences import Sequences
-from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function
-from ..._cuda.tiles.accumulators import (
+from ...._core.sequences import Sequences
+from ...._cuda.language import Array, Kernel, SharedMemory, cuda, device_function
+from ...._cuda.tiles.accumulators import (
     FRAGMENT,
     PITCH,
     TILE,
@@ -17,11 +17,11 @@ from ..._cuda.tiles.accumulators import (
     store_accumulator,
     tile_at,
 )
-from ..._cuda.tiles.chunks import Chunk, first_chunk_id, nth_chunk, whole_sequence
-from ..._cuda.tiles.group import WARPS
-from ..._cuda.tiles.indices import ceil_div, div32, divmod32
-from ..._cuda.tiles.operands import VECTOR, TileType, storer, tiles_of
-from ..._cuda.tiles.pipeline import Pipeline
+from ...._cuda.tiles.chunks import Chunk, first_chunk_id, nth_chunk, whole_sequence
+from ...._cuda.tiles.group import WARPS
+from ...._cuda.tiles.indices import ceil_div, div32, divmod32
+from ...._cuda.tiles.operands import VECTOR, TileType, storer, tiles_of
+from ...._cuda.tiles.pipeline import Pipeline
 
 
 class Walk(NamedTuple):

@@ -1,15 +1,19 @@
-"""The host's side of a chunked pass: its scratch arrays and its launches."""
+"""The host's side of a chunked pass: its scratch arrays and its launches.
+
+The softmax stands between two recurrences on a matrix of state, so each runs as two kernels, `states` and `outputs`.
+They call the keys *weights*, and the values *channels*.
+"""
 
 from collections.abc import Sequence
 
-from ..._core.dtypes import name_of
-from ..._core.sequences import Sequences
-from ..._cuda.language import Array, Device
-from ..._cuda.language.matrix import stored_type
-from ..._cuda.tiles.accumulators import TILE
-from ..._cuda.tiles.group import WARPS
-from ..._cuda.tiles.indices import ceil_div
-from ..._cuda.tiles.operands import VECTOR, TileType
+from ...._core.dtypes import name_of
+from ...._core.sequences import Sequences
+from ...._cuda.language import Array, Device
+from ...._cuda.language.matrix import stored_type
+from ...._cuda.tiles.accumulators import TILE
+from ...._cuda.tiles.group import WARPS
+from ...._cuda.tiles.indices import ceil_div
+from ...._cuda.tiles.operands import VECTOR, TileType
 from . import weights
 from .outputs import Terms, outputs_kernel
 from .states import Walk, states_kernel

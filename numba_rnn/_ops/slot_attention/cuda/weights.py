@@ -2,13 +2,13 @@
 
 from numpy import float32
 
-from ..._core.sequences import Sequences
-from ..._cuda.language import WARP, Array, Kernel, cuda, unrolled
-from ..._cuda.language.primitives import exp, store
-from ..._cuda.tiles.accumulators import TILE
-from ..._cuda.tiles.chunks import backwards, chunk_by_id
-from ..._cuda.tiles.indices import ceil_div, divmod32
-from ..._cuda.tiles.steps import runs_of
+from ...._core.sequences import Sequences
+from ...._cuda.language import WARP, Array, Kernel, cuda, unrolled
+from ...._cuda.language.primitives import exp, store
+from ...._cuda.tiles.accumulators import TILE
+from ...._cuda.tiles.chunks import backwards, chunk_by_id
+from ...._cuda.tiles.indices import ceil_div, divmod32
+from ...._cuda.tiles.steps import runs_of
 
 WARPS = TILE // WARP
 RUN = 32

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from numpy import float32
 
-from ..._core.sequences import Sequences
-from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function
-from ..._cuda.tiles.accumulators import FRAGMENT, PITCH, TILE, GlobalTile, tile_at, zero
-from ..._cuda.tiles.chunks import Chunk, chunk_by_id
-from ..._cuda.tiles.group import WARPS
-from ..._cuda.tiles.indices import ceil_div, div32, divmod32
-from ..._cuda.tiles.operands import TileType, tiles_of
-from ..._cuda.tiles.pipeline import Pipeline
+from ...._core.sequences import Sequences
+from ...._cuda.language import Array, Kernel, SharedMemory, cuda, device_function
+from ...._cuda.tiles.accumulators import FRAGMENT, PITCH, TILE, GlobalTile, tile_at, zero
+from ...._cuda.tiles.chunks import Chunk, chunk_by_id
+from ...._cuda.tiles.group import WARPS
+from ...._cuda.tiles.indices import ceil_div, div32, divmod32
+from ...._cuda.tiles.operands import TileType, tiles_of
+from ...._cuda.tiles.pipeline import Pipeline
 
 
 class Terms(NamedTuple):
