@@ -13,6 +13,7 @@ from ._ops.egru import egru
 from ._ops.linear_attention import gated_delta_rule, gated_linear_attention
 from ._ops.recurrence import recurrence
 from ._ops.rnn import rnn
+from ._ops.scan import explain, scan
 from ._ops.scans import cumsum, linear_scan, logcumsumexp
 from ._ops.selective_scan import selective_scan
 from ._ops.slot_attention import gated_slot_attention
@@ -28,6 +29,7 @@ __all__ = [
     "causal_conv1d",
     "cumsum",
     "egru",
+    "explain",
     "gated_delta_rule",
     "gated_linear_attention",
     "gated_slot_attention",
@@ -35,6 +37,7 @@ __all__ = [
     "logcumsumexp",
     "recurrence",
     "rnn",
+    "scan",
     "selective_scan",
     "softmax",
     "ssd",

@@ -1,4 +1,4 @@
-"""The functions that a step of `numba_rnn.recurrence` may call.
+"""The functions that a step of `numba_rnn.scan` or `numba_rnn.recurrence` may call.
 
 Each also takes numbers, NumPy arrays, CuPy arrays and torch tensors, so that a step can be called directly.
 """
@@ -8,16 +8,24 @@ from typing import Any as _Any
 from ._steps.dispatch import apply as _apply
 
 __all__ = [
+    "atan",
+    "clamp",
     "cos",
+    "detach",
+    "erf",
     "exp",
     "expm1",
+    "floor",
     "log",
     "log1p",
+    "logaddexp",
     "logsigmoid",
     "maximum",
     "minimum",
     "relu",
+    "rsqrt",
     "sigmoid",
+    "sign",
     "silu",
     "sin",
     "softplus",
@@ -91,6 +99,46 @@ def silu(x: _Any) -> _Any:
 def relu(x: _Any) -> _Any:
     """The larger of x and 0. Its slope at 0 is 0."""
     return _apply("relu", x)
+
+
+def rsqrt(x: _Any) -> _Any:
+    """1 / sqrt(x)."""
+    return _apply("rsqrt", x)
+
+
+def atan(x: _Any) -> _Any:
+    """The inverse tangent, in radians."""
+    return _apply("atan", x)
+
+
+def erf(x: _Any) -> _Any:
+    """The error function."""
+    return _apply("erf", x)
+
+
+def floor(x: _Any) -> _Any:
+    """The largest whole number that is not above x. Its slope is 0."""
+    return _apply("floor", x)
+
+
+def sign(x: _Any) -> _Any:
+    """-1, 0 or 1. Its slope is 0."""
+    return _apply("sign", x)
+
+
+def detach(x: _Any) -> _Any:
+    """x, with no gradient."""
+    return _apply("detach", x)
+
+
+def logaddexp(a: _Any, b: _Any) -> _Any:
+    """log(e ** a + e ** b), which overflows only where its value does."""
+    return _apply("logaddexp", a, b)
+
+
+def clamp(x: _Any, min: _Any = None, max: _Any = None) -> _Any:
+    """x, kept from `min` to `max`. At either bound, x has the gradient."""
+    return _apply("clamp", x, min, max)
 
 
 def maximum(a: _Any, b: _Any) -> _Any:

@@ -15,7 +15,7 @@ from .._core import samples
 from .._core.cases import Arguments, Entry, Peer, Workload
 from .._core.dtypes import numpy_dtype, working_type
 from .._ops.recurrence.reference import steps_of
-from .._steps.tracing import Counts, trace
+from .._steps.units import Counts, trace
 from ..math import sigmoid
 
 

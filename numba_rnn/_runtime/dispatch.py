@@ -1,7 +1,7 @@
 """Sends a call to the library that its arrays belong to."""
 
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,19 @@ from .libraries import ArrayLibrary, CuPyLibrary, NumPyLibrary, is_from, refuse_
 
 BACKENDS = (None, "cuda", "cpu", "reference", "emulator")
 
-# While `vjp` runs an op, a list that receives what the backward pass needs.
-tape: ContextVar[list[tuple[Call, ArrayLibrary, list[Any], list[Any]]] | None] = ContextVar("tape", default=None)
+
+class Recorded(NamedTuple):
+    """What a pullback needs."""
+
+    call: Call
+    library: ArrayLibrary
+    outputs: list[Any]
+    saved: list[Any]
+    naming: Any = None  # for a function whose arguments are not its op's: `cotangents` and `gradients` translate
+
+
+# While `vjp` runs an op, a list that receives its call.
+tape: ContextVar[list[Recorded] | None] = ContextVar("tape", default=None)
 
 
 def call(request: Call) -> list[Any]:
@@ -34,7 +45,7 @@ def call(request: Call) -> list[Any]:
     recorded = tape.get()
     outputs, saved = execute.forward(request, library, save=recorded is not None)
     if recorded is not None:
-        recorded.append((request, library, outputs, saved))
+        recorded.append(Recorded(request, library, outputs, saved))
     return outputs
 
 

@@ -19,7 +19,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     `pullback(d_output, d_state=None)` takes the cotangents of the result, where None is zeros, and returns the
     gradient of each array argument by name. It may be called many times, and reads the arguments and the result again
     each time: leave them unchanged until then. Where the output or the state is a tuple, so is its cotangent, and so
-    is the gradient of `initial_state`.
+    is the gradient of `initial_state`. For `scan`, the names are `state`, `inputs` and `parameters`.
 
     >>> import numpy as np, numba_rnn as nr
     >>> ones = np.ones((1, 3, 1), np.float32)
@@ -38,11 +38,21 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         tape.reset(token)
     if not recorded:
         raise TypeError("vjp was given torch tensors; expected NumPy or CuPy arrays (for tensors, use torch.autograd)")
-    [(call, library, outputs, saved)] = recorded
+    [(call, library, outputs, saved, naming)] = recorded
     specs = plan_of(call, library).outputs
     home = whereabouts(outputs[0])
     call = call.for_backward(outputs)
     saved = [*saved, *outputs[: call.op.kept_outputs]]
+
+    def check(cotangents: Any) -> None:
+        for name, cotangent, spec in zip(call.op.outputs, cotangents, specs, strict=True):
+            if cotangent is not None:
+                _check_cotangent(name, cotangent, spec, home)
+
+    def named_pullback(d_output: Any, d_state: Any = None) -> dict[str, Any]:
+        cotangents = naming.cotangents(d_output, d_state)
+        check(cotangents)
+        return naming.gradients(execute.backward(call, library, saved, cotangents))
 
     def pullback(d_output: Any, d_state: Any = None) -> dict[str, Any]:
         if d_state is not None and len(specs) == 1:
@@ -53,9 +63,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
         d_outputs = as_parts("d_output", d_output, *timed) if len(timed) > 1 else (d_output,)
         d_states = as_parts("d_state", d_state, *state_parts) if state_is_tuple else (d_state,)[: len(state_parts)]
         cotangents = (*d_outputs, *d_states)
-        for name, cotangent, spec in zip(call.op.outputs, cotangents, specs, strict=True):
-            if cotangent is not None:
-                _check_cotangent(name, cotangent, spec, home)
+        check(cotangents)
         if call.op.transposed:
             d_output = library.empty(specs[0], zeroed=True) if d_output is None else d_output
             found, _ = execute.forward(call.on(d_output), library, save=False)
@@ -67,7 +75,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
             gradients["initial_state"] = parts if any(part is not None for part in parts) else None
         return {name: gradient for name, gradient in gradients.items() if gradient is not None}
 
-    return result, pullback
+    return result, named_pullback if naming else pullback
 
 
 def _check_cotangent(name: str, cotangent: Any, spec: Spec, home: str) -> None:

@@ -1,36 +1,24 @@
-"""The backward step, by reverse-mode differentiation of the forward step's graph.
+"""Reverse-mode differentiation of a graph.
 
 Each gradient carries a *guard*: the condition under which it counts. `where` narrows the guard and leaves the value
-alone, and the value is set to 0 only where guards meet. So a NaN in a branch that was not taken never multiplies a 0.
-Nor does one in a part of the state that no loss reads, whose guard is that its own gradient is not 0.
+alone, and the value is set to 0 only where guards meet or shapes change. So a NaN in a branch that was not taken never
+multiplies a 0. Nor does one in a part of the state that no loss reads, whose guard is that its own gradient is not 0.
 """
 
 import functools
+import itertools
+import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .graph import Graph, Node, Symbol
-from .tracing import Counts, load
+import numpy as np
 
-REMEMBERED_STEPS = 256  # a program may make cells without end, so what is derived from one is not kept for ever
+from .graph import Graph, Symbol
+
 # Each of these may have a slope that is not finite, at operands that are.
-_STEEP = "/", "power", "exp", "expm1", "log", "log1p", "sqrt"
-
-
-class Step(NamedTuple):
-    """Both directions of a step, as nodes of one graph."""
-
-    counts: Counts
-    graph: Graph
-    state: tuple[int, ...]  # the new one
-    saved: tuple[int, ...]  # the forward values that backward reads, beside x and p
-    d_state: tuple[int, ...]  # of the old one
-    d_x: tuple[int, ...]
-    d_r: tuple[int, ...]
-    d_p: tuple[int, ...]
-    backward_reads_x: bool
+_STEEP = "/", "power", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt"
 
 
 class Gradient(NamedTuple):
@@ -38,69 +26,128 @@ class Gradient(NamedTuple):
     guard: Any = None  # always, if None
 
 
-@functools.lru_cache(REMEMBERED_STEPS)
-def derive(text: str) -> Step:
-    counts, graph, outputs = load(text)
-    forward_nodes = len(graph.nodes)
-    arriving: dict[int, list[Gradient]] = defaultdict(list)
-    for j, output in enumerate(outputs):
-        d_part = graph.add(Node("d_state", value=j))
-        arriving[output].append(Gradient(d_part, d_part != 0 if _may_spoil(graph, outputs, j) else None))
-    for i in reversed(range(forward_nodes)):
-        if arriving[i] and graph.nodes[i].operands:
-            total, guard = _merged(graph, arriving[i])
-            for operand, share, condition in _shares(Symbol(graph, i), total):
-                both = condition if guard is None else guard if condition is None else guard & condition
-                arriving[operand.id].append(Gradient(share, both))
+class Derivation:
+    """The gradients of the `sources`, which it adds to their graph. Nothing before a source is differentiated."""
 
-    def gradient_of(name: str, j: int) -> int:
-        found = arriving[graph.add(Node(name, value=j)).id]
-        return _unguarded(graph, _merged(graph, found)).id if found else graph.real(0).id
+    def __init__(self, graph: Graph, sources: Iterable[int]) -> None:
+        self.graph = graph
+        self.forward_nodes = len(graph.nodes)
+        self._sources = set(sources)
+        self._active = set(self._sources)
+        for i, node in enumerate(graph.nodes):
+            operands = node.operands[1:] if node.operation == "with_gradient_of" else node.operands
+            if not node.is_condition and node.operation != "floor" and self._active.intersection(operands):
+                self._active.add(i)
+        self._arriving: dict[int, list[Gradient]] = defaultdict(list)
+        self._windows: dict[tuple[int, int], list[tuple[int, Symbol]]] = defaultdict(list)  # of slices, by axis
 
-    d_state, d_x, d_r, d_p = (
-        tuple(gradient_of(name, j) for j in range(count)) for name, count in counts._asdict().items()
-    )
-    gradients = [*d_state, *d_x, *d_r, *d_p]
-    saved = _saved(graph, gradients, forward_nodes)
-    reads_x = any(graph.nodes[i].operation == "x" for i in graph.reached(gradients, saved))
-    return Step(counts, graph, outputs, saved, d_state, d_x, d_r, d_p, reads_x)
+    def is_active(self, i: int) -> bool:
+        return i in self._active
+
+    def seed(self, i: int, value: Symbol, guard: Symbol | None = None) -> None:
+        if i in self._active:
+            self._arriving[i].append(Gradient(value, guard))
+
+    def run(self) -> None:
+        for i in reversed(range(self.forward_nodes)):
+            if i in self._active and i not in self._sources:
+                self.pass_on(self.graph[i])
+
+    def gradient_of(self, i: int) -> Symbol | None:
+        found = self._total(i)
+        return found and self.unguarded(found).broadcast(self.graph.nodes[i].shape)
+
+    def send(self, y: Symbol, operand: Symbol, gradient: Gradient) -> None:
+        self.seed(operand.id, *gradient)
+
+    def pass_on(self, y: Symbol) -> None:
+        if not (found := self._total(y.id)):
+            return
+        if y.node.is_elementwise:
+            for operand, share, condition in _shares(y, found.value):
+                guards = [each for each in (found.guard, condition) if each is not None]
+                gradient = Gradient(share, functools.reduce(operator.and_, guards) if guards else None)
+                if operand.shape != y.shape and self.is_active(operand.id):
+                    gradient = Gradient(self.unguarded(gradient).broadcast(y.shape).summed_to(operand.shape))
+                self.send(y, operand, gradient)
+            return
+        d = self.unguarded(found).broadcast(y.shape)
+        if y.node.operation == "slice":
+            self._windows[y.node.operands[0], y.node.value[0]].append((y.node.value[1], d))
+            return
+        for operand, share in zip(y.operands, _moved_back(y, d), strict=True):
+            self.send(y, operand, Gradient(share))
+
+    def _total(self, i: int) -> Gradient | None:
+        shape = self.graph.nodes[i].shape
+        for axis in range(len(shape)):
+            if windows := self._windows.pop((i, axis), None):
+                self._arriving[i].append(Gradient(_laid_out(self.graph, windows, shape, axis)))
+        if not (gradients := self._arriving[i]):
+            return None
+        guards = {None if each.guard is None else each.guard.id: each.guard for each in gradients}
+        if len(guards) == 1:
+            return Gradient(functools.reduce(operator.add, (each.value for each in gradients)), gradients[0].guard)
+        total = functools.reduce(operator.add, map(self.unguarded, gradients))
+        return Gradient(total, None if None in guards else functools.reduce(operator.or_, guards.values()))
+
+    def unguarded(self, gradient: Gradient) -> Symbol:
+        value, guard = gradient
+        return self.graph.real(value) if guard is None else guard.apply("where", value, 0)
 
 
-def _may_spoil(graph: Graph, outputs: tuple[int, ...], j: int) -> bool:
-    """Whether a part that no loss reads could make a gradient NaN while the output stays finite."""
-    if any(graph.nodes[i].operation in _STEEP for i in graph.reached([outputs[j]])):
-        return True
-    return j > 0 and outputs[j] not in graph.reached(outputs[:1])  # it may overflow unseen
+def is_steep(graph: Graph, i: int, known: Iterable[int] = ()) -> bool:
+    """Whether a gradient of 0 for this node could turn into NaN on its way."""
+    return any(graph.nodes[each].operation in _STEEP for each in graph.reached([i], known))
 
 
-def _unguarded(graph: Graph, gradient: Gradient) -> Symbol:
-    return (
-        graph.real(gradient.value)
-        if gradient.guard is None
-        else graph.apply("where", gradient.guard, gradient.value, 0)
-    )
+def _laid_out(graph: Graph, windows: list[tuple[int, Symbol]], shape: tuple[int, ...], axis: int) -> Symbol:
+    """The gradients of slices, side by side in their array's shape. Those that overlap are added."""
+    edges = sorted({0, shape[axis], *(edge for start, d in windows for edge in (start, start + d.shape[axis]))})
+    parts = []
+    for low, high in itertools.pairwise(edges):
+        terms = [
+            d.slice(axis, low - start, high - start) for start, d in windows if start <= low < start + d.shape[axis]
+        ]
+        nothing = graph.real(0).broadcast((*shape[:axis], high - low, *shape[axis + 1 :]))
+        parts.append(functools.reduce(operator.add, terms) if terms else nothing)
+    return graph.concat(parts, axis)
 
 
-def _merged(graph: Graph, gradients: list[Gradient]) -> Gradient:
-    guards = {None if each.guard is None else each.guard.id: each.guard for each in gradients}
-    if len(guards) == 1:
-        return Gradient(functools.reduce(operator.add, (each.value for each in gradients)), gradients[0].guard)
-    total = functools.reduce(operator.add, (_unguarded(graph, each) for each in gradients))
-    return Gradient(total, None if None in guards else functools.reduce(operator.or_, guards.values()))
+def _moved_back(y: Symbol, d: Symbol) -> list[Symbol]:
+    """The gradients of the operands of a node that is not elementwise."""
+    a, *others = y.operands
+    value = y.node.value
+    match y.node.operation:
+        case "reshape" | "spread":
+            return [d.reshape(a.shape)]
+        case "transpose":
+            return [d.transpose(tuple(np.argsort(value).tolist()))]
+        case "flip":
+            return [d.flip(value)]
+        case "broadcast":
+            return [d.summed_to(a.shape)]
+        case "sum":
+            return [d.broadcast(a.shape)]
+        case "max":  # a tie is shared equally
+            return [(a == y).apply("where", d / (a == y).reduce("sum", value), 0)]
+        case "concat":
+            ends = np.cumsum([0, *(each.shape[value] for each in y.operands)]).tolist()
+            return [d.slice(value, start, stop) for start, stop in itertools.pairwise(ends)]
+    return [d.product(others[0].transpose((0, 2, 1))), a.pairs(d)]
 
 
 def _shares(y: Symbol, d: Any) -> Iterator[tuple[Symbol, Any, Any]]:
     """For `y`'s operands: each, its share of `y`'s gradient `d`, and the condition under which it has that share."""
     f = y.graph.apply
-    node = y.graph.nodes[y.id]
-    a, *others = (Symbol(y.graph, i) for i in node.operands)
+    a, *others = y.operands
     b = others[0] if others else a
-    match node.operation:
+    match y.node.operation:
         case "where":
             yield from ((b, d, a), (others[1], d, ~a))
         case "maximum" | "minimum":  # a tie is shared equally
             share = f("where", a == b, d * 0.5, d)
-            loses = operator.lt if node.operation == "maximum" else operator.gt
+            loses = operator.lt if y.node.operation == "maximum" else operator.gt
             yield from ((a, share, ~loses(a, b)), (b, share, ~loses(b, a)))
         case "relu":
             yield a, d, ~(a <= 0)
@@ -131,36 +178,15 @@ def _smooth(operation: str, y: Any, a: Any, b: Any, d: Any) -> tuple[Any, ...]:
         "log": lambda: (d / a,),
         "log1p": lambda: (d / (1 + a),),
         "sqrt": lambda: (d / (2 * y),),
+        "rsqrt": lambda: (d * y * (-0.5 * y * y),),
         "sin": lambda: (d * f("cos", a),),
         "cos": lambda: (-d * f("sin", a),),
         "tanh": lambda: (d * (1 - y * y),),
+        "atan": lambda: (d / (1 + a * a),),
+        "erf": lambda: (d * (2 / math.sqrt(math.pi)) * f("exp", -a * a),),
         "sigmoid": lambda: (d * (y * (1 - y)),),
         "softplus": lambda: (d * f("sigmoid", a),),
         "logsigmoid": lambda: (d * f("sigmoid", -a),),
         "silu": lambda: (d * (f("sigmoid", a) + y * (1 - f("sigmoid", a))),),
     }
     return rules[operation]()
-
-
-def _saved(graph: Graph, gradients: list[int], forward_nodes: int) -> tuple[int, ...]:
-    """The old state and the products, or in place of one, the later value that is all that backward uses it for."""
-    needed = graph.reached(gradients)
-    users = defaultdict(set)
-    transient: set[int] = set()  # what cannot be had from x and p
-    for i in needed:
-        node = graph.nodes[i]
-        for operand in node.operands:
-            users[operand].add(i)
-        if node.operation in ("state", "r") or transient.intersection(node.operands):
-            transient.add(i)
-
-    def advanced(i: int) -> int:
-        while len(users[i]) == 1:
-            [user] = users[i]
-            stands_alone = transient.intersection(graph.nodes[user].operands) == {i}
-            if user >= forward_nodes or not stands_alone or Symbol(graph, user).is_condition:
-                break
-            i = user
-        return i
-
-    return tuple(advanced(i) for i in needed if graph.nodes[i].operation in ("state", "r"))

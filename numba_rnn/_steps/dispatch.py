@@ -3,13 +3,13 @@
 from typing import Any
 
 from . import on_arrays
-from .graph import Symbol
+from .spellings import OWN
+from .traced import Traced
 
 
 def apply(name: str, *operands: Any) -> Any:
-    for operand in operands:
-        if isinstance(operand, Symbol):
-            return operand.graph.apply(name, *operands)
+    if any([isinstance(operand, Traced) for operand in operands]):
+        return OWN[name](*operands)
     if any([hasattr(operand, "requires_grad") for operand in operands]):
         from . import on_tensors
 

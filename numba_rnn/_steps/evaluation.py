@@ -1,6 +1,5 @@
 """Calls a step on numbers, arrays or tensors, with the meaning that the op gives it."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,20 +7,16 @@ import numpy as np
 
 from . import dispatch
 from .graph import Graph, Node, Symbol
-
-_OPERATORS: dict[str, Any] = {
-    "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "power": operator.pow,
-    "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq, "!=": operator.ne,
-    "&": operator.and_, "|": operator.or_, "~": operator.invert, "negative": operator.neg, "abs": operator.abs,
-}  # fmt: skip
+from .on_arrays import OPERATORS
+from .traced import Traced, Tracer
 
 
 class _Evaluated(Graph):
     """Computes each node as the step makes it, so that a debugger can show its value."""
 
-    def __init__(self, like: Any) -> None:
+    def __init__(self, sample: Any) -> None:
         super().__init__()
-        self.like = like
+        self.sample = sample
         self.values: list[Any] = []
 
     def given(self, name: str, j: int, value: Any) -> Symbol:
@@ -38,14 +33,14 @@ class _Evaluated(Graph):
         operands = [self.values[i] for i in node.operands]
         if node.operation == "number":
             return self._number(node.value)
-        if node.operation in _OPERATORS:
-            return _OPERATORS[node.operation](*operands)
+        if node.operation in OPERATORS:
+            return OPERATORS[node.operation](*operands)
         return dispatch.apply(node.operation, *operands)
 
     def _number(self, value: float) -> Any:
-        if hasattr(self.like, "new_full"):
-            return self.like.new_full((), value)
-        return self.like.dtype.type(value)
+        if hasattr(self.sample, "new_full"):
+            return self.sample.new_full((), value)
+        return self.sample.dtype.type(value)
 
     def describe(self, symbol: Symbol) -> str:
         return repr(self.values[symbol.id])
@@ -60,10 +55,14 @@ class DirectStep:
     def __call__(self, state: Sequence[Any], x: Sequence[Any], r: Sequence[Any], p: Sequence[Any]) -> tuple[Any, ...]:
         arguments = dict(state=tuple(state), x=tuple(x), r=tuple(r), p=tuple(p))
         values = [value for parts in arguments.values() for value in parts]
-        if any([isinstance(value, Symbol) for value in values]):  # another step calls this one
+        if any([isinstance(value, Traced) for value in values]):  # another step calls this one
             return self.__wrapped__(state, x, r, p)
         floats = [value for value in values if "float" in str(getattr(value, "dtype", ""))]
         tensors = [value for value in floats if hasattr(value, "new_full")]
         graph = _Evaluated((tensors or floats or [np.float64(0)])[0])
-        symbols = [tuple([graph.given(name, j, each) for j, each in enumerate(arguments[name])]) for name in arguments]
-        return tuple([graph.values[graph.real(part).id] for part in self.__wrapped__(*symbols)])
+        tracer = Tracer(graph)
+        traced = [
+            tuple([Traced(tracer, graph.given(name, j, each), None, True) for j, each in enumerate(parts)])
+            for name, parts in arguments.items()
+        ]
+        return tuple([graph.values[graph.real(tracer.lifted(part).symbol).id] for part in self.__wrapped__(*traced)])

@@ -5,6 +5,11 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from .formulas import dropout
+from .spellings import DRAWS, RANDOM
+from .traced import StepError
 
 
 def _on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,13 +26,44 @@ def _with_gradient_of(value: torch.Tensor, proxy: torch.Tensor) -> torch.Tensor:
 
 FUNCTIONS: dict[str, Any] = {
     name: getattr(torch, name)
-    for name in ("exp", "log", "log1p", "expm1", "sqrt", "sin", "cos", "tanh", "sigmoid", "relu")
+    for name in (
+        "exp",
+        "log",
+        "log1p",
+        "expm1",
+        "sqrt",
+        "rsqrt",
+        "sin",
+        "cos",
+        "tanh",
+        "atan",
+        "erf",
+        "floor",
+        "sign",
+        "sigmoid",
+        "relu",
+        "clamp",
+        "detach",
+    )
 } | dict(
     logsigmoid=functional.logsigmoid,
     softplus=lambda x: -functional.logsigmoid(-x),  # torch's own turns into x at 20, which float64 can tell
     silu=functional.silu,
     maximum=_on_tensors(torch.maximum),
     minimum=_on_tensors(torch.minimum),
+    logaddexp=_on_tensors(torch.logaddexp),
     where=lambda condition, a, b: torch.where(torch.as_tensor(condition), a, b),
     with_gradient_of=_on_tensors(_with_gradient_of),
 )
+
+
+class RefusingRandomNumbers(TorchFunctionMode):
+    """A step is traced once, so numbers that it draws with no traced operand would be the same at every step."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name.removesuffix("_") in RANDOM:
+            raise StepError(f"`{name}` cannot be traced. {DRAWS}")
+        if name == "dropout":
+            dropout(*arguments, **(keywords or {}))
+        return function(*arguments, **(keywords or {}))

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .derivatives import Step
 from .graph import COMPARISONS, Graph, Node
+from .units import Step
 
 _LONGEST = 48  # characters of a value that is used once, before it gets a line of its own
 _PREFIXES = {"negative": "-", "~": "~"}
 _INFIXES = "+", "-", "*", "/", "&", "|", *COMPARISONS
 _FUNCTIONS = (
     *("exp", "log", "log1p", "expm1", "sqrt", "sin", "cos", "tanh", "sigmoid", "logsigmoid", "softplus", "silu"),
-    *("relu", "maximum", "minimum", "where", "abs", "power"),
+    *("relu", "maximum", "minimum", "where", "abs", "power", "rsqrt", "atan", "erf", "floor"),
 )
 
 
@@ -30,7 +30,7 @@ def lines_for(
     lines: list[str] = []
     for i in needed:
         node = graph.nodes[i]
-        texts[i] = _expression(node, [texts[operand] for operand in node.operands], number)
+        texts[i] = expression(node, [texts[operand] for operand in node.operands], number)
         if node.operands and (uses[i] > 1 or i in wanted or len(texts[i]) > _LONGEST):
             lines.append(f"v{len(lines)} = {texts[i]}")
             texts[i] = f"v{len(lines) - 1}"
@@ -48,7 +48,7 @@ def _values_alone(graph: Graph, known: Mapping[int, str]) -> tuple[Graph, list[i
     return copy, renumbered
 
 
-def _expression(node: Node, operands: list[str], number: str) -> str:
+def expression(node: Node, operands: list[str], number: str) -> str:
     if node.operation == "number":
         return number.format(repr(float(node.value)))
     if node.operation in _INFIXES:
@@ -92,23 +92,25 @@ def readable(step: Step, number: str = "{}") -> str:
     return f"{forward}\n\n{backward}"
 
 
-def cell_lines(step: Step, backward: bool, place: Callable[[str, int], str], writes_d_r: bool = True) -> list[str]:
+def cell_lines(step: Step, backward: bool, place: Callable[[str, int], str], writes_d_r: bool, shown: int) -> list[str]:
     """The body of a `persistent.Cell`'s step. `place` names an entry of one of its arrays.
 
-    Forward, it is given x, and its results are y and the saved values. Backward, it is given x, the saved values and
-    y's cotangent, and its results are the gradients of x, of r if asked, and of p.
+    Forward, it is given x, and its results are y, the saved values, and the `shown` parts of the state after the first.
+    Backward, it is given x, the saved values and the cotangents of y and of those parts. Its results are then the
+    gradients of x, of r if asked, and of p.
     """
     inputs = step.counts.x
     known = _leaves(step, "x", lambda j: place("given", j)) | _leaves(step, "p", lambda j: place("constants", j))
     known |= _leaves(step, "d_state" if backward else "state", lambda j: f"s{j}")
     lines = [f"s{j} = {place('state', j)}" for j in range(step.counts.state)]
     if backward:
-        lines[0] += f" + {place('given', inputs + len(step.saved))}"
+        for j in range(1 + shown):
+            lines[j] += f" + {place('given', inputs + len(step.saved) + j)}"
         known |= {i: place("given", inputs + j) for j, i in enumerate(step.saved)}
         targets = dict(state=step.d_state, gates=step.d_r, results=step.d_x + step.d_r * writes_d_r + step.d_p)
     else:
         known |= _leaves(step, "r", lambda j: place("gates", j))
-        targets = dict(state=step.state, results=step.state[:1] + step.saved)
+        targets = dict(state=step.state, results=step.state[:1] + step.saved + step.state[1 : 1 + shown])
     computing, texts = lines_for(step.graph, [i for part in targets.values() for i in part], known, "real({})")
     places = [place(name, j) for name, part in targets.items() for j in range(len(part))]
     return lines + computing + [f"{target} = {text}" for target, text in zip(places, texts, strict=True)]

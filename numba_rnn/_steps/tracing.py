@@ -1,120 +1,193 @@
-"""Calls a user's step on symbols, and says where it went wrong if it did."""
+"""Calls the body of a user's loop on traced arrays, and describes it as text."""
 
-import dis
-import inspect
-import json
-import linecache
-import traceback
-from collections.abc import Callable
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .graph import Graph, Node, is_compiling
+from .errors import CAUGHT, explained, return_line
+from .graph import Graph, Node, Symbol, as_text, broadcast_shapes, from_text, is_compiling
+from .traced import CUSTOM_GRADIENT, StepError, Tracer, mixes_sequences, tracer_of
+from .units import REMEMBERED_STEPS
 
-_ARRAYS = dict(state="`states`", x="axis 2 of x", r="axis 0 of weight", p="axis 0 of parameters")
-_ALLOWED = "A step may use arithmetic, comparisons, Python numbers and the functions of numba_rnn.math"
-
-
-class Counts(NamedTuple):
-    """The lengths of the step's four arguments."""
-
-    state: int
-    x: int
-    r: int
-    p: int
+_rehearsed: set[tuple[Any, str]] = set()
 
 
-class _Argument(tuple[Any, ...]):
-    name: str
+class Given(NamedTuple):
+    """A call's arguments."""
 
-    @classmethod
-    def named(cls, name: str, symbols: tuple[Any, ...]) -> tuple[Any, ...]:
-        argument = cls(symbols)
-        argument.name = name
-        return argument
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, int) and not -len(self) <= index < len(self):
-            raise IndexError(
-                f"it reads {self.name}[{index}], but {self.name} has length {len(self)}, from {_ARRAYS[self.name]}. "
-                "Give the op a larger one, or change the index"
-            )
-        return super().__getitem__(index)
+    state: Any  # arrays, in any nest of tuples, lists and dicts
+    inputs: tuple[Any, ...]  # each a nest likewise
+    parameters: dict[str, Any]  # which the step takes as keywords
+    seqs: int
+    packed: bool
+    like: Any
 
 
-def trace(step: Callable[..., Any], counts: Counts) -> str:
-    """The step as text for `load`. Unlike a function, that can be an argument of a registered op, and a cache's key."""
+class Trace(NamedTuple):
+    text: str
+    states: list[Any]  # these three are the op's arrays. They include what the step closes over.
+    inputs: list[Any]
+    parameters: list[Any]
+    output: Any  # this and the next are nests of whether each result is boolean
+    new_state: Any
+
+
+class Step(NamedTuple):
+    """The given arrays are the nodes "state", "input" and "parameter". The batch axis is the first, with one entry."""
+
+    graph: Graph
+    initial_shapes: tuple[tuple[int, ...], ...]  # which may broadcast to the state's
+    states: tuple[int, ...]
+    updates: tuple[int, ...]
+    outputs: tuple[int, ...]
+    inputs: int
+
+
+def leaves(nest: Any) -> list[Any]:
+    if isinstance(nest, dict):
+        return leaves([nest[key] for key in sorted(nest)])
+    if isinstance(nest, (tuple, list)):
+        return [leaf for part in nest for leaf in leaves(part)]
+    return [] if nest is None else [nest]
+
+
+def with_leaves(nest: Any, values: Iterator[Any]) -> Any:
+    if isinstance(nest, dict):
+        found = {key: with_leaves(nest[key], values) for key in sorted(nest)}
+        return {key: found[key] for key in nest}
+    if isinstance(nest, (tuple, list)):
+        parts = [with_leaves(part, values) for part in nest]
+        return type(nest)(*parts) if hasattr(nest, "_fields") else parts if isinstance(nest, list) else tuple(parts)
+    return None if nest is None else next(values)
+
+
+def trace(step: Callable[..., Any], given: Given) -> Trace:
+    shapes = [(1, *part.shape[1:]) for part in leaves(given.state)]
+    found, new_shapes = _traced(step, given, shapes)
+    while new_shapes != shapes:  # a state of zeros may start smaller than it goes on
+        shapes = new_shapes
+        found, new_shapes = _traced(step, given, shapes)
+    if not is_compiling() and (key := (getattr(step, "__code__", type(step)), found.text)) not in _rehearsed:
+        _rehearse(step, given, shapes, found)
+        if len(_rehearsed) > REMEMBERED_STEPS:
+            _rehearsed.clear()
+        _rehearsed.add(key)
+    return found
+
+
+def _traced(step: Callable[..., Any], given: Given, shapes: list[Any]) -> tuple[Trace, list[Any]]:
     graph = Graph()
-    arguments = []
-    for name, count in zip(Counts._fields, counts, strict=True):
-        symbols = tuple([graph.add(Node(name, (), j)) for j in range(count)])
-        arguments.append(symbols if is_compiling() else _Argument.named(name, symbols))
+    tracer = Tracer(graph, given.seqs, given.like)
+    states, inputs = leaves(given.state), leaves(given.inputs)
+    old = [tracer.given("state", j, part, shapes[j], 0) for j, part in enumerate(states)]
+    steps = [tracer.given("input", j, x, (1, *x.shape[2:]), 0) for j, x in enumerate(inputs)]
+    named = {name: tracer.lifted(array) for name, array in given.parameters.items()}
     try:
-        result = step(*arguments)
-    except (TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
-        raise _explained(error, step, counts) from error
+        with _refusing_random_numbers(given.like):
+            result = step(with_leaves(given.state, iter(old)), *with_leaves(given.inputs, iter(steps)), **named)
+    except CAUGHT as error:
+        raise explained(error, f"step(state{', x' * len(given.inputs)})") from error
+    try:
+        outputs, updates = _results(tracer, result, len(states))
+        new_shapes = [_fitted(j, each.shape, shapes[j]) for j, each in enumerate(updates)]
+    except (TypeError, ValueError) as error:
+        raise (ValueError if isinstance(error, ValueError) else TypeError)(f"{return_line(step)}: {error}") from None
 
-    is_tuple = isinstance(result, (tuple, list))
-    if not is_tuple or len(result) != counts.state:
-        found = f"{len(result)} parts" if is_tuple else "None" if result is None else "no tuple"
-        raise ValueError(
-            f"{_return_line(step)}: it returns {found}; expected the new state, a tuple of {counts.state}. Change "
-            "`states`, or what it returns. One part is written `return (h,)`"
+    flags = iter([each.node.is_condition for each in outputs + updates])
+    nests = [with_leaves(result[0], flags), with_leaves(result[1], flags)]
+    outputs = [graph.real(each) for each in outputs]
+    updates = [graph.real(each).broadcast(shape) for each, shape in zip(updates, new_shapes, strict=True)]
+    # What the step closes over for each sequence is an input that broadcasts over time, or if packed a constant state.
+    kind, first = ("state", len(states)) if given.packed else ("input", len(inputs))
+    nodes = [
+        (kind, (), first + node.value, node.shape) if node.operation == "fixed" else tuple(node) for node in graph.nodes
+    ]
+    kept = [i for i, node in enumerate(graph.nodes) if node.operation == "fixed" and given.packed]
+    initial_shapes = [(1, *[int(size) for size in part.shape[1:]]) for part in states] + [nodes[i][3] for i in kept]
+    results = tuple([each.id for each in updates] + kept), tuple([each.id for each in outputs])
+    fixed = tracer.for_each_sequence
+    states, inputs = (states + fixed, inputs) if given.packed else (states, inputs + [each[:, None] for each in fixed])
+    text = as_text(tuple(nodes), tuple(initial_shapes), *results, len(inputs))
+    return Trace(text, states, inputs, tracer.closed_over, *nests), new_shapes
+
+
+def _results(tracer: Tracer, result: Any, parts: int) -> tuple[list[Symbol], list[Symbol]]:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        found = (
+            f"{len(result)} values" if isinstance(result, (tuple, list)) else "None" if result is None else "one value"
         )
+        raise ValueError(f"it returns {found}; expected the pair (output, new state), such as `return h, h`")
+    if len(leaves(result[1])) != parts:
+        raise ValueError(f"its new state has {len(leaves(result[1]))} parts; expected the initial state's {parts}")
+    outputs, updates = ([_by_sequence(tracer, each) for each in leaves(nest)] for nest in result)
+    return outputs, updates
+
+
+def _by_sequence(tracer: Tracer, value: Any) -> Symbol:
+    x = tracer.lifted(value, 0 if getattr(value, "ndim", 0) else None)
+    if x.axis not in (None, 0):
+        raise mixes_sequences(f"a result of shape {x.shape} does not have the batch as its first axis")
+    if x.symbol.shape[:1] != (1,):
+        raise ValueError(f"it returns an array of shape {x.shape}; expected a first axis of the batch's {tracer.batch}")
+    return x.symbol
+
+
+def _fitted(j: int, new: tuple[int, ...], old: tuple[int, ...]) -> tuple[int, ...]:
+    if len(new) != len(old) or any([a != b and b != 1 for a, b in zip(new, old, strict=False)]):
+        raise ValueError(f"part {j} of its new state is {new[1:]} for each sequence; expected the old one's {old[1:]}")
+    return broadcast_shapes(new, old)
+
+
+def _refusing_random_numbers(like: Any) -> Any:
+    if not hasattr(like, "requires_grad"):
+        return contextlib.nullcontext()
+    from .on_tensors import RefusingRandomNumbers
+
+    return RefusingRandomNumbers()
+
+
+def _rehearse(step: Callable[..., Any], given: Given, shapes: list[Any], first: Trace) -> None:
+    """One trace stands for every step, so a second must agree with it. This is done once for each new step."""
+    with _refusing_custom_gradients():
+        second, _ = _traced(step, given, shapes)
+    arrays = zip(leaves(first[1:4]), leaves(second[1:4]), strict=False)
+    if first.text != second.text or not all(_are_equal(*pair) for pair in arrays):
+        raise TypeError(
+            f"{return_line(step)}: it does something else when it is called again, so it counts steps or draws random "
+            "numbers. Keep a counter in the state, and pass random numbers as an input"
+        )
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Reading a tensor would make a GPU wait, and torch's random numbers are refused where they are drawn."""
+    return one is other or hasattr(one, "requires_grad") or bool(((one == other) | (one != one)).all())
+
+
+@contextlib.contextmanager
+def _refusing_custom_gradients() -> Iterator[None]:
+    """torch has no hook for an autograd function, and one that hands back its argument leaves no other trace."""
+
+    def watch(frame: Any, event: str, _: Any) -> None:
+        is_apply = event == "call" and frame.f_code.co_qualname == "Function.apply"
+        if is_apply and tracer_of(frame.f_locals.get("args", ())) is not None:
+            raise StepError(CUSTOM_GRADIENT)
+
+    is_free = sys.getprofile() is None
+    if is_free:
+        sys.setprofile(watch)
     try:
-        outputs = [graph.real(part).id for part in result]
-    except TypeError as error:
-        raise TypeError(f"{_return_line(step)}: {error}") from None
-    return _text(tuple(counts), tuple([tuple(node) for node in graph.nodes]), tuple(outputs))
+        yield
+    finally:
+        if is_free:
+            sys.setprofile(None)
 
 
-def _text(*parts: tuple[Any, ...]) -> str:
-    return json.dumps(parts, separators=(",", ":"))
-
-
-# What `torch.compiler.assume_constant_result` does, with no import of torch: its compiler calls this as it is.
-vars(_text)["_dynamo_marked_constant"] = True
-
-
-def may_read_parameters(step: Callable[..., Any]) -> bool:
-    """False only where the step's code never names its last argument."""
-    code = getattr(step, "__code__", None)
-    if code is None or code.co_argcount != 4 + inspect.ismethod(step):
-        return True
-    name = code.co_varnames[code.co_argcount - 1]
-    used = [each.argval for each in dis.get_instructions(code)]
-    return any(name in (each if isinstance(each, tuple) else (each,)) for each in used)
-
-
-def load(text: str) -> tuple[Counts, Graph, tuple[int, ...]]:
-    """With the nodes of the new state."""
-    counts, nodes, outputs = json.loads(text)
-    graph = Graph(Node(operation, tuple(operands), value) for operation, operands, value in nodes)
-    return Counts(*counts), graph, tuple(outputs)
-
-
-def _explained(error: Exception, step: Callable[..., Any], counts: Counts) -> Exception:
-    """The error, at the innermost line that lies in the step's own file."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    if not frames:
-        return TypeError(f"the step cannot be called as step(state, x, r, p): {error}")
-    frame = [each for each in frames if each.filename == frames[0].filename][-1]
-    place = _place(frame.name, frame.filename, frame.lineno or 0)
-    if frames[-1].filename in (__file__, Graph.add.__code__.co_filename):
-        return (ValueError if isinstance(error, IndexError) else TypeError)(f"{place}: {error}")
-    if isinstance(error, IndexError | ValueError):
-        lengths = "; ".join(f"{name} has {count}, from {_ARRAYS[name]}" for name, count in counts._asdict().items())
-        return ValueError(f"{place}: {error}. The arrays' shapes set the lengths: {lengths}")
-    return TypeError(f"{place}: {str(error).splitlines()[0]}. {_ALLOWED}")
-
-
-def _return_line(step: Callable[..., Any]) -> str:
-    if not hasattr(step, "__code__"):
-        return f"The step {step!r}"
-    code = step.__code__
-    returns = [each.positions for each in dis.get_instructions(code) if each.opname.startswith("RETURN_")]
-    return _place(code.co_name, code.co_filename, (returns[-1] and returns[-1].lineno) or code.co_firstlineno)
-
-
-def _place(function: str, file: str, line: int) -> str:
-    source = linecache.getline(file, line).strip()
-    return f"In {function}, line {line} of {file}" + (f", `{source}`" if source else "")
+@functools.lru_cache(REMEMBERED_STEPS)
+def load(text: str) -> Step:
+    """Its graph is shared, so add nothing to it."""
+    nodes, initial_shapes, updates, outputs, inputs = from_text(text)
+    graph = Graph(Node(*node) for node in nodes)
+    states = sorted((node.value, i) for i, node in enumerate(graph.nodes) if node.operation == "state")
+    return Step(graph, initial_shapes, tuple(i for _, i in states), updates, outputs, inputs)

@@ -27,7 +27,7 @@ import numba_rnn as nr
 from numba_rnn._algorithms.persistent import cluster_plan, cpu_weight_gradient, loop
 from numba_rnn._bench.accuracy import compare, mapped, results
 from numba_rnn._bench.cells import entry_for
-from numba_rnn._steps.tracing import Counts
+from numba_rnn._steps.units import Counts
 
 GRU = entry_for(nr.cells.gru, Counts(1, 3, 3, 1))
 SLSTM = entry_for(nr.cells.slstm, Counts(4, 4, 4, 0))

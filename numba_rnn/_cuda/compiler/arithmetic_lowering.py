@@ -64,6 +64,9 @@ rsqrt = _from_libdevice("rsqrt")
 sin = _from_libdevice("sin")
 cos = _from_libdevice("cos")
 tanh = _from_libdevice("tanh")
+atan = _from_libdevice("atan")
+erf = _from_libdevice("erf")
+floor = _from_libdevice("floor")
 
 
 def power(typing: Any, x: Type, exponent: Type) -> Lowered:

@@ -1,5 +1,7 @@
 """Functions of CUDA's own mathematics library: accurate over their whole range, and slower than the `primitives`."""
 
+import math
+
 import numpy as np
 
 from . import Scalar, primitive
@@ -33,6 +35,21 @@ def sin(x: Scalar) -> Scalar:
 @primitive
 def cos(x: Scalar) -> Scalar:
     return np.cos(x)
+
+
+@primitive
+def atan(x: Scalar) -> Scalar:
+    return np.arctan(x)
+
+
+@primitive
+def erf(x: Scalar) -> Scalar:
+    return type(x)(math.erf(x))
+
+
+@primitive
+def floor(x: Scalar) -> Scalar:
+    return np.floor(x)
 
 
 @primitive

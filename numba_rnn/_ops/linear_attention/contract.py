@@ -39,6 +39,7 @@ class Options(NamedTuple):
     normalize_qk: bool
     algorithm: str
     erase_first: bool = False
+    only_scales: bool = False  # whether beta multiplies the write and nothing is erased, as in Mamba-2
 
     def scale(self, keys: int) -> float:
         return max(keys, 1) ** -0.5 if self.default_scale else self.given_scale
@@ -71,17 +72,17 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     check_at_most("v", values, "values", MOST_VALUES)
     acc_dtype = checked_working_type(inputs)
     operand = chunked_operand(inputs.q.dtype, acc_dtype, options.algorithm)
-    shape = Shape(batch, time, key_heads, keys, heads, values, _erases(inputs), "keys" in per_key)
+    shape = Shape(batch, time, key_heads, keys, heads, values, _erases(inputs, options), "keys" in per_key)
     saved = kept_specs(shape, sequences, operand)
     return (Spec(inputs.v.shape, inputs.q.dtype), Spec(tuple(state.values()), acc_dtype)), tuple(saved)
 
 
-def _erases(inputs: Inputs) -> bool:
-    return inputs.beta is not None or inputs.erase is not None
+def _erases(inputs: Inputs, options: Options) -> bool:
+    return (inputs.beta is not None and not options.only_scales) or inputs.erase is not None
 
 
 def rule_of(inputs: Inputs, options: Options, gate: Any = None) -> Rule:
-    return Rule(gate, _erases(inputs), options.normalize_qk, options.erase_first)
+    return Rule(gate, _erases(inputs, options), options.normalize_qk, options.erase_first)
 
 
 def problem_of(inputs: Inputs, options: Options) -> Problem:
@@ -96,7 +97,7 @@ def gradients_of(found: Inputs) -> Gradients:
 
 
 def flops(shapes: Inputs) -> int:
-    return (6 if _erases(shapes) else 4) * math.prod(shapes.v) * shapes.k[3]
+    return (4 if shapes.beta is None else 6) * math.prod(shapes.v) * shapes.k[3]
 
 
 _BOTH: dict[str, Any] = dict(

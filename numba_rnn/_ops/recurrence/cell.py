@@ -9,13 +9,13 @@ from typing import Any
 from ..._core.checks import as_parts
 from ..._core.op import Call, public
 from ..._runtime.dispatch import call
-from ..._steps import source, tracing
-from ..._steps.derivatives import derive
+from ..._steps import source, units
 from ..._steps.evaluation import DirectStep
 from ..._steps.graph import is_compiling
+from ..._steps.units import derive
 from .contract import Options, op_for
 
-_trace_once = functools.cache(tracing.trace)
+_trace_once = functools.cache(units.trace)
 
 
 def _length(array: Any) -> int:
@@ -34,7 +34,7 @@ class Cell:
         self._step = step
         self._op = op_for(states)
         self._part_names = tuple(f"state[{j}]" for j in range(states))
-        self._reads_parameters = tracing.may_read_parameters(step)
+        self._reads_parameters = units.may_read_parameters(step)
         self._is_shipped = str(self.__module__).startswith("numba_rnn.") and hasattr(step, "__code__")
 
     def __reduce__(self) -> Any:
@@ -72,9 +72,9 @@ class Cell:
 
     def _traced(self, inputs: int, gates: int, parameters: int) -> str:
         """A user's step may read anything, so it runs at each call. torch.compile follows it and guards those reads."""
-        counts = tracing.Counts(len(self._part_names), inputs, gates, parameters)
+        counts = units.Counts(len(self._part_names), inputs, gates, parameters)
         is_fixed = self._is_shipped and not is_compiling()
-        return (_trace_once if is_fixed else tracing.trace)(self._step, counts)
+        return (_trace_once if is_fixed else units.trace)(self._step, counts)
 
     def _run(
         self, x: Any, weight: Any, parameters: Any, state: Any, layout: tuple[Any, ...], backend: Any, **options: Any

@@ -8,13 +8,28 @@ from typing import Any, NamedTuple
 from ..._core.checks import Spec, check_rank, check_shape, checked_working_type
 from ..._core.op import Call, Op
 from ..._core.sequences import Sequences
-from ..._steps.derivatives import derive
+from ..._steps.units import derive
 
 
 class Options(NamedTuple):
-    step: str  # see `tracing.trace`
+    step: str  # see `units.trace`
     bidirectional: bool = False  # whether the second half of the heads runs the other way
     precision: str = ""  # of float32 products on a GPU: "tf32", "ieee", or by default the caller's setting
+    # `scan` runs the back ends with two more things. These parts of the state after the first are outputs too, which
+    # follow the final state. And more arrays may follow the initial state, with the later entries of the step's x.
+    shown: int = 0
+
+
+def split(group: Any, options: Options) -> tuple[list[Any], Any]:
+    """Of the inputs or their gradients: the arrays of x, and the initial state."""
+    end = 3 + derive(options.step).counts.state
+    return [group[0], *group[end:]], group[3:end]
+
+
+def split_results(group: Any, options: Options) -> tuple[list[Any], Any]:
+    """Of the outputs or their cotangents: those with a time axis, and the final state."""
+    end = len(group) - options.shown
+    return [group[0], *group[end:]], group[1:end]
 
 
 def extent(inputs: Any, options: Options) -> tuple[int, int]:
@@ -29,7 +44,8 @@ def _timed(x: Spec, dtype: str, *sizes: int) -> Spec:
 
 
 def layout(inputs: Any, sequences: Sequences, options: Options) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
-    x, weight, parameters, *initial_state = inputs
+    x, weight, parameters = inputs[:3]
+    initial_state = split(inputs, options)[1]
     hidden = x.shape[3]
     if weight is not None:
         check_rank("weight", weight, "gates", "heads", "size", "size")

@@ -10,7 +10,7 @@ from numba_rnn_reference import recurrence
 
 from ..._core.sequences import Sequences
 from ..._steps import on_arrays, source
-from ..._steps.derivatives import REMEMBERED_STEPS, derive
+from ..._steps.units import REMEMBERED_STEPS, derive
 from .contract import Options
 from .directions import each_direction
 

@@ -95,6 +95,10 @@ def refuse_tangents(call: Call) -> None:
         raise no_forward_mode(call.op)
 
 
+def boundaries_as_tensors(x: torch.Tensor, cu_seqlens: Any, lengths: Any) -> tuple[Any, Any]:
+    return _as_tensor("cu_seqlens", cu_seqlens, "x", x), _as_tensor("lengths", lengths, "x", x)
+
+
 def boundaries_beside(x: torch.Tensor, cu_seqlens: Any, lengths: Any) -> tuple[Any, Any]:
     """The two arguments as tensors on the device of `x`, (batch, time, ...), after the checks that an op makes.
 
@@ -102,7 +106,7 @@ def boundaries_beside(x: torch.Tensor, cu_seqlens: Any, lengths: Any) -> tuple[A
     """
     if cu_seqlens is None and lengths is None:
         return None, None
-    given = _as_tensor("cu_seqlens", cu_seqlens, "x", x), _as_tensor("lengths", lengths, "x", x)
+    given = boundaries_as_tensors(x, cu_seqlens, lengths)
     specs = [
         None if each is None else Spec(tuple(each.shape), str(each.dtype).removeprefix("torch.")) for each in given
     ]

@@ -11,8 +11,8 @@ from ...._cpu.memory import aligned, deliver, source, target
 from ...._cpu.products import ROWS as FEWEST_ROWS
 from ...._cpu.products import in_panels
 from ...._cpu.threads import Threads
-from ...._steps.derivatives import derive
-from ..contract import Options
+from ...._steps.units import derive
+from ..contract import Options, split, split_results
 from ..directions import each_direction
 from .kernels import ROWS, WIDTH, loop_kernel
 
@@ -22,13 +22,16 @@ UNWEIGHTED_UNITS = 4 * WIDTH  # of a task
 def forward(
     inputs: Any, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Threads
 ) -> None:
-    kernel = loop_kernel(options.step, False, acc_dtype, False)
-    for layout, given, (y, *final_state), (values,) in each_direction(options, sequences, inputs, outputs, saved):
-        found = target(y, (), acc_dtype)
-        results = found[:, :, None], target(values, (*y.shape[:2], 0, y.shape[2]), acc_dtype)
-        state = np.array([source(part, final_state[0].shape, acc_dtype) for part in given[3:]])
-        _run(device, kernel, given, layout, (source(given.x, (), acc_dtype),), results, state, backward=False)
-        for output, value in zip((y, *final_state), (found, *state), strict=True):
+    kernel = loop_kernel(options.step, False, acc_dtype, False, len(split(inputs, options)[0]), options.shown)
+    for layout, given, targets, (values,) in each_direction(options, sequences, inputs, outputs, saved):
+        (xs, initial_state), (timed, final_state) = split(given, options), split_results(targets, options)
+        batch, time, hidden = timed[0].shape
+        found = [target(each, (), acc_dtype) for each in timed]
+        y, *shown = (each[:, :, None] for each in found)
+        results = y, target(values, (batch, time, 0, hidden), acc_dtype), *shown
+        state = np.array([source(part, final_state[0].shape, acc_dtype) for part in initial_state])
+        _run(device, kernel, given, layout, tuple(source(x, (), acc_dtype) for x in xs), results, state, backward=False)
+        for output, value in zip((*timed, *final_state), (*found, *state), strict=True):
             deliver(output, value)
 
 
@@ -44,29 +47,32 @@ def backward(
 ) -> None:
     derived = derive(options.step)
     gates = derived.counts.r
-    writes_d_r = derived.d_r != derived.d_x[:gates]
-    kernel = loop_kernel(options.step, True, acc_dtype, writes_d_r)
+    writes_d_r = derived.d_r != derived.d_x[: min(gates, inputs.x.shape[2])]
+    kernel = loop_kernel(options.step, True, acc_dtype, writes_d_r, len(split(inputs, options)[0]), options.shown)
     directions = each_direction(options, sequences, inputs, saved, cotangents, gradients)
-    for layout, given, (values, y), (d_y, *d_final_state), wanted in directions:
+    for layout, given, (values, y), own_cotangents, wanted in directions:
         batch, time, hidden = y.shape
         state_shape = layout.seqs, hidden
+        xs, (of_xs, of_initial_state) = split(given, options)[0], split(wanted, options)
+        d_timed, d_final_state = split_results(own_cotangents, options)
         reads = (
-            source(given.x if derived.backward_reads_x else None, (batch, time, 0, hidden), acc_dtype),
+            *(source(x if derived.backward_reads_x else None, (batch, time, 0, hidden), acc_dtype) for x in xs),
             source(values, (), acc_dtype),
-            source(d_y, y.shape, acc_dtype)[:, :, None],
+            *(source(each, y.shape, acc_dtype)[:, :, None] for each in d_timed),
         )
-        d_x = target(wanted.x, (), acc_dtype)
+        d_xs = [target(gradient, x.shape, acc_dtype) for gradient, x in zip(of_xs, xs, strict=True)]
         d_r = np.empty((batch, time, gates * writes_d_r, hidden), acc_dtype)
         d_state = np.array([source(part, state_shape, acc_dtype) for part in d_final_state])
-        sums = _run(device, kernel, given, layout, reads, (d_x, d_r), d_state, backward=True)
-        for gradient, value in zip((wanted.x, *wanted[2:]), (d_x, sums.sum(1), *d_state), strict=True):
+        sums = _run(device, kernel, given, layout, reads, (*d_xs, d_r), d_state, backward=True)
+        targets = *of_xs, wanted.parameters, *of_initial_state
+        for gradient, value in zip(targets, (*d_xs, sums.sum(1), *d_state), strict=True):
             deliver(gradient, value)
 
         if gates and hidden:
             _, heads, size, _ = given.weight.shape
             outputs = source(y, (), acc_dtype).reshape(batch, time, heads, size)
             start = source(given[3], state_shape, acc_dtype).reshape(layout.seqs, heads, size)
-            d_gates = (d_r if writes_d_r else d_x)[:, :, :gates].reshape(batch, time, gates, heads, size)
+            d_gates = (d_r if writes_d_r else d_xs[0])[:, :, :gates].reshape(batch, time, gates, heads, size)
             deliver(wanted.weight, sum_outer_products(device, outputs, d_gates, start, layout, heads))
 
 

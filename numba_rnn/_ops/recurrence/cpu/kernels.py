@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ...._core.numerics import LOG2_E
-from ...._cpu.jit import array, compile_kernel, helper, ordered_helper
-from ...._cpu.primitives import copy_row, exp2, prefetch_row, sigmoid, softplus, stack_array, tanh
+from ...._cpu.jit import array, compile_kernel, ordered_helper
+from ...._cpu.primitives import copy_row, prefetch_row, stack_array
 from ...._cpu.products import add_product
 from ...._steps import source
-from ...._steps.derivatives import REMEMBERED_STEPS, derive
+from ...._steps.on_cpu import FUNCTIONS
+from ...._steps.units import REMEMBERED_STEPS, derive
 
 WIDTH = 128  # units of a tile: in float32, as much of a row as `prefetch_row` asks for
 ROWS = 8  # the most sequences of a task
@@ -22,61 +22,23 @@ AHEAD = 2  # steps at which the cache is warmed
 advance: Any = None  # each kernel has its own, in a copy of these globals: numba cannot cache a closure over one
 
 
-@helper
-def exp(x: Any) -> Any:
-    return exp2(x * type(x)(LOG2_E))
-
-
-@helper
-def where(condition: bool, a: Any, b: Any) -> Any:
-    return a if condition else b
-
-
-@helper
-def maximum(a: Any, b: Any) -> Any:
-    return a if (a > b) | (a != a) else b
-
-
-@helper
-def minimum(a: Any, b: Any) -> Any:
-    return a if (a < b) | (a != a) else b
-
-
-@helper
-def relu(x: Any) -> Any:
-    return type(x)(0) if x <= type(x)(0) else x
-
-
-@helper
-def logsigmoid(x: Any) -> Any:
-    return -softplus(-x)
-
-
-@helper
-def silu(x: Any) -> Any:
-    return x * sigmoid(x)
-
-
-_OWN: tuple[Any, ...] = exp, tanh, sigmoid, softplus, where, maximum, minimum, relu, logsigmoid, silu
-_FUNCTIONS = {function.__name__: function for function in _OWN}
-_FUNCTIONS |= {name: getattr(np, name) for name in ("log", "log1p", "expm1", "sqrt", "sin", "cos", "power")}
-
-
 @functools.lru_cache(REMEMBERED_STEPS)
-def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> Callable[..., None]:
+def loop_kernel(
+    text: str, backward: bool, acc_dtype: str, writes_d_r: bool, arrays_of_x: int, shown: int
+) -> Callable[..., None]:
     real = np.dtype(acc_dtype).type
     derived = derive(text)
     states, inputs, gate_count, constant_count = derived.counts
-    reads = inputs + (len(derived.saved) + 1) * backward
-    writes = inputs + gate_count * writes_d_r if backward else 1 + len(derived.saved)
+    reads = inputs + (len(derived.saved) + 1 + shown) * backward
+    writes = inputs + gate_count * writes_d_r if backward else 1 + len(derived.saved) + shown
     sum_count = constant_count * backward
     uses_x = not backward or derived.backward_reads_x
     sizes = dict(state=states, given=reads, gates=gate_count, constants=constant_count, results=writes + sum_count)
     *starts, fields = np.cumsum([0, *sizes.values()]).tolist()
     _, first_given, first_gate, first_constant, first_result = starts
     first_rows = dict(zip(sizes, starts, strict=True))
-    lines = source.cell_lines(derived, backward, lambda name, j: f"tile[{first_rows[name] + j}, i]", writes_d_r)
-    step = ordered_helper(source.defined_step("tile, i", lines, _FUNCTIONS | dict(real=real)))
+    lines = source.cell_lines(derived, backward, lambda name, j: f"tile[{first_rows[name] + j}, i]", writes_d_r, shown)
+    step = ordered_helper(source.defined_step("tile, i", lines, FUNCTIONS | dict(real=real)))
 
     def cell_loop(
         first: int, end: int, spans: Any, order: Any, rows: int, direction: int, size: int, panels: Any,
@@ -160,7 +122,7 @@ def loop_kernel(text: str, backward: bool, acc_dtype: str, writes_d_r: bool) -> 
         cell_loop.__code__, globals() | dict(advance=step), closure=cell_loop.__closure__
     )
     settings = array("int64", 2), array("int64", 1), types.int64, types.int64, types.int64, array(acc_dtype, 4)
-    sources = types.UniTuple(array(acc_dtype, 4), 3 if backward else 1), array(acc_dtype, 2)
-    results = types.UniTuple(array(acc_dtype, 4, writable=True), 2)
+    sources = types.UniTuple(array(acc_dtype, 4), arrays_of_x + (2 + shown) * backward), array(acc_dtype, 2)
+    results = types.UniTuple(array(acc_dtype, 4, writable=True), arrays_of_x + 1 if backward else 2 + shown)
     dense = [types.Array(getattr(types, dtype), 3, "C") for dtype in (acc_dtype, "float64", acc_dtype, acc_dtype)]
     return compile_kernel(kernel, (acc_dtype, backward), *settings, *sources, results, *dense)

@@ -12,8 +12,8 @@ from ...._core.sequences import Sequences
 from ...._cuda.language import Array, Device
 from ...._cuda.language.matrix import KINDS, operand_type, stored_type
 from ...._cuda.language.views import indexed, permuted, sliced, unflattened
-from ...._steps.derivatives import derive
-from ..contract import Options
+from ...._steps.units import derive
+from ..contract import Options, split, split_results
 from .cell import cell_of
 
 LIBRARY_SIZE = 256  # from this size of head on, or with one or two heads, cuBLAS finds the weight's gradient faster
@@ -65,12 +65,17 @@ class Pass:
 def forward(
     inputs: Any, sequences: Sequences, options: Options, outputs: Any, saved: Any, acc_dtype: str, device: Device
 ) -> None:
-    y, *final_state = outputs
+    timed, final_state = split_results(outputs, options)
     if final_state[0].size:
         call = Pass(device, inputs, sequences, options, acc_dtype)
-        cell = cell_of(options.step, False, acc_dtype, call.rounds)
-        writes = call.fields(y), call.fields(saved[0], 2)
-        call.run(cell, (call.fields(inputs.x, 2),), writes, inputs[3:], final_state)
+        xs, initial_state = split(inputs, options)
+        cell = cell_of(options.step, False, acc_dtype, call.rounds, _counts(xs), options.shown)
+        writes = call.fields(timed[0]), call.fields(saved[0], 2), *map(call.fields, timed[1:])
+        call.run(cell, tuple(call.fields(x, 2) for x in xs), writes, initial_state, final_state)
+
+
+def _counts(xs: list[Array]) -> tuple[int, ...]:
+    return tuple(x.shape[2] for x in xs)
 
 
 def backward(
@@ -91,15 +96,19 @@ def backward(
     call = Pass(device, inputs, sequences, options, acc_dtype)
     derived = derive(options.step)
     # Where a step only adds each r to an x, as the LSTM does, their gradients are the same array.
-    shares_d_x = derived.d_r == derived.d_x[: call.gates] and name_of(y.dtype) == stored_type(call.operand)
+    shares_d_x = derived.d_r == derived.d_x[: min(call.gates, inputs.x.shape[2])] and name_of(y.dtype) == stored_type(
+        call.operand
+    )
     writes_d_r = call.gates > 0 and not shares_d_x
     d_r = call.for_each_step(y, call.gates, y.shape[2]) if writes_d_r else None
 
-    x = inputs.x if derived.backward_reads_x else None
-    reads = call.fields(x, 2), call.fields(values, 2), call.fields(cotangents[0])
-    writes = as_fields(device, gradients.x, 2, call.heads), call.fields(d_r, 2)
-    cell = cell_of(options.step, True, acc_dtype, call.rounds, writes_d_r)
-    sums = call.run(cell, reads, writes, cotangents[1:], gradients[3:])
+    xs, (d_xs, d_initial_state) = split(inputs, options)[0], split(gradients, options)
+    d_timed, d_final_state = split_results(cotangents, options)
+    of_x = (call.fields(x if derived.backward_reads_x else None, 2) for x in xs)
+    reads = *of_x, call.fields(values, 2), *map(call.fields, d_timed)
+    writes = *(as_fields(device, d_x, 2, call.heads) for d_x in d_xs), call.fields(d_r, 2)
+    cell = cell_of(options.step, True, acc_dtype, call.rounds, _counts(xs), options.shown, writes_d_r)
+    sums = call.run(cell, reads, writes, d_final_state, d_initial_state)
     if sums is not None:
         add_groups(device, as_fields(device, gradients.parameters, heads=None), sums, 0, acc_dtype)
     if not y.size:

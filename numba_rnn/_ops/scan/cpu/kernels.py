@@ -1,0 +1,166 @@
+"""The general loop on the CPU. A task is one lane of one sequence, and works in buffers that stay in the cache."""
+
+import contextlib
+import functools
+import math
+import types as python_types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ...._cpu.jit import array, compile_kernel, helper, ordered_helper
+from ...._cpu.primitives import copy_row
+from ...._steps import source
+from ...._steps.graph import REDUCTIONS
+from ...._steps.on_cpu import FUNCTIONS
+from ...._steps.units import REMEMBERED_STEPS
+from ..schedule import SPAN, Linear, Loop, Nest, Schedule, flat, spread_over
+from ..writer import Writer
+
+_ALIGNMENT = 16  # of each buffer, in values
+_SHORTEST_ROW = 8  # that is worth a test for a dense copy
+
+run_task: Any = None  # each kernel has its own, in a copy of these globals: numba cannot cache a closure over one
+
+
+@helper
+def add(total: Any, term: Any) -> Any:
+    """Unlike the step's own arithmetic, a reduction may be reordered, and so vectorises."""
+    return total + term
+
+
+class _Writer(Writer):
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop, staged=True)
+        self.buffers |= {("output", j): self.nodes[i].size for j, i in enumerate(loop.outputs)}
+        self.buffers |= {("total", j): self.nodes[i].size for j, i in enumerate(loop.sums)}
+        ends = np.cumsum([0, *(-(-size // _ALIGNMENT) * _ALIGNMENT for size in self.buffers.values())]).tolist()
+        self.offsets, self.size = dict(zip(self.buffers, ends, strict=False)), ends[-1]
+
+    def at(self, buffer: Hashable, place: Linear) -> str:
+        return f"w[{place._replace(constant=place.constant + self.offsets[buffer])}]"
+
+    def each_entry(self, size: int) -> contextlib.AbstractContextManager[None]:
+        return self.block(f"for entry in range({size})")
+
+    @contextlib.contextmanager
+    def loops(self, shape: Sequence[int], axes: Sequence[int]) -> Iterator[list[Linear]]:
+        with contextlib.ExitStack() as stack:
+            for axis in axes:
+                stack.enter_context(self.block(f"for i{axis} in range({shape[axis]})"))
+            yield [Linear.of(f"i{axis}") for axis in range(len(shape))]
+
+    def _copy(self, name: str, leading: str, i: int, buffer: Hashable, inward: bool) -> None:
+        shape, whole = self.long_shape(i), self.nodes[i].shape
+        by_rows = bool(shape) and shape[-1] >= _SHORTEST_ROW
+        with self.loops(shape, range(len(shape) - by_rows)) as variables:
+            index = spread_over(whole, [*variables[:-1], Linear()] if by_rows else variables)
+            ours, theirs = self.at(buffer, flat(index, whole)), f"{name}[{self.index_in_array(leading, i, index)}]"
+            if by_rows:
+                ours, theirs = f"{ours[:-1]}:][:{shape[-1]}]", f"{theirs.rpartition(',')[0]}]"
+            sides = (ours, theirs) if inward else (theirs, ours)
+            self.line(("copy_row({}, {})" if by_rows else "{} = {}").format(*sides))
+
+    def copy_in(self, array: str, leading: str, i: int) -> None:
+        self._copy(array, leading, i, i, inward=True)
+
+    def copy_out(self, array: str, leading: str, i: int, buffer: Hashable) -> None:
+        self._copy(array, leading, i, buffer, inward=False)
+
+    def open_step(self, inputs: Sequence[int], following: str) -> None:
+        for i in inputs:
+            self.copy_in(f"input{self.loop.inputs.index(i)}", "row, time", i)
+
+    def write_nest(self, schedule: Schedule, nest: Nest) -> None:
+        if nest.statements[0].action in REDUCTIONS:
+            self._reduce(schedule, nest)
+            return
+        with self.loops(nest.shape, range(len(nest.shape))) as variables:
+            for statement, value, index in self.evaluated(schedule, nest, variables):
+                place = flat(index, self.nodes[statement.source].shape)
+                if statement.action == "output":
+                    self.line(f"{self.at(('output', statement.target), place)} = {value}")
+                elif statement.action == "add":
+                    self.line(f"{self.at(('total', statement.target), place)} += {value}")
+                else:
+                    self.keep(statement, value, index)
+        for statement in (each for each in nest.statements if each.action == "output"):
+            self.copy_out(f"output{statement.target}", "row, time", statement.source, ("output", statement.target))
+
+    def _reduce(self, schedule: Schedule, nest: Nest) -> None:
+        """The last axis stays innermost. If it is reduced, each total is a local, and otherwise a row of its buffer."""
+        shape, reduced, statements = nest
+        kept = [axis for axis in range(len(shape)) if axis not in reduced]
+        is_local = len(shape) - 1 in reduced
+        outer, last = (kept, []) if is_local else (kept[:-1], kept[-1:])
+        with self.loops(shape, outer) as variables:
+            places = [
+                Linear.combined(spread_over(self.nodes[each.source].shape, variables), each.strides)
+                for each in statements
+            ]
+            targets = [self.at(each.target, place) for each, place in zip(statements, places, strict=True)]
+            totals = [f"total_{n}" for n in range(len(statements))] if is_local else targets
+            with self.loops(shape, last):
+                for each, total in zip(statements, totals, strict=True):
+                    self.line(f"{total} = real({'0' if each.action == 'sum' else '-inf'})")
+            with self.loops(shape, [*reduced, *last]):
+                for (each, value, _), total in zip(self.evaluated(schedule, nest, variables), totals, strict=True):
+                    self.line(f"{total} = {'add' if each.action == 'sum' else 'maximum'}({total}, {value})")
+            self.line(*(f"{target} = {total}" for target, total in zip(targets, totals, strict=True) if is_local))
+
+    def source(self) -> str:
+        loop = self.loop
+        self.line(f"{', '.join(self.array_names())}, = arrays")
+        self.line("row, origin, steps, first_checkpoint = place[0], place[1], place[2], place[3]")
+        self.write_lanes("divmod")
+        with self.block("if is_new_lane"):
+            for j, i in enumerate(loop.constants):
+                self.copy_in(f"constant{j}", "0, 0", i)
+        for j, i in enumerate(loop.sums):
+            with self.each_entry(self.nodes[i].size):
+                self.line(f"{self.at(('total', j), Linear.of('entry'))} = 0")
+        self.write_sequence()
+        for j, i in enumerate(loop.sums):
+            self.copy_out(f"total{j}", "sequence, 0", i, ("total", j))
+        header = "def task(sequence, lane, is_new_lane, place, direction, w, history, checkpoints, arrays):"
+        return "\n".join([header, *self.lines])
+
+
+@functools.lru_cache(REMEMBERED_STEPS)
+def loop_kernel(given: Loop, acc_dtype: str) -> Callable[..., None]:
+    loop, _ = given.in_sums()
+    writer, real = _Writer(loop), np.dtype(acc_dtype).type
+    task = source.defined(writer.source(), FUNCTIONS | dict(real=real, add=add, copy_row=copy_row))["task"]
+    size, history_shape = writer.size, (SPAN, writer.remade_size)
+
+    def general_loop(first: int, end: int, spans: Any, direction: int, checkpoints: Any, arrays: Any) -> None:
+        w = np.empty(size, real)
+        history = np.empty(history_shape, real)
+        for each in range(first, end):
+            lane, sequence = divmod(each, len(spans))
+            run_task(
+                sequence,
+                lane,
+                each == first or sequence == 0,
+                spans[sequence],
+                direction,
+                w,
+                history,
+                checkpoints,
+                arrays,
+            )
+
+    scope = globals() | dict(run_task=ordered_helper(task))
+    kernel = python_types.FunctionType(general_loop.__code__, scope, closure=general_loop.__closure__)
+    read, written = (*loop.states, *loop.inputs, *loop.constants), (*loop.outputs, *loop.finals, *loop.sums)
+    ranks = [2 + len(loop.lanes) + len(writer.long_shape(i)) for i in (*read, *written)]
+    arrays = types.BaseTuple.from_types([array(acc_dtype, rank, j >= len(read)) for j, rank in enumerate(ranks)])
+    settings = array("int64", 2), types.int64, array(acc_dtype, 3, writable=True)
+    return compile_kernel(kernel, (acc_dtype, *ranks), *settings, arrays, allocates=True)
+
+
+def work_of(loop: Loop) -> int:
+    """Roughly, of one step of one sequence."""
+    return math.prod(loop.lanes) * sum(node.size for node in loop.nodes)

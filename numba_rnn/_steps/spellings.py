@@ -1,0 +1,408 @@
+"""What each of torch's and NumPy's names does to traced arrays. A method means what its function does."""
+
+import math
+from collections import namedtuple
+from collections.abc import Callable
+from typing import Any
+
+from . import formulas as f
+from . import shaping
+from .contraction import einsum, linear, matmul
+from .formulas import primitive, where
+from .shaping import axis_of, listed
+from .traced import NUMPY, OWN, REMEDIES, TORCH, StepError, Traced
+
+Function = Callable[..., Any]
+_Extreme = namedtuple("_Extreme", "values indices")
+
+_PRIMITIVES = "exp log log1p expm1 sqrt rsqrt sin cos tanh atan erf floor abs sigmoid logsigmoid softplus silu relu"
+OWN.update({name: primitive(name) for name in (*_PRIMITIVES.split(), "maximum", "minimum", "with_gradient_of")})
+OWN.update(zip(("lt", "le", "gt", "ge", "eq", "ne"), map(primitive, ("<", "<=", ">", ">=", "==", "!=")), strict=True))
+OWN.update(
+    add=f.arithmetic("+", "|"),
+    mul=f.arithmetic("*", "&"),
+    sub=primitive("-"),
+    div=primitive("/"),
+    neg=primitive("negative"),
+    pow=f.power,
+    floor_divide=lambda a, b: f.floor(a / b),
+    remainder=lambda a, b: a - b * f.floor(a / b),
+    matmul=matmul,
+    bitwise_and=primitive("&"),
+    bitwise_or=primitive("|"),
+    bitwise_not=primitive("~"),
+    logical_xor=lambda a, b: f.as_condition(a) != f.as_condition(b),
+    where=where,
+    clamp=f.clamp,
+    detach=f.detach,
+    sign=f.sign,
+    logaddexp=f.logaddexp,
+    reversed_axes=lambda x: shaping.permute(x, range(x.ndim)[::-1]),
+    __getitem__=shaping.index,
+)
+
+
+def _over_axes(reduction: Function) -> Function:
+    def function(
+        x: Traced,
+        dim: Any = None,
+        keepdim: bool = False,
+        *,
+        axis: Any = None,
+        keepdims: bool = False,
+        dtype: Any = None,
+    ) -> Any:
+        return reduction(x, axis if dim is None else dim, keepdim or keepdims)
+
+    return function
+
+
+def _converted(x: Traced, *arguments: Any, **keywords: Any) -> Traced:
+    """Every floating type is the working type here, which has at least as many digits."""
+    names = [
+        str(getattr(each, "dtype", each)) for each in (*arguments, *keywords.values()) if not isinstance(each, bool)
+    ]
+    if any(["bool" in name for name in names]):
+        return f.as_condition(x)
+    if any(["int" in name for name in names]):
+        return f.as_real(x) if x.symbol.node.is_condition else f.truncate(x)
+    return f.as_real(x) if any(["float" in name for name in names]) else x
+
+
+def _filled_like(value: Any) -> Function:
+    return lambda x, *_, dtype=None, **__: _converted(shaping.filled(x, x.shape, value), dtype)
+
+
+def _split_evenly(x: Traced, count: Any, axis: int = 0, dim: int = 0) -> Any:
+    """Into that many parts, or at those places."""
+    size = x.shape[axis + dim]
+    if isinstance(count, int):
+        return shaping.split(x, axis + dim, [size // count + (i < size % count) for i in range(count)])
+    return shaping.split(x, axis + dim, [end - start for start, end in zip([0, *count], [*count, size], strict=True)])
+
+
+def _tile(x: Traced, *counts: Any) -> Traced:
+    times = listed(counts)
+    x = x[(None,) * (len(times) - x.ndim)]
+    for axis, count in enumerate(times, x.ndim - len(times)):
+        x = shaping.repeat(x, axis, count, each_entry=False)
+    return x
+
+
+_BOTH = {name: function for name, function in OWN.items() if name not in ("with_gradient_of", "reversed_axes")}
+_SYNONYMS = dict(
+    absolute="abs", arctan="atan", multiply="mul", subtract="sub", divide="div", true_divide="div", negative="neg",
+    power="pow", less="lt", less_equal="le", greater="gt", greater_equal="ge", not_equal="ne", expit="sigmoid",
+)  # fmt: skip
+_BOTH.update({name: OWN[own] for name, own in _SYNONYMS.items()})
+_BOTH.update(
+    square=lambda x: x * x,
+    reciprocal=lambda x: 1 / x,
+    exp2=lambda x: f.exp(x * math.log(2)),
+    log2=lambda x: f.log(x) / math.log(2),
+    log10=lambda x: f.log(x) / math.log(10),
+    tan=lambda x: OWN["sin"](x) / OWN["cos"](x),
+    sinh=lambda x: (f.expm1(x) - f.expm1(-x)) / 2,
+    cosh=lambda x: (f.exp(x) + f.exp(-x)) / 2,
+    hypot=lambda a, b: f.sqrt(a * a + b * b),
+    ceil=lambda x: -f.floor(-x),
+    trunc=f.truncate,
+    round=f.round_half_to_even,
+    heaviside=lambda x, at_zero: f.detach(where(x == 0, at_zero, f.as_real(x > 0))),
+    isnan=lambda x: x != x,
+    isinf=lambda x: abs(x) == math.inf,
+    isfinite=lambda x: abs(x) < math.inf,
+    logical_and=lambda a, b: f.as_condition(a) & f.as_condition(b),
+    logical_or=lambda a, b: f.as_condition(a) | f.as_condition(b),
+    logical_not=lambda x: ~f.as_condition(x),
+    sum=_over_axes(f.total),
+    mean=_over_axes(f.mean),
+    amax=_over_axes(f.largest),
+    amin=_over_axes(f.smallest),
+    any=_over_axes(lambda x, axes, keeps: f.largest(f.as_condition(x), axes, keeps) != 0),
+    all=_over_axes(lambda x, axes, keeps: f.largest(~f.as_condition(x), axes, keeps) == 0),
+    argmax=_over_axes(lambda x, axis, keeps: f.first_largest(x, axis, keeps)[1]),
+    argmin=_over_axes(lambda x, axis, keeps: f.first_largest(-x, axis, keeps)[1]),
+    cumsum=_over_axes(lambda x, axis, _: f.cumulative_sum(x, axis)),
+    squeeze=_over_axes(lambda x, axes, _: shaping.squeeze(x, axes)),
+    reshape=lambda x, *sizes, shape=None: shaping.reshape(x, shape or listed(sizes)),
+    swapaxes=shaping.swapaxes,
+    moveaxis=shaping.moveaxis,
+    broadcast_to=shaping.expand,
+    tile=_tile,
+    concatenate=lambda parts, axis=0, dim=0: shaping.concat(parts, axis + dim),
+    stack=lambda parts, axis=0, dim=0: shaping.stack(parts, axis + dim),
+    hstack=lambda parts: shaping.concat(parts, min(parts[0].ndim - 1, 1)),
+    einsum=lambda equation, *operands, optimize=None: einsum(equation, listed(operands)),
+    outer=lambda a, b: einsum("i,j->ij", (a, b)),
+    zeros_like=_filled_like(0),
+    ones_like=_filled_like(1),
+    full_like=lambda x, fill_value, **keywords: _filled_like(fill_value)(x, **keywords),
+    diagonal=lambda x, offset=0, dim1=0, dim2=1, axis1=0, axis2=1: _diagonal(x, offset, dim1 + axis1, dim2 + axis2 - 1),
+)
+
+
+def _diagonal(x: Traced, offset: int, one: int, other: int) -> Traced:
+    if offset:
+        raise StepError("a diagonal with an offset cannot be traced. Slice the array first")
+    return f.diagonal(x, one, other)
+
+
+def _variance(default_correction: int, root: bool) -> Function:
+    def function(
+        x: Traced, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *,
+        axis: Any = None, keepdims: bool = False, correction: Any = None, ddof: Any = None,
+    ) -> Traced:  # fmt: skip
+        given = [each for each in (unbiased, correction, ddof, default_correction) if each is not None]
+        found = f.variance(x, axis if dim is None else dim, keepdim or keepdims, given[0])
+        return f.sqrt(found) if root else found
+
+    return function
+
+
+def _norm(x: Traced, ord: Any = None, dim: Any = None, keepdim: bool = False, p: Any = None, **others: Any) -> Traced:
+    axes = others.get("axis", dim)
+    order = ord if p is None else p
+    if order not in (None, "fro") and len(shaping.axes_of(x, axes)) == 2 and "p" not in others:
+        raise StepError("a matrix norm cannot be traced. Use vector_norm, or write it from sums")
+    return f.norm(x, order, axes, keepdim or others.get("keepdims", False))
+
+
+def _numpy_dot(a: Any, b: Any) -> Traced:
+    if b.ndim > 2:
+        raise StepError("`dot` with more than two axes on its right cannot be traced. Use `@` or einsum")
+    return matmul(a, b)
+
+
+NUMPY.update(
+    _BOTH,
+    equal=OWN["eq"],
+    invert=OWN["bitwise_not"],
+    bitwise_xor=OWN["logical_xor"],
+    rint=f.round_half_to_even,
+    max=_BOTH["amax"],
+    min=_BOTH["amin"],
+    var=_variance(0, root=False),
+    std=_variance(0, root=True),
+    norm=_norm,
+    vector_norm=lambda x, axis=None, keepdims=False, ord=2: f.norm(x, ord, axis, keepdims),
+    where=lambda condition, a, b: where(f.as_condition(condition), a, b),
+    clip=lambda x, a_min=None, a_max=None, min=None, max=None: f.clamp(f.clamp(x, a_min, a_max), min, max),
+    dot=_numpy_dot,
+    transpose=lambda x, *order, axes=None: shaping.permute(x, axes or listed(order) or range(x.ndim)[::-1]),
+    matrix_transpose=lambda x: x.mT,
+    expand_dims=lambda x, axis: shaping.unsqueeze(x, axis),
+    split=_split_evenly,
+    array_split=_split_evenly,
+    hsplit=lambda x, count: _split_evenly(x, count, min(x.ndim - 1, 1)),
+    unstack=lambda x, axis=0: TORCH["unbind"](x, axis),
+    flip=lambda x, axis=None: shaping.flip(x, axis),
+    roll=lambda x, shift, axis=None: shaping.roll(x, shift, axis),
+    repeat=lambda x, repeats, axis: shaping.repeat(x, axis_of(x, axis), repeats, each_entry=True),
+    astype=_converted,
+    copy=lambda x: Traced(x.tracer, x.tracer.lifted(x).symbol, x.axis, x.varies),
+    shape=lambda x: x.shape,
+    ndim=lambda x: x.ndim,
+)
+NUMPY["logaddexp.reduce"] = _over_axes(f.logsumexp)
+
+
+def _extreme(sign: int) -> Function:
+    def function(x: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None, axis: Any = None) -> Any:
+        second = other if other is not None else dim if dim is not None else axis
+        if second is None:
+            return (f.largest if sign > 0 else f.smallest)(x, None, False)
+        if not isinstance(second, int):
+            return (f.maximum if sign > 0 else f.minimum)(x, second)
+        values, indices = f.first_largest(x if sign > 0 else -x, second, keepdim)
+        return _Extreme(values if sign > 0 else -values, indices)
+
+    return function
+
+
+def _split(x: Traced, split_size: Any = None, dim: int = 0, split_size_or_sections: Any = None) -> Any:
+    size, sizes = x.shape[dim], split_size_or_sections or split_size
+    if not isinstance(sizes, (list, tuple)):
+        sizes = [min(sizes, size - start) for start in range(0, size, sizes)]
+    return shaping.split(x, dim, sizes)
+
+
+def _flatten(x: Traced, start_dim: int = 0, end_dim: int = -1) -> Traced:
+    start, end = axis_of(x, start_dim), axis_of(x, end_dim) + 1
+    return shaping.reshape(x, (*x.shape[:start], math.prod(x.shape[start:end]), *x.shape[end:]))
+
+
+def _pad(x: Traced, pad: Any, mode: str = "constant", value: Any = None) -> Traced:
+    if mode != "constant":
+        raise StepError(f"padding in mode {mode!r} cannot be traced. Use cat")
+    for i in range(len(pad) // 2):
+        axis, (before, after) = x.ndim - 1 - i, pad[2 * i : 2 * i + 2]
+        x = shaping.narrow(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
+        one = shaping.narrow(x, axis, 0, 1) if before > 0 or after > 0 else x
+        sides = [[shaping.filled(one, one.shape, value or 0)] * max(count, 0) for count in (before, after)]
+        x = shaping.concat([*sides[0], x, *sides[1]], axis) if before > 0 or after > 0 else x
+    return x
+
+
+def _may_be_in_place(function: Function) -> Function:
+    def with_option(input: Traced, *arguments: Any, inplace: bool = False, **keywords: Any) -> Traced:
+        result = function(input, *arguments, **keywords)
+        return input.become(result) if inplace else result
+
+    return with_option
+
+
+def _scaled(factor: Any, x: Any) -> Any:
+    return x if factor == 1 else factor * x
+
+
+def _product_and_sum(input: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Traced:
+    return _scaled(beta, input) + _scaled(alpha, left @ right)
+
+
+def _new(value: Any) -> Function:
+    return lambda x, *sizes, size=None, **_: shaping.filled(x, size or listed(sizes), value)
+
+
+_ACTIVATIONS: dict[str, Function] = dict(
+    relu=f.relu,
+    silu=OWN["silu"],
+    elu=f.elu,
+    hardtanh=f.hardtanh,
+    relu6=lambda x: f.hardtanh(x, 0, 6),
+    leaky_relu=lambda x, negative_slope=0.01: where(x > 0, x, negative_slope * x),
+    selu=lambda x: 1.0507009873554805 * f.elu(x, 1.6732632423543772),
+    celu=lambda x, alpha=1.0: where(x > 0, x, alpha * f.expm1(x / alpha)),
+    mish=lambda x: x * f.tanh(f.softplus(x)),
+    hardsigmoid=lambda x: f.hardtanh(x + 3, 0, 6) / 6,
+    hardswish=lambda x: x * f.hardtanh(x + 3, 0, 6) / 6,
+    threshold=lambda x, threshold, value: where(x <= threshold, value, x),
+    dropout=f.dropout,
+)
+TORCH.update(
+    _BOTH,
+    **{name: _may_be_in_place(function) for name, function in _ACTIVATIONS.items()},
+    **dict.fromkeys(("float", "double", "half", "bfloat16"), f.as_real),
+    **dict.fromkeys(("long", "int"), lambda x: _converted(x, "int")),
+    **dict.fromkeys(("to", "type", "type_as"), _converted),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), matmul),
+    **dict.fromkeys(("addmm", "baddbmm"), _product_and_sum),
+    **dict.fromkeys(("cat", "concat"), _BOTH["concatenate"]),
+    **dict.fromkeys(("clamp", "clip"), lambda x, min=None, max=None: f.clamp(x, min, max)),
+    **dict.fromkeys(("split", "split_with_sizes"), _split),
+    **dict.fromkeys(("view_as", "reshape_as"), lambda x, other: shaping.reshape(x, other.shape)),
+)
+TORCH.update(
+    add=lambda a, other, alpha=1: OWN["add"](a, _scaled(alpha, other)),
+    sub=lambda a, other, alpha=1: OWN["sub"](a, _scaled(alpha, other)),
+    rsub=lambda a, other: OWN["sub"](other, a),
+    addcmul=lambda x, a, b, value=1: x + _scaled(value, a * b),
+    addcdiv=lambda x, a, b, value=1: x + _scaled(value, a / b),
+    lerp=lambda start, end, weight: start + weight * (end - start),
+    erfc=lambda x: 1 - f.erf(x),
+    logit=lambda x: f.log(x) - f.log1p(-x),
+    softsign=lambda x: x / (1 + abs(x)),
+    softplus=f.torch_softplus,
+    log_sigmoid=OWN["logsigmoid"],
+    gelu=f.gelu,
+    glu=lambda x, dim=-1: _split_evenly(x, 2, dim)[0] * f.sigmoid(_split_evenly(x, 2, dim)[1]),
+    clamp_min=lambda x, min: f.clamp(x, min),
+    clamp_max=lambda x, max: f.clamp(x, None, max),
+    where=lambda condition, input, other: _where(condition, input, other),
+    masked_fill=lambda x, mask, value: where(mask, value, x),
+    bool=f.as_condition,
+    max=_extreme(1),
+    min=_extreme(-1),
+    var=_variance(1, root=False),
+    std=_variance(1, root=True),
+    logsumexp=_over_axes(f.logsumexp),
+    softmax=lambda x, dim, dtype=None, **_: f.softmax(x, dim),
+    log_softmax=lambda x, dim, dtype=None, **_: x - f.logsumexp(x, dim, True),
+    norm=lambda x, p=2, dim=None, keepdim=False, **_: f.norm(x, p, dim, keepdim),
+    linalg_norm=_norm,
+    linalg_vector_norm=lambda x, ord=2, dim=None, keepdim=False: f.norm(x, ord, dim, keepdim),
+    normalize=f.normalize,
+    layer_norm=f.layer_norm,
+    rms_norm=f.rms_norm,
+    group_norm=f.group_norm,
+    linear=linear,
+    linalg_vecdot=lambda a, b, dim=-1: f.total(a * b, dim, False),
+    lstm_cell=f.lstm_cell,
+    gru_cell=f.gru_cell,
+    rnn_tanh_cell=f.rnn_cell(f.tanh),
+    rnn_relu_cell=f.rnn_cell(f.relu),
+    view=_BOTH["reshape"],
+    flatten=_flatten,
+    unflatten=lambda x, dim, sizes: shaping.reshape(x, (*x.shape[:dim], *sizes, *x.shape[axis_of(x, dim) + 1 :])),
+    unsqueeze=lambda x, dim: shaping.unsqueeze(x, dim),
+    transpose=lambda x, dim0, dim1: shaping.swapaxes(x, dim0, dim1),
+    t=OWN["reversed_axes"],
+    permute=lambda x, *axes, dims=None: shaping.permute(x, dims or listed(axes)),
+    movedim=shaping.moveaxis,
+    expand=lambda x, *sizes: shaping.expand(x, listed(sizes)),
+    expand_as=lambda x, other: (
+        x + TORCH["zeros_like"](other) if not isinstance(x, Traced) else shaping.expand(x, other.shape)
+    ),
+    repeat=_tile,
+    repeat_interleave=lambda x, repeats, dim: shaping.repeat(x, axis_of(x, dim), repeats, each_entry=True),
+    chunk=lambda x, chunks, dim=0: _split(x, -(-x.shape[dim] // chunks), dim),
+    tensor_split=_split_evenly,
+    unbind=lambda x, dim=0: tuple([shaping.select(x, dim, i) for i in range(x.shape[dim])]),
+    select=lambda x, dim, index: shaping.select(x, dim, index),
+    narrow=lambda x, dim, start, length: x[(slice(None),) * axis_of(x, dim) + (slice(start, start + length or None),)],
+    flip=lambda x, *axes, dims=None: shaping.flip(x, dims or listed(axes)),
+    roll=lambda x, shifts, dims=None: shaping.roll(x, shifts, dims),
+    pad=_pad,
+    diag_embed=f.diag_embed,
+    clone=lambda x, **_: NUMPY["copy"](x),
+    contiguous=lambda x: x,
+    dim=lambda x: x.ndim,
+    numel=lambda x: math.prod(x.shape),
+    new_zeros=_new(0),
+    new_ones=_new(1),
+    new_full=lambda x, size, fill_value, **_: shaping.filled(x, size, fill_value),
+)
+
+
+def _where(first: Any, second: Any, other: Any) -> Traced:
+    """The function has the condition first, and the method has it second."""
+    is_function = first.symbol.node.is_condition if isinstance(first, Traced) else "bool" in str(first.dtype)
+    return where(first, second, other) if is_function else where(second, first, other)
+
+
+# A tensor's operators arrive under their own names.
+_OPERATORS = dict(
+    add="add", sub="sub", mul="mul", truediv="div", div="div", pow="pow", matmul="matmul", floordiv="floor_divide",
+    mod="remainder", xor="logical_xor", lt="lt", le="le", gt="gt", ge="ge", eq="eq", ne="ne",
+) | {"and": "bitwise_and", "or": "bitwise_or"}  # fmt: skip
+TORCH.update({f"__{name}__": OWN[own] for name, own in _OPERATORS.items()})
+TORCH.update({f"special_{name}": TORCH[name] for name in ("expit", "erf", "expm1", "log1p", "logsumexp", "logit")})
+
+RANDOM = [
+    "rand",
+    "randn",
+    "randint",
+    "randperm",
+    "normal",
+    "bernoulli",
+    "multinomial",
+    "poisson",
+    "rand_like",
+    "randn_like",
+    "randint_like",
+    "uniform",
+    "exponential",
+    "gumbel_softmax",
+    "rrelu",
+    "alpha_dropout",
+]
+DRAWS = "It draws random numbers. Draw them for all steps before the scan, and pass them as an input"
+REMEDIES.update(dict.fromkeys(RANDOM, DRAWS))
+REMEDIES.update(
+    dict.fromkeys(
+        ("embedding", "gather", "index_select", "take", "take_along_axis", "one_hot"),
+        "Look the values up for all steps before the scan, and pass them as an input",
+    )
+)
+REMEDIES.update(dict.fromkeys(("item", "tolist", "numpy"), "A step has no values yet. Return what you want to see"))
+REMEDIES.update(batch_norm="It mixes sequences. Use a layer norm")
