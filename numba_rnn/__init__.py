@@ -1,13 +1,14 @@
 """The recurrences of modern sequence models, as GPU kernels written in Python.
 
-Every op takes NumPy, CuPy or torch arrays. The names here and in `nn`, `cells`, `math`, `compat`, `distributed` and
-`kernel` are stable; modules that start with an underscore are not.
+Every op takes NumPy, CuPy or torch arrays. The names here and in `nn`, `cells`, `steps`, `math`, `compat`,
+`distributed` and `kernel` are stable; modules that start with an underscore are not.
 """
 
 import sys as _sys
 
 from . import cells as cells
 from . import math as math
+from . import steps as steps
 from ._ops.causal_conv1d import causal_conv1d
 from ._ops.egru import egru
 from ._ops.linear_attention import gated_delta_rule, gated_linear_attention

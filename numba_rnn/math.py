@@ -10,6 +10,7 @@ from ._steps.dispatch import apply as _apply
 __all__ = [
     "atan",
     "clamp",
+    "concatenate",
     "cos",
     "detach",
     "erf",
@@ -139,6 +140,11 @@ def logaddexp(a: _Any, b: _Any) -> _Any:
 def clamp(x: _Any, min: _Any = None, max: _Any = None) -> _Any:
     """x, kept from `min` to `max`. At either bound, x has the gradient."""
     return _apply("clamp", x, min, max)
+
+
+def concatenate(parts: _Any, axis: int) -> _Any:
+    """The arrays, joined along that axis."""
+    return _apply("concatenate", axis, *parts)
 
 
 def maximum(a: _Any, b: _Any) -> _Any:

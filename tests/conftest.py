@@ -91,7 +91,16 @@ def launches(monkeypatch):
 
 
 @pytest.fixture
-def no_clusters(monkeypatch):
+def persistent(monkeypatch):
+    """Gives even the smallest and the largest cells to the persistent loop."""
+    from numba_rnn._algorithms.persistent import narrow, stepwise
+
+    monkeypatch.setattr(narrow, "MOST_SIZE", 0)
+    monkeypatch.setattr(stepwise, "MOST_HEADS", 0)
+
+
+@pytest.fixture
+def no_clusters(monkeypatch, persistent):
     """Makes the persistent loop meet through global memory."""
     from numba_rnn._algorithms.persistent import cluster_plan
 

@@ -34,11 +34,15 @@ CELL_SHAPES = (
     (64, 70, 1024, 1024),
     (256, 128, 128, 128),
 )
+WIDE_SHAPES = (1024, 64, 512), (256, 100, 1024), (128, 128, 2048)
+OTHER_SHAPES = ("GRU", (1024, 64, 512)), ("LSTM", (8, 16000, 64)), ("LSTM", (4096, 16, 256)), ("LSTM", (4096, 1, 256))
 CELL_ROUNDINGS = math.sqrt(3)
 CELL_WORKLOADS = (
     *(("LSTM", Workload("cuda", shape, dtype)) for dtype in ("float16", "bfloat16") for shape in CELL_SHAPES),
     *(("LSTM", Workload("cuda", shape, "float32", tf32=True)) for shape in CELL_SHAPES),
     *(("GRU", Workload("cuda", shape, dtype)) for dtype in ("float16", "bfloat16") for shape in CELL_SHAPES),
+    *(("LSTM", Workload("cuda", (*shape, shape[-1]), "float16")) for shape in WIDE_SHAPES),
+    *((kind, Workload("cuda", (*shape, shape[-1]), "float32", tf32=True)) for kind, shape in OTHER_SHAPES),
     *((kind, Workload("cpu", (16, 256, 128, 128), "float32")) for kind in ("LSTM", "GRU")),
 )
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._bench import layers, models, system
+from .._bench import layers, models, steps, system
 from .._bench.accuracy import Deviation, operand_of
 from .._bench.measure import Case, ceilings, precision_of, resized, tensors_for, with_time_last
 from .._bench.recorded import recorded_peers
@@ -55,6 +55,10 @@ def run(options: argparse.Namespace) -> int:
         if workload.device == device:
             with _noting_lack_of_memory(results), precision_of(workload):
                 _run_layer(results, kind, workload)
+    for make, workload in steps.WORKLOADS if options.op in (None, "scan") else ():
+        if workload.device == device:
+            with _noting_lack_of_memory(results), precision_of(workload):
+                _run_step(results, make, workload)
     whole = models.run(device) if options.op in (None, "models") else {}
 
     if options.json:
@@ -104,6 +108,16 @@ def _run_cell(results: list[Record], kind: str, workload: Workload) -> None:
         peak = theirs.peak_mebibytes()
         name = "cuDNN" if case.on_gpu else "torch"
         _report_peer(record, name, times, f"   {peak:,.0f} MiB", measured_in_this_run=True, peak_mib=peak)
+
+
+def _run_step(results: list[Record], make: Any, workload: Workload) -> None:
+    record = _new_record(results, f"scan: {make.__name__}", workload)
+    case, checked, expected, rivals = steps.cases(make, workload)
+    if _measure(record, checked.accuracy(expected, workload.dtype, steps.ROUNDINGS), case, floor=None):
+        for name, rival in rivals.items():
+            times = rival.device_times() if case.on_gpu else rival.times(compiles=False)
+            _report_peer(record, name, times, measured_in_this_run=True, kernels_alone=case.on_gpu)
+        _recall_peers(record)
 
 
 def _run_workload(

@@ -25,6 +25,7 @@ LEARNING_RATE = 1.2e-2
 TEMPERATURE = 0.7
 SCORED_AT_ONCE = 4096
 SMALLER = dict(Mamba2=dict(d_state=32, headdim=32), GatedDeltaNet=dict(head_dim=32, num_heads=2, expand_v=1))
+SMALLER |= dict(Mamba3=SMALLER["Mamba2"], RWKV7=dict(head_dim=32, rank=16))
 
 
 def train(model: LanguageModel, tokens: Tensor, steps: int) -> float:

@@ -15,6 +15,7 @@ from .._core.optional import MissingDependencyError, require
 
 MODELS = dict(mamba="Mamba", gsa="GatedSlotAttention", rnn="MultiHeadRNN", egru="EGRU", mingru="MinGRU")
 MODELS |= dict(lstm="LSTM", gru="GRU", slstm="SLSTM", mamba2="Mamba2", deltanet="GatedDeltaNet")
+MODELS |= dict(mamba3="Mamba3", rwkv7="RWKV7")
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -48,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("check", help="list what is installed, and compare each back end with the reference")
 
     bench = commands.add_parser("bench", help="check and time the benchmark workloads")
-    parts = [*TABLE, "cells", "layers", "models"]
+    parts = [*TABLE, "cells", "layers", "scan", "models"]
     bench.add_argument("op", nargs="?", choices=parts, metavar="OP", help=f"one of {', '.join(parts)}; default: all")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also save the results to a new file")
     bench.add_argument("--scaling", action="store_true", help="also time sizes just off, and ten times the length")

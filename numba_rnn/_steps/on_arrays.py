@@ -48,6 +48,7 @@ _NUMPY_S_OWN = "exp log log1p expm1 sqrt sin cos tanh atan floor sign maximum mi
 FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in _NUMPY_S_OWN.split()} | dict(
     rsqrt=lambda x: 1 / np.sqrt(x),
     erf=_erf,
+    concatenate=lambda axis, *parts: np.concatenate(parts, axis),
     sigmoid=_sigmoid,
     logsigmoid=lambda x: -_softplus(-x),
     softplus=_softplus,

@@ -24,28 +24,9 @@ def _with_gradient_of(value: torch.Tensor, proxy: torch.Tensor) -> torch.Tensor:
     return value.detach() + torch.where(proxy.isfinite(), proxy - proxy.detach(), 0)
 
 
-FUNCTIONS: dict[str, Any] = {
-    name: getattr(torch, name)
-    for name in (
-        "exp",
-        "log",
-        "log1p",
-        "expm1",
-        "sqrt",
-        "rsqrt",
-        "sin",
-        "cos",
-        "tanh",
-        "atan",
-        "erf",
-        "floor",
-        "sign",
-        "sigmoid",
-        "relu",
-        "clamp",
-        "detach",
-    )
-} | dict(
+_TORCH_S_OWN = "exp log log1p expm1 sqrt rsqrt sin cos tanh atan erf floor sign sigmoid relu clamp detach"
+FUNCTIONS: dict[str, Any] = {name: getattr(torch, name) for name in _TORCH_S_OWN.split()} | dict(
+    concatenate=lambda axis, *parts: torch.cat(parts, axis),
     logsigmoid=functional.logsigmoid,
     softplus=lambda x: -functional.logsigmoid(-x),  # torch's own turns into x at 20, which float64 can tell
     silu=functional.silu,
@@ -57,8 +38,20 @@ FUNCTIONS: dict[str, Any] = {
 )
 
 
-class RefusingRandomNumbers(TorchFunctionMode):
-    """A step is traced once, so numbers that it draws with no traced operand would be the same at every step."""
+_NEVER_NEGATIVE = "exp", "sigmoid", "softplus", "abs", "relu", "softmax"
+_KEEPING_SIGNS = "__getitem__", "view", "reshape", "unsqueeze", "expand", "expand_as", "to", "float", "pow", "sqrt"
+
+
+class Watching(TorchFunctionMode):
+    """Sees what a step does with no traced operand, which torch computes at once.
+
+    Random numbers would be the same at every step, so they are refused. A tensor that cannot be negative is noted in
+    `never_negative`, since it may be a decay.
+    """
+
+    def __init__(self, never_negative: list[Any]) -> None:
+        super().__init__()
+        self.never_negative = never_negative
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         name = getattr(function, "__name__", "")
@@ -66,4 +59,11 @@ class RefusingRandomNumbers(TorchFunctionMode):
             raise StepError(f"`{name}` cannot be traced. {DRAWS}")
         if name == "dropout":
             dropout(*arguments, **(keywords or {}))
-        return function(*arguments, **(keywords or {}))
+        result = function(*arguments, **(keywords or {}))
+        if isinstance(result, torch.Tensor) or name == "__setitem__":
+            is_kept = name in _KEEPING_SIGNS and any([arguments[0] is each for each in self.never_negative])
+            if name in _NEVER_NEGATIVE or is_kept:
+                self.never_negative.append(result)
+            elif name.startswith(("__i", "__set")) or name[-2:].count("_") == 1:  # a change in place
+                self.never_negative.clear()
+        return result

@@ -39,6 +39,7 @@ OWN.update(
     logaddexp=f.logaddexp,
     reversed_axes=lambda x: shaping.permute(x, range(x.ndim)[::-1]),
     __getitem__=shaping.index,
+    concatenate=lambda axis, *parts: shaping.concat(parts, axis),
 )
 
 

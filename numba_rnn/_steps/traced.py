@@ -63,11 +63,13 @@ class Tracer:
         self.names = NUMPY if like is not None and not hasattr(like, "requires_grad") else TORCH
         self.differentiates = _is_grad_enabled()
         self.closed_over: list[Any] = []
+        self.never_negative: list[Any] = []  # tensors that the step has made from those
         self.for_each_sequence: list[Any] = []  # those that have a batch axis, which is here their first
 
     def given(self, kind: str, index: int, array: Any, shape: Sequence[int], axis: int | None) -> "Traced":
         symbol = self.graph.add(Node(kind, (), index, tuple([operator.index(size) for size in shape])))
         symbol = symbol != 0 if is_boolean(array) else symbol
+        symbol = abs(symbol) if any([array is each for each in self.never_negative]) else symbol
         return Traced(self, symbol, None if self.batch == 1 else axis, kind != "parameter")
 
     def lifted(self, value: Any, axis: int | None = None) -> "Traced":

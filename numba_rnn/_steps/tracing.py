@@ -85,7 +85,7 @@ def _traced(step: Callable[..., Any], given: Given, shapes: list[Any]) -> tuple[
     steps = [tracer.given("input", j, x, (1, *x.shape[2:]), 0) for j, x in enumerate(inputs)]
     named = {name: tracer.lifted(array) for name, array in given.parameters.items()}
     try:
-        with _refusing_random_numbers(given.like):
+        with _watching(tracer):
             result = step(with_leaves(given.state, iter(old)), *with_leaves(given.inputs, iter(steps)), **named)
     except CAUGHT as error:
         raise explained(error, f"step(state{', x' * len(given.inputs)})") from error
@@ -140,12 +140,12 @@ def _fitted(j: int, new: tuple[int, ...], old: tuple[int, ...]) -> tuple[int, ..
     return broadcast_shapes(new, old)
 
 
-def _refusing_random_numbers(like: Any) -> Any:
-    if not hasattr(like, "requires_grad"):
+def _watching(tracer: Tracer) -> Any:
+    if not hasattr(tracer.like, "requires_grad"):
         return contextlib.nullcontext()
-    from .on_tensors import RefusingRandomNumbers
+    from .on_tensors import Watching
 
-    return RefusingRandomNumbers()
+    return Watching(tracer.never_negative)
 
 
 def _rehearse(step: Callable[..., Any], given: Given, shapes: list[Any], first: Trace) -> None:

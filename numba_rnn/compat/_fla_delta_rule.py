@@ -6,7 +6,7 @@ from .. import math
 from .._ops.linear_attention import gated_delta_rule
 from ._fla_linear_attention import run
 
-_GATE_KEYWORDS = (
+GATE_KEYWORDS = (
     *("g", "gk", "use_gate_in_kernel", "A_log", "dt_bias", "lower_bound"),
     *("use_beta_sigmoid_in_kernel", "allow_neg_eigval"),
 )
@@ -84,12 +84,12 @@ def fused_recurrent_kda(
 
 def _delta_rule(given: dict[str, Any]) -> tuple[Any, Any]:
     given = given | given.get("kwargs", {})
-    arrays = given["q"], given["k"], given["v"], _log_decay(given), _beta(given)
+    arrays = given["q"], given["k"], given["v"], log_decay(given), _beta(given)
     normalizes = given["use_qk_l2norm_in_kernel"] or False
-    return run(gated_delta_rule, *arrays, given=given, reads=_GATE_KEYWORDS, normalize_qk=normalizes)
+    return run(gated_delta_rule, *arrays, given=given, reads=GATE_KEYWORDS, normalize_qk=normalizes)
 
 
-def _log_decay(given: dict[str, Any]) -> Any:
+def log_decay(given: dict[str, Any]) -> Any:
     g, gk = given.get("g"), given.get("gk")
     if given.get("use_gate_in_kernel"):
         if g is None:

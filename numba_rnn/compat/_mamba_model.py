@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from . import _checkpoints as checkpoints
+from ._mamba3 import Mamba3
 from ._mamba_generation import GenerationMixin
 from ._mamba_modules import Block, GatedMLP, Mamba, Mamba2, add_and_norm
 from ._mamba_norms import RMSNorm
 
 _EMBEDDINGS = "backbone.embedding.weight", "lm_head.weight"
-_LAYERS = dict(Mamba1=Mamba, Mamba2=Mamba2)
+_LAYERS = dict(Mamba1=Mamba, Mamba2=Mamba2, Mamba3=Mamba3)
 CausalLMOutput = namedtuple("CausalLMOutput", ["logits"])
 
 
@@ -51,13 +52,13 @@ def create_block(
 ) -> Block:
     """A `Block` around `Mamba(d_model, **ssm_cfg)`, with a gated MLP if `d_intermediate` is not 0.
 
-    With `layer="Mamba2"` in `ssm_cfg`, the mixer is a `Mamba2`.
+    With `layer="Mamba2"` or `"Mamba3"` in `ssm_cfg`, the mixer is that one.
     """
     if layer_idx in (attn_layer_idx or ()):
         raise NotImplementedError(f"attn_layer_idx holds {layer_idx}, but numba_rnn has no attention layers")
     settings = dict(ssm_cfg or {})
     if (kind := settings.pop("layer", "Mamba1")) not in _LAYERS:
-        raise NotImplementedError(f"ssm_cfg asks for the layer {kind!r}, but numba_rnn has only 'Mamba1' and 'Mamba2'")
+        raise NotImplementedError(f"ssm_cfg asks for the layer {kind!r}, but numba_rnn has only {', '.join(_LAYERS)}")
     placed = dict(device=device, dtype=dtype)
     mixer = functools.partial(_LAYERS[kind], layer_idx=layer_idx, **settings, **placed)
     mlp: Any = functools.partial(GatedMLP, hidden_features=d_intermediate, **placed) if d_intermediate else nn.Identity

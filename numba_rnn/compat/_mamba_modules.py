@@ -15,10 +15,10 @@ from ._mamba_norms import RMSNorm
 from ._tensors import as_one_row, boundaries_of, check_rank
 
 
-class _Caching:
+class Caching:
     """How mamba-ssm's two layers decode, for a layer of `numba_rnn.nn`."""
 
-    def _state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _cache_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         raise NotImplementedError
 
     def _pad_convolution(self: Any) -> None:
@@ -45,7 +45,7 @@ class _Caching:
     ) -> tuple[Tensor, Tensor]:
         """Zeros for the two states. Unless `dtype` says otherwise, the scan's is in float32 at least."""
         like = next(self.conv1d.parameters(), self.D)
-        conv, ssm = (like.new_zeros(batch_size, *shape, dtype=dtype) for shape in self._state_shapes())
+        conv, ssm = (like.new_zeros(batch_size, *shape, dtype=dtype) for shape in self._cache_shapes())
         return conv, ssm if dtype else precise(ssm)
 
     def _get_states_from_cache(
@@ -62,14 +62,14 @@ class _Caching:
         return cache[self.layer_idx]
 
 
-class Mamba(_Caching, layers.Mamba):
+class Mamba(Caching, layers.Mamba):
     """mamba-ssm's `Mamba`: it returns a tensor, and keeps its states in `inference_params`."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._pad_convolution()
 
-    def _state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _cache_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (self.d_inner, self.d_conv), (self.d_inner, self.d_state)
 
     def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:  # type: ignore[override]
@@ -81,14 +81,14 @@ class Mamba(_Caching, layers.Mamba):
         return self.step(hidden_states, *self._get_states_from_cache(inference_params, len(hidden_states), fresh))[0]
 
 
-class Mamba2(_Caching, layers.Mamba2):
+class Mamba2(Caching, layers.Mamba2):
     """mamba-ssm's `Mamba2`: it returns a tensor, and keeps its states in `inference_params`."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._pad_convolution()
 
-    def _state_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _cache_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (self._settings().convolved, self.d_conv), (self.nheads, self.headdim, self.d_state)
 
     def forward(  # type: ignore[override]

@@ -13,7 +13,7 @@ from .._runtime.torch.tensors import is_traced
 from ..nn._checks import check_tensor
 from ..nn._states import without_view
 from . import _torch_fallback as fallback
-from ._torch_layer import Packing, Settings, joined, on_kernels, on_torch
+from ._torch_layer import Packing, Settings, joined, on_kernels, on_torch, with_projection
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -42,9 +42,7 @@ class _Recurrent(nn.RNNBase):
         pass
 
     def flatten_parameters(self) -> None:
-        """Only cuDNN, which runs a layer with a projection, needs the weights in one piece of memory."""
-        if self.proj_size:
-            super().flatten_parameters()
+        """Only cuDNN needs the weights in one piece of memory."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         x = arguments[0] if arguments else keywords.get("input")
@@ -55,7 +53,7 @@ class _Recurrent(nn.RNNBase):
 
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         """Returns `(output, h_n)`, or `(output, (h_n, c_n))`, for a tensor or a `PackedSequence`."""
-        if self.proj_size or (is_traced() and torch.onnx.is_in_onnx_export()):
+        if is_traced() and torch.onnx.is_in_onnx_export():
             return super().forward(input, hx)
         given = None if hx is None else tuple(hx) if self.mode == "LSTM" else (hx,)
         output: Any
@@ -93,8 +91,8 @@ class _Recurrent(nn.RNNBase):
     def _checked(self, state: Any, *batch: int) -> Any:
         if state is not None and len(state) != 1 + (self.mode == "LSTM"):
             raise ValueError(f"hx has length {len(state)}; expected (h_0, c_0)")
-        expected = self.num_layers * (1 + self.bidirectional), *batch, self.hidden_size
-        for part in state or ():
+        for part, size in zip(state or (), (self.proj_size or self.hidden_size, self.hidden_size), strict=False):
+            expected = self.num_layers * (1 + self.bidirectional), *batch, size
             check_tensor("hx", part)
             if part.shape != expected:
                 raise RuntimeError(f"hx has shape {tuple(part.shape)}; expected {expected}")  # torch's type of error
@@ -102,8 +100,11 @@ class _Recurrent(nn.RNNBase):
 
     def _layers(self, x: Tensor, state: Any, packing: Packing | None) -> tuple[Tensor, tuple[Tensor, ...]]:
         directions = 1 + self.bidirectional
-        settings = Settings(self.mode, directions, self.bias, self.batch_first or packing is not None, packing)
-        ours, theirs = (functools.partial(run, settings) for run in (on_kernels, on_torch))
+        settings = Settings(
+            self.mode, directions, self.bias, self.batch_first or packing is not None, packing, self.proj_size
+        )
+        kernels = with_projection if self.proj_size else on_kernels
+        ours, theirs = (functools.partial(run, settings) for run in (kernels, on_torch))
         weights = self._flat_weights
         count = len(weights) // self.num_layers
         finals = []

@@ -16,6 +16,7 @@ from .._core.op import Call
 from .._ops.projection import contract as projection
 from .._ops.recurrence import recurrence
 from .._runtime.dispatch import call
+from ..nn._layer import precise
 
 
 @recurrence()
@@ -58,10 +59,11 @@ class Settings(NamedTuple):
     bias: bool
     batch_first: bool
     packing: Packing | None
+    proj_size: int
 
     def split(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The weights, and the initial state."""
-        count = self.directions * (4 if self.bias else 2)
+        count = self.directions * (2 + 2 * self.bias + (self.proj_size > 0))
         return tensors[:count], tensors[count:]
 
 
@@ -80,13 +82,43 @@ def on_kernels(settings: Settings, x: Tensor, *tensors: Tensor) -> tuple[Tensor,
     return y if settings.batch_first else y.transpose(0, 1), *final
 
 
+def with_projection(settings: Settings, x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """An LSTM whose output is `m @ weight_hr.T`. The state's product is then one of `m`, by the two weights' product.
+
+    The initial `h` need not be the projection of any `m`, so its product joins the first step's input.
+    """
+    weights, state = settings.split(tensors)
+    count, edges = len(weights) // settings.directions, settings.packing and settings.packing.cu_seqlens
+    x = x if settings.batch_first else x.transpose(0, 1)
+    results = []
+    for direction in range(settings.directions):
+        weight_ih, weight_hh, *biases, weight_hr = weights[direction * count :][:count]
+        projected = functional.linear(x, weight_ih, biases[0] + 1 * biases[1] if biases else None)
+        if state:
+            fed = functional.linear(state[0][direction], weight_hh).to(projected.dtype)
+            if edges is None:
+                projected[:, -direction] += fed
+            else:
+                projected[0].index_add_(0, (edges[1:] - 1 if direction else edges[:-1]).to(x.device), fed)
+        with torch.autocast(x.device.type, enabled=False):
+            weight = (precise(weight_hh) @ precise(weight_hr)).unflatten(0, (4, 1, -1)).mT
+        start = None, state[1][direction] if state else None
+        layout = dict(cu_seqlens=edges, reverse=direction == 1)
+        m, (last, c) = cells.lstm(projected.unflatten(2, (4, -1)), weight, initial_state=start, **layout)
+        y = functional.linear(m if settings.batch_first else m.transpose(0, 1), weight_hr)
+        results.append([y, functional.linear(last.to(m.dtype), weight_hr)[None], c[None]])
+    outputs, *final = zip(*results, strict=True)
+    return joined(outputs, 2), *[joined(parts, 0) for parts in final]
+
+
 def on_torch(settings: Settings, x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     weights, state = settings.split(tensors)
     packing = settings.packing
     x, *state = (each.to(weights[0].dtype) for each in (x, *state))  # they differ under autocast
     if not state:
         seqs = len(packing.cu_seqlens) - 1 if packing else x.shape[0 if settings.batch_first else 1]
-        state = [x.new_zeros(settings.directions, seqs, weights[1].shape[1])] * 2
+        sizes = weights[1].shape[1], len(weights[1]) // 4
+        state = [x.new_zeros(settings.directions, seqs, size) for size in sizes]
     hx = state if settings.mode == "LSTM" else state[0]
     layer = getattr(torch, settings.mode.lower())
     options = dict(has_biases=settings.bias, num_layers=1, dropout=0.0, train=True)

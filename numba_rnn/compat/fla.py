@@ -10,9 +10,20 @@ from ._fla_delta_rule import (
     fused_recurrent_kda,
 )
 from ._fla_linear_attention import chunk_gla, chunk_simple_gla, fused_recurrent_gla, fused_recurrent_simple_gla
+from ._fla_steps import (
+    chunk_dplr_delta_rule,
+    chunk_gated_delta_product,
+    chunk_gdn2,
+    chunk_rwkv7,
+    fused_recurrent_dplr_delta_rule,
+    fused_recurrent_gdn2,
+    fused_recurrent_rwkv7,
+)
 
 __all__ = [
     "chunk_delta_rule", "chunk_gated_delta_rule", "chunk_gla", "chunk_gsa", "chunk_kda", "chunk_simple_gla",
     "fused_recurrent_delta_rule", "fused_recurrent_gated_delta_rule", "fused_recurrent_gla", "fused_recurrent_gsa",
     "fused_recurrent_kda", "fused_recurrent_simple_gla",
+    "chunk_dplr_delta_rule", "chunk_gated_delta_product", "chunk_gdn2", "chunk_rwkv7", "fused_recurrent_dplr_delta_rule",
+    "fused_recurrent_gdn2", "fused_recurrent_rwkv7",
 ]  # fmt: skip

@@ -13,20 +13,24 @@ from ._gated_delta_net import GatedDeltaNet  # noqa: E402
 from ._graphed_step import GraphedStep  # noqa: E402
 from ._mamba import Mamba  # noqa: E402
 from ._mamba2 import Mamba2  # noqa: E402
+from ._mamba3 import Mamba3  # noqa: E402
 from ._min_gru import MinGRU  # noqa: E402
 from ._rnn import MultiHeadRNN  # noqa: E402
+from ._rwkv7 import RWKV7  # noqa: E402
 from ._slot_attention import GatedSlotAttention  # noqa: E402
 
 __all__ = [
     "EGRU",
     "GRU",
     "LSTM",
+    "RWKV7",
     "SLSTM",
     "GatedDeltaNet",
     "GatedSlotAttention",
     "GraphedStep",
     "Mamba",
     "Mamba2",
+    "Mamba3",
     "MinGRU",
     "MultiHeadRNN",
 ]

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from .. import cells
-from ._checks import dividing, positive
+from .._core.checks import Spec, check_shape
+from .._ops.scan import scan
+from ._checks import check_tensor, dividing, positive
 from ._layer import Layer, SequenceLayout
 
 
 class _CellLayer(Layer):
     """A projection to the gates, and a cell whose weight has one block for each head."""
 
+    _cell: ClassVar[Any]
+    _parts: ClassVar[str]  # of its state, a letter for each
     _gates: ClassVar[int]
     _most_heads: ClassVar[int] = 1  # by default
 
@@ -51,8 +55,42 @@ class _CellLayer(Layer):
     def _width(self) -> tuple[str, int]:
         return "input_size", self.input_size
 
-    def _projected(self, x: Tensor) -> Tensor:
-        return self.in_proj(x).unflatten(2, (self._gates, self.hidden_size))
+    def _cell_parameters(self) -> Tensor | None:
+        return None
+
+    def _state_shapes(self) -> dict[str, dict[str, int]]:
+        return {name: dict(hidden=self.hidden_size) for name in self._parts}
+
+    def forward(
+        self,
+        x: Tensor,
+        state: Any = None,
+        *,
+        resets: Tensor | None = None,
+        cu_seqlens: Any = None,
+        lengths: Any = None,
+        reverse: bool = False,
+        inplace: bool = False,
+    ) -> tuple[Tensor, Any]:
+        """As for any layer. Where `resets`, (batch, time), is not 0, that step starts from a state of zeros."""
+        return self._call(x, state, cu_seqlens, lengths, reverse, inplace, *([] if resets is None else [resets]))
+
+    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout, resets: Any = None) -> tuple[Tensor, Any]:
+        projected = self.in_proj(x).unflatten(2, (self._gates, self.hidden_size))
+        cell, weight, parameters = self._cell, self.weight, self._cell_parameters()
+        if resets is None:
+            return cell(projected, weight, parameters, initial_state=state, **layout.keywords())
+        check_tensor("resets", resets)
+        check_shape("resets", Spec(tuple(resets.shape), ""), batch=x.shape[0], time=x.shape[1])
+
+        def step(state: Any, x: Any, reset: Any) -> Any:
+            is_reset = reset[:, None] != 0
+            r = torch.einsum("bhi,ghij->bghj", state[0].unflatten(1, weight.shape[1:3]), weight).flatten(2)
+            state, r = ([torch.where(is_reset, 0, part) for part in parts] for parts in (state, r.unbind(1)))
+            state = cell.step(state, x.unbind(1), r, () if parameters is None else parameters.unbind())
+            return state[0], state
+
+        return scan(step, self._or_zeros(state, layout.seqs, x), projected, resets, **layout.keywords())
 
 
 class LSTM(_CellLayer):
@@ -65,23 +103,20 @@ class LSTM(_CellLayer):
     (torch.Size([2, 5, 16]), torch.Size([2, 16]))
     """
 
-    _gates = 4
-
-    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
-        return cells.lstm(self._projected(x), self.weight, initial_state=state, **layout.keywords())
+    _cell, _parts, _gates = cells.lstm, "hc", 4
 
 
 class GRU(_CellLayer):
     """`y = cells.gru(in_proj(x), weight, candidate_bias)`. Its sizes are as for `LSTM`, and its state is `(h,)`."""
 
-    _gates = 3
+    _cell, _parts, _gates = cells.gru, "h", 3
 
     def _add_parameters(self) -> None:
         bias = self.in_proj.bias
         self.candidate_bias = None if bias is None else nn.Parameter(bias.new_empty(1, self.hidden_size))
 
-    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
-        return cells.gru(self._projected(x), self.weight, self.candidate_bias, initial_state=state, **layout.keywords())
+    def _cell_parameters(self) -> Tensor | None:
+        return self.candidate_bias
 
 
 class SLSTM(_CellLayer):
@@ -91,8 +126,5 @@ class SLSTM(_CellLayer):
     the projections that an xLSTM block puts around it.
     """
 
-    _gates = 4
+    _cell, _parts, _gates = cells.slstm, "hcnm", 4
     _most_heads = 4
-
-    def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
-        return cells.slstm(self._projected(x), self.weight, initial_state=state, **layout.keywords())

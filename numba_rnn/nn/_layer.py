@@ -10,7 +10,7 @@ from .._core.checks import as_flag
 from .._runtime.torch import registered  # noqa: F401 (a flop counter looks for the ops before the first call)
 from .._runtime.torch.private import may_have_hooks
 from .._runtime.torch.tensors import ORDINARY, boundaries_beside
-from ._checks import check_tensor
+from ._checks import check_tensor, checked_state
 from ._states import copy_tensors, map_tensors, refuse_shared_memory, without_view
 
 
@@ -31,11 +31,25 @@ class Layer(nn.Module):
         """The name and the size of the input's last axis."""
         return "d_model", self.d_model  # type: ignore[return-value]
 
+    def _state_shapes(self) -> dict[str, dict[str, int]]:
+        """For each part of a state that is a tuple, its axes after the first."""
+        raise NotImplementedError
+
+    def _checked_parts(self, state: Any, seqs: int) -> tuple[Any, ...]:
+        return checked_state(state, **{name: dict(seqs=seqs) | own for name, own in self._state_shapes().items()})
+
+    def _or_zeros(self, state: Any, seqs: int, like: Tensor) -> tuple[Tensor, ...]:
+        """As `scan` takes a state."""
+        zero = precise(like.new_zeros(()))
+        pairs = zip(self._checked_parts(state, seqs), self._state_shapes().values(), strict=True)
+        return tuple([zero.expand(1, *own.values()) if part is None else part for part, own in pairs])
+
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         raise NotImplementedError
 
-    def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:
-        y, new_state = self._mix(x, map_tensors(Tensor.clone, state) if torch.is_grad_enabled() else state, layout)
+    def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout, *per_step: Tensor) -> Tensor:
+        start = map_tensors(Tensor.clone, state) if torch.is_grad_enabled() else state
+        y, new_state = self._mix(x, start, layout, *per_step)
         copy_tensors(state, new_state)
         return y
 
@@ -54,6 +68,11 @@ class Layer(nn.Module):
         With `cu_seqlens`, `batch` is 1 and holds packed sequences. With `lengths`, padding is ignored and gives 0.
         `reverse` runs each sequence from its last step. With `inplace`, the tensors of `state` take the new state.
         """
+        return self._call(x, state, cu_seqlens, lengths, reverse, inplace)
+
+    def _call(
+        self, x: Tensor, state: Any, cu_seqlens: Any, lengths: Any, reverse: bool, inplace: bool, *per_step: Tensor
+    ) -> tuple[Tensor, Any]:
         name, width = self._width()
         check_tensor("x", x)
         if x.ndim != 3 or x.shape[2] != width:
@@ -69,9 +88,9 @@ class Layer(nn.Module):
             for part in state if isinstance(state, (tuple, list)) else (state,):
                 check_tensor("with inplace=True, a part of state", part)
             refuse_shared_memory(state)
-            y = self._mix_in_place(x, state, layout)
+            y = self._mix_in_place(x, state, layout, *per_step)
         else:
-            y, state = self._mix(x, state, layout)
+            y, state = self._mix(x, state, layout, *per_step)
             state = map_tensors(without_view, state)
         return without_view(y) if within is None else y.where(within, 0), state
 

@@ -36,7 +36,7 @@ def results(layer, x, state=None):
     return *outputs, *torch.autograd.grad(sum(each.sin().sum() for each in outputs), leaves)
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN", "LSTM with a projection"])
 @pytest.mark.parametrize(
     ("form", "options"),
     [
@@ -48,12 +48,13 @@ def results(layer, x, state=None):
     ],
 )
 def test_equals_torch(device, kind, form, options):
-    options |= dict(nonlinearity="relu") if kind == "RNN" and "bias" in options else {}
+    options = options | (dict(nonlinearity="relu") if kind == "RNN" and "bias" in options else {})
+    kind, options = ("LSTM", options | dict(proj_size=2)) if "projection" in kind else (kind, options)
     draw = functools.partial(torch.randn, dtype=torch.float64, device=device, requires_grad=True)
     layer, theirs = pair(kind, 4, 5, dtype=torch.float64, device=device, **options)
     x = pack_sequence([draw(n, 4) for n in (2, 6, 2)], enforce_sorted=False) if form == "packed" else draw(*form, 4)
     shape = layer.num_layers * (1 + layer.bidirectional), *[3] * (form != (6,)), 5
-    for state in (None, (draw(shape), draw(shape)) if kind == "LSTM" else draw(shape)):
+    for state in (None, (draw(*shape[:-1], layer.proj_size or 5), draw(shape)) if kind == "LSTM" else draw(shape)):
         found = results(layer, x, state)
         torch.testing.assert_close(found, results(theirs, x, state))
         assert found[0].is_contiguous() and found[1].is_contiguous()
@@ -212,12 +213,6 @@ def test_only_the_import_changes(device, kind, use):
         else:
             expected = use(theirs, x.clone())
     torch.testing.assert_close(found, expected)
-
-
-def test_a_projection(device):
-    layer, theirs = pair("LSTM", 4, 5, proj_size=2, dtype=torch.float64, device=device)
-    x = torch.randn(6, 3, 4, dtype=torch.float64, device=device, requires_grad=True)
-    torch.testing.assert_close(results(layer, x), results(theirs, x))
 
 
 @every_kind

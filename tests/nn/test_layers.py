@@ -165,6 +165,21 @@ def test_training_steps_in_a_cuda_graph(make):
     assert_close(layer.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize("make", [nn.LSTM, nn.GRU, nn.SLSTM])
+def test_a_reset_starts_an_episode_from_zeros(device, make):
+    layer, x = make(WIDTH, num_heads=2, device=device), inputs(2, 9, device)
+    resets = torch.zeros(2, 9, dtype=torch.bool, device=device)
+    resets[0, 4] = resets[1, 0] = True
+    with torch.no_grad():
+        _, start = layer(inputs(2, 3, device))
+    head, _ = layer(x[:1, :4], tree_map(lambda part: part[:1], start))
+    (tail, one), (whole, other) = layer(x[:1, 4:]), layer(x[1:])
+    expected = torch.cat([torch.cat([head, tail], 1), whole]), tree_map(lambda *parts: torch.cat(parts), one, other)
+    assert_close(with_gradients(layer, x, *layer(x, start, resets=resets)), with_gradients(layer, x, *expected))
+    with pytest.raises(ValueError, match=r"resets has shape \(9, 2\)"):
+        layer(x, resets=resets.T)
+
+
 def test_min_gru_by_the_paper():
     layer, x, h, ys = nn.MinGRU(WIDTH, 1.5), inputs(2, 9), 0, []
     for x_t in x.unbind(1):
@@ -194,7 +209,9 @@ def test_one_head_is_torch_rnn():
 
 
 def test_the_names_in_each_state_dict():
-    ours = [make for make in LAYERS if not issubclass(make, (nn.Mamba, nn.Mamba2, nn.GatedDeltaNet))]
+    ours = [
+        make for make in LAYERS if not issubclass(make, (nn.Mamba, nn.Mamba2, nn.Mamba3, nn.GatedDeltaNet, nn.RWKV7))
+    ]
     assert {make.__name__: " ".join(sorted(make(WIDTH).state_dict())) for make in ours} == dict(
         EGRU="bias kernel recurrent_bias recurrent_kernel thr",
         GatedSlotAttention="f_proj.weight g_norm.weight k_proj.weight o_proj.weight q_proj.weight v_proj.weight",

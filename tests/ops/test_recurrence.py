@@ -24,7 +24,7 @@ from helpers import (
 )
 
 import numba_rnn as nr
-from numba_rnn._algorithms.persistent import cluster_plan, cpu_weight_gradient, loop
+from numba_rnn._algorithms.persistent import cluster_plan, cpu_weight_gradient, loop, narrow, stepwise
 from numba_rnn._bench.accuracy import compare, mapped, results
 from numba_rnn._bench.cells import entry_for
 from numba_rnn._steps.units import Counts
@@ -116,7 +116,7 @@ CLUSTER_CASES = {  # the cell and its sizes; then the members, the rows, the reg
 
 
 @pytest.mark.parametrize(("entry", "shape", "options", "plan"), CLUSTER_CASES.values(), ids=CLUSTER_CASES)
-def test_clusters_in_the_emulator(monkeypatch, card, entry, shape, options, plan):
+def test_clusters_in_the_emulator(monkeypatch, card, persistent, entry, shape, options, plan):
     members, rows, registers, multiprocessors = plan
     for name, value in dict(SIZES=(members,), ROWS=(rows,), REGISTERS=registers).items():
         monkeypatch.setattr(cluster_plan, name, value)
@@ -126,6 +126,22 @@ def test_clusters_in_the_emulator(monkeypatch, card, entry, shape, options, plan
     found, _ = results(entry, arguments, "emulator")
     expected, _ = results(entry, arguments, "reference")
     assert_close(found, mapped(np.float64, expected), operand=options["dtype"].replace("float32", "tf32"))
+
+
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+@pytest.mark.parametrize("algorithm", [narrow, stepwise], ids=["narrow", "stepwise"])
+@pytest.mark.parametrize(
+    ("entry", "shape", "options"),
+    [
+        (LSTM, (3, 6, 16), dict(dtype="bfloat16", heads=2, lengths=[6, 0, 4], reverse=True)),
+        (GRU, (2, 4, 35), dict(dtype="float32")),
+    ],
+    ids=["lstm", "gru"],
+)
+def test_the_algorithms_for_the_smallest_and_largest_cells(monkeypatch, backend, algorithm, entry, shape, options):
+    monkeypatch.setattr(narrow, "suits", lambda *_: algorithm is narrow)
+    monkeypatch.setattr(stepwise, "cost", lambda *_: 0)
+    assert_passes(compare(entry, entry.arguments(*shape, initial_state=True, **options), backend))
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 3])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..._cuda.language import Array, Device, Index
 from ..._cuda.language.views import permuted, unflattened
+from ..sums import add_groups
 
 
 class Cell(NamedTuple):
@@ -42,6 +43,13 @@ class Arrays(NamedTuple):
     settings: tuple[float, ...] = (0.0,)
 
 
+class Heads(NamedTuple):
+    total: int
+    size: int
+    sharing: int = 1  # how many adjacent heads read the same inputs
+    bidirectional: int = 0  # if 1, the second half of them runs the other way
+
+
 def as_fields(device: Device, array: Array, axis: int | None = None, heads: int | None = 1) -> Array:
     """A view whose first axis is `axis`, or a new one. Its last axis is divided into `heads`, unless that is None."""
     if array is None:
@@ -51,3 +59,13 @@ def as_fields(device: Device, array: Array, axis: int | None = None, heads: int 
     else:
         array = permuted(device, array, axis, *(each for each in range(len(array.shape)) if each != axis))
     return array if heads is None else unflattened(device, array, len(array.shape) - 1, heads, array.shape[-1] // heads)
+
+
+def summed(device: Device, shares: Array, acc_dtype: str, groups: int = 1) -> Array:
+    """Over the first axis, of which one entry is left. A first round over `groups` gives more threads work."""
+    if shares is None:
+        return None
+    for count in dict.fromkeys([groups, 1]):
+        terms, shares = shares, device.scratch((count, *shares.shape[1:]), acc_dtype)
+        add_groups(device, shares, terms, 0, acc_dtype)
+    return shares

@@ -11,11 +11,10 @@ from ..._cuda.language.fields import load_fields, prefetch_fields, store_fields
 from ..._cuda.language.matrix import QUADS
 from ..._cuda.language.primitives import Run, clear, unpack
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32
-from ..sums import add_groups
-from . import block_group_plan, cluster_plan
+from . import block_group_plan, cluster_plan, narrow, stepwise
 from .block_group import block_group_product
 from .block_group_plan import BlockGroup
-from .cell import Arrays, Cell, as_fields
+from .cell import Arrays, Cell, Heads, as_fields, summed
 from .cluster import cluster_product
 from .cluster_plan import Cluster
 from .product import WARPS, Problem, Shard, Workspace
@@ -25,13 +24,6 @@ MOST_GATES = 12  # the partial sums of more would not fit in every card's shared
 AHEAD = 3  # steps at which a cluster warms the L2 cache, since one of its steps is shorter than a read from memory
 # A thread with no more than this has the registers to keep their addresses, and to read its inputs a whole step ahead.
 FEW_CELLS = 2
-
-
-class Heads(NamedTuple):
-    total: int
-    size: int
-    sharing: int = 1  # how many adjacent heads read the same inputs
-    bidirectional: int = 0  # if 1, the second half of them runs the other way
 
 
 class Registers(NamedTuple):
@@ -51,9 +43,14 @@ def run(
     """Runs the cell with `weight`, (weight heads, size, gates, size). Returns its sums, (1, sums, heads * size)."""
     if cell.gates > MOST_GATES:
         raise ValueError(f"weight has {cell.gates} gates; expected at most {MOST_GATES} on a GPU")
+    is_plain = heads.sharing == 1 and weight.shape[0] == heads.total and arrays.writes[0].shape[4] == heads.size
+    if is_plain and narrow.suits(device, cell, sequences, heads):
+        return narrow.run(device, cell, arrays, weight, sequences, heads)
     problem = Problem(operand, sequences.seqs, heads.total, heads.size)
     plans: list[Any] = [*cluster_plan.plans(device, cell, problem), *block_group_plan.plans(device, cell, problem)]
     plan = min(plans, key=lambda plan: plan.cost)
+    if is_plain and stepwise.cost(device, cell, operand, sequences, heads) < plan.cost:
+        return stepwise.run(device, cell, arrays, weight, operand, sequences, heads)
     if isinstance(plan, cluster_plan.Plan):
         group, space = plan.cluster, cluster_plan.prepare(device, plan, weight)
     else:
@@ -65,13 +62,7 @@ def run(
     shares = device.scratch((batches * rows, *shape), cell.acc_dtype) if cell.sums else None
     arguments = arrays, as_fields(device, shares, 1, heads.total), space, sequences, heads
     device.launch(loop_kernel, (cell, group), space.groups * space.members, WARPS, *arguments)
-    if not cell.sums:
-        return None
-    by_batch = device.scratch((batches, *shape), cell.acc_dtype)  # a round of its own gives more threads work
-    sums = device.scratch((1, *shape), cell.acc_dtype)
-    add_groups(device, by_batch, shares, 0, cell.acc_dtype)
-    add_groups(device, sums, by_batch, 0, cell.acc_dtype)
-    return sums
+    return summed(device, shares, cell.acc_dtype, batches)
 
 
 def loop_kernel(variant: tuple[Cell, Cluster | BlockGroup]) -> Kernel:

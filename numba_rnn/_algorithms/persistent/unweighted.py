@@ -10,8 +10,7 @@ from ..._cuda.language.fields import load_fields, store_fields
 from ..._cuda.language.primitives import clear, unpack
 from ..._cuda.tiles.chunks import backwards, whole_sequence
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32, lane_id, warp_in_grid
-from ..sums import add_groups
-from .cell import Arrays, Cell, as_fields
+from .cell import Arrays, Cell, as_fields, summed
 
 WARPS, MIN_BLOCKS = 4, 4
 VALUES = 32  # that a thread has on their way from memory: enough to outlast its latency
@@ -25,11 +24,7 @@ def run(device: Device, cell: Cell, arrays: Arrays, sequences: Sequences, size: 
     shares = device.scratch((sequences.seqs, cell.sums, size), cell.acc_dtype) if cell.sums else None
     blocks = ceil_div(all_warps, warps)
     device.launch(unweighted_kernel, cell, blocks, warps, arrays, as_fields(device, shares, 1), sequences, size)
-    if not cell.sums:
-        return None
-    sums = device.scratch((1, cell.sums, size), cell.acc_dtype)
-    add_groups(device, sums, shares, 0, cell.acc_dtype)
-    return sums
+    return summed(device, shares, cell.acc_dtype)
 
 
 def unweighted_kernel(cell: Cell) -> Kernel:

@@ -47,7 +47,7 @@ class Executor:
     def loop(self, loop: Loop, operands: Sequence[Symbol], targets: Sequence[Strided], checkpoints: Any) -> None:
         raise NotImplementedError
 
-    def shift(self, values: Strided, first: Strided, shifted: Strided, last: Strided, backward: bool) -> None:
+    def shift(self, values: Strided, first: Strided, shifted: Strided | None, last: Strided, backward: bool) -> None:
         raise NotImplementedError
 
     def add_up(self, totals: Strided, parts: Strided) -> None:

@@ -100,14 +100,15 @@ class _Host(Executor):
         for pair in zip(arrays[len(operands) :], written, strict=True):
             deliver(*pair)
 
-    def shift(self, values: Strided, first: Strided, shifted: Strided, last: Strided, backward: bool) -> None:
+    def shift(self, values: Strided, first: Strided, shifted: Strided | None, last: Strided, backward: bool) -> None:
         sequences = self.extent.sequences._replace(reverse=self.extent.sequences.reverse != backward)
-        steps, starts, before, ends = map(self.plain, (values, first, shifted, last))
+        steps, starts, ends = map(self.plain, (values, first, last))
         for n, (row, origin, length, _) in enumerate(sequences.spans(1)):
             positions = origin + np.arange(length) * (-1 if sequences.reverse else 1)
-            every = np.concatenate([starts[n].astype(self.options.acc_dtype), steps[row, positions]])
-            before[row, positions] = every[:-1].reshape(length, *shifted.shape)
-            ends[n, 0] = every[-1].reshape(last.shape)
+            ends[n, 0] = (steps[row, positions[-1]] if length else starts[n, 0]).reshape(last.shape)
+            if shifted and length:
+                self.plain(shifted)[row, origin] = starts[n, 0].reshape(shifted.shape)
+                self.plain(shifted)[row, positions[1:]] = steps[row, positions[:-1]].reshape(length - 1, *shifted.shape)
 
     def add_up(self, totals: Strided, parts: Strided) -> None:
         axes = tuple(axis for axis in range(2) if totals.sizes[axis] == 1)

@@ -130,10 +130,10 @@ class _Device(Executor):
         arguments = sequences, space, checkpoints, histories, *arrays.values(), *written
         device.launch(general_kernel, variant, teams * variant.members, writer.threads // WARP, *arguments)
 
-    def shift(self, values: Strided, first: Strided, shifted: Strided, last: Strided, backward: bool) -> None:
+    def shift(self, values: Strided, first: Strided, shifted: Strided | None, last: Strided, backward: bool) -> None:
         sequences, [columns] = self.extent.sequences, values.shape
         span = max(_SHIFTED_VALUES // max(columns, 1), 1)
-        arrays = (self.plain(each.reshape((columns,))) for each in (values, first, shifted, last))
+        arrays = (each and self.plain(each.reshape((columns,))) for each in (values, first, shifted, last))
         arguments = *arrays, sequences._replace(reverse=sequences.reverse != backward), span
         self.device.launch(moves.shift_kernel, self.options.acc_dtype, sequences.chunks(span), moves.WARPS, *arguments)
 

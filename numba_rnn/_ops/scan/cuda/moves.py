@@ -20,7 +20,8 @@ def shift_kernel(acc_dtype: str) -> Kernel:
         left = whole_sequence(sequences, chunk.sequence).steps - chunk.first_step
         closes = 0 < left <= span or (left == 0 and chunk.first_step == 0)
         columns = values.shape[2]
-        for item in range(cuda.threadIdx.x, (chunk.steps + int(closes)) * columns, cuda.blockDim.x):
+        skipped = chunk.steps * columns if shifted is None else 0
+        for item in range(skipped + cuda.threadIdx.x, (chunk.steps + int(closes)) * columns, cuda.blockDim.x):
             step, column = divmod32(item, columns)
             time = chunk.origin + chunk.direction * step
             opens = chunk.first_step + step == 0

@@ -173,7 +173,7 @@ def _form(recurrence: Recurrence, inside: list[int], needed: Sequence[int], oper
         [new] = graph.copied([operand.id], graph, {old: graph[new] for old, new in zip(states, updates, strict=True)})
         inside = sorted({*inside, *(i for i in graph.reached([new.id]) if recurrence.depends(i))})
         states, updates = [*states, operand.id], [*updates, new.id]
-    if not hidden or any(graph.nodes[i].size % hidden for i in states) or not all(map(recurrence.depends, updates)):
+    if not hidden or any(graph.nodes[i].size % hidden for i in states):
         raise Obstacle("the parts of its state differ in size")
 
     found = _Units(recurrence, heads, hidden, operand is not None)
@@ -182,6 +182,8 @@ def _form(recurrence: Recurrence, inside: list[int], needed: Sequence[int], oper
             found.codes[i] = found.in_order("state", graph[i])
         else:
             found.add(graph[i])
+    for x in (graph[i] for i in updates if not recurrence.depends(i)):
+        found.codes[x.id] = found.outside(x, (np.arange(x.node.size) % hidden).reshape(x.shape))
     olds = [node for i in states for node in found.nodes_of(i)]
     news = [node for i in updates for node in found.nodes_of(i)]
     visible = [node for i in shown for node in found.nodes_of(i)]

@@ -27,11 +27,11 @@ class Shift(Stage):
     def run(self, executor: Any, operands: list[Symbol], results: dict[Any, Symbol]) -> None:
         shape = operands[0].shape
         given = executor.arrays([each.reshape((math.prod(shape),)) for each in operands], [None, None])
-        targets = [
-            executor.target(results[each]) if each in results else executor.new(each, shape, self.dtype)
-            for each in (STEPS, SEQUENCES)
-        ]
-        executor.shift(*given, *targets, self.backward)
+        shifted = executor.target(results[STEPS]) if STEPS in results else None
+        last = (
+            executor.target(results[SEQUENCES]) if SEQUENCES in results else executor.new(SEQUENCES, shape, self.dtype)
+        )
+        executor.shift(*given, shifted, last, self.backward)
 
     def gradients(self, node: Symbol, cotangents: dict[Any, Symbol], wanted: list[bool]) -> Sequence[Symbol | None]:
         zeros = node.graph.real(0).broadcast(node.operands[0].shape)
@@ -75,7 +75,7 @@ def _affine(y: Symbol, known: dict[int, _Affine]) -> _Affine:
 def form_of(recurrence: Recurrence) -> Form:
     graph, (state, *others), (update, *_) = recurrence.graph, recurrence.states, recurrence.updates
     if others:
-        raise Obstacle(f"{recurrence.names} has parts that feed each other")
+        raise Obstacle(f"parts {', '.join(map(str, recurrence.parts))} of the state feed each other")
     affine: dict[int, _Affine] = {state: (1, 0)}
     for i in recurrence.core():
         if i != state:

@@ -28,9 +28,10 @@ class LoopStage(Stage):
     def __init__(self, loop: Loop, options: Options, leaves_checkpoints: bool = False) -> None:
         self.loop, self.options, self.leaves_checkpoints = loop, options, leaves_checkpoints
 
-    def result(self, node: Symbol, kind: str, i: int, dtype: str = "") -> Symbol:
-        """A node's value at each "step", its "sum" over a sequence's steps, or the "final" value of a state."""
-        found = Result((kind, i), STEPS if kind == "step" else SEQUENCES, dtype or self.options.acc_dtype, not dtype)
+    def result(self, node: Symbol, kind: str, i: int) -> Symbol:
+        """A node at each "step", the same as a product's "operand", its "sum" over a sequence, or a "final" state."""
+        dtype = self.options.operand if kind == "operand" else self.options.acc_dtype
+        found = Result((kind, i), STEPS if kind in ("step", "operand") else SEQUENCES, dtype, kind != "operand")
         return result(node, found, (*self.loop.lanes, *self.loop.nodes[i].shape))
 
     def private_spec(self, key: Any, extent: Extent) -> Spec:
@@ -42,9 +43,12 @@ class LoopStage(Stage):
             return tuple(key[1] for key in results if key[0] == kind)
 
         checkpoints = operands.pop() if self.loop.remade else results.get(("checkpoints",))
-        loop = self.loop._replace(outputs=wanted("step"), finals=wanted("final"), sums=wanted("sum"))
+        loop = self.loop._replace(
+            outputs=wanted("step") + wanted("operand"), finals=wanted("final"), sums=wanted("sum")
+        )
         loop = loop._replace(keeps_checkpoints=("checkpoints",) in results)
-        targets = [executor.target(results[kind, i]) for kind in ("step", "final", "sum") for i in wanted(kind)]
+        kinds = "step", "operand", "final", "sum"
+        targets = [executor.target(results[kind, i]) for kind in kinds for i in wanted(kind)]
         executor.loop(loop, operands, targets, None if checkpoints is None else executor.private(checkpoints))
 
     def _live_states(self, graph: Graph, cotangents: dict[Any, Symbol]) -> list[tuple[int, int]]:
@@ -126,7 +130,7 @@ class LoopStage(Stage):
         if len(term) == 1:
             sums = self.result(node, "sum", term[0])
             return node.graph.add(Node("total", (sums.id,), None, sums.shape))
-        factors = (self.result(node, "step", i, self.options.operand) for i in term)
+        factors = (self.result(node, "operand", i) for i in term)
         x, d = (each.reshape((math.prod(each.shape[:-1]), 1, each.shape[-1])) for each in factors)
         return x.pairs(d)
 

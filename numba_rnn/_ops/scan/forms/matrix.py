@@ -24,10 +24,7 @@ from .ops import OpStage, Slot
 from .recurrence import Form, Known, Obstacle, Recurrence
 
 _LOG_OF_ZERO = -1e4  # its exponential is 0 in every type, and unlike infinity it can be subtracted
-_NEGATIVE = (
-    "its decay may be negative. Write it from exp, sigmoid and masks of the step's own arguments, which may be named "
-    "in `parameters`"
-)
+_NEGATIVE = "its decay may be negative. Within the step, make it with exp, sigmoid or abs, and masks"
 
 
 class _Write(NamedTuple):
@@ -74,6 +71,9 @@ def _log(x: Symbol) -> Symbol:
         return x.graph.real(math.log(x.node.value) if x.node.value else _LOG_OF_ZERO)
     if operation in VIEWS:
         return x.graph.like(x.node, [_log(operands[0]).broadcast(operands[0].shape)])
+    is_square = operation == "*" and operands[0].id == operands[1].id
+    if operation in ("abs", "relu", "softplus") or is_square:
+        return (x == 0).apply("where", _LOG_OF_ZERO, x.apply("log"))
     if operation in ("*", "/"):
         return _log(operands[0]).apply("+" if operation == "*" else "-", _log(operands[1]))
     if operation in ("power", "sqrt"):
