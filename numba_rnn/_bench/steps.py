@@ -203,7 +203,8 @@ def delta_product(*shape: int) -> Row:
 
 def mlstm(*shape: int) -> Row:
     run = _scanning(lambda _, *arguments: steps.mlstm(*arguments), shape[2:], shape[2:4], shape[2:3])
-    inputs = [*_qkv(*shape), torch.randn(shape[:3]), 3 + torch.randn(shape[:3])]
+    q, k, v = _qkv(*shape)  # Positive features keep the normaliser from its kink, at which rounding decides the slope.
+    inputs = [16 * q.abs(), k.abs(), v, torch.randn(shape[:3]), 3 + torch.randn(shape[:3])]
     return Row(run, inputs, [], _op(gated_linear_attention, *inputs[:3], _log_decay(*shape[:3])))
 
 

@@ -81,7 +81,7 @@ def step_kernel(cell: Cell) -> Kernel:
     first = 0 if backward else -1
     each_state, all_states, each_gate, each_sum = (1,) * states, (states,), (gate_count,), (max(sum_count, 1),)
     fed, posted = ((1,), each_gate) if backward else (each_gate, (1,))
-    written = sum(writes)
+    written, all_gates = sum(writes), ACROSS * gate_count
     state_shape, given_shape, gates_shape, fed_shape, results_shape, constants_shape, sums_shape = (
         (ACROSS, count)
         for count in (states, sum(reads), gate_count, *fed, cell.results, sum(constant_counts), *each_sum)
@@ -118,7 +118,7 @@ def step_kernel(cell: Cell) -> Kernel:
             unpack(state, load_fields((carried,), all_states, own, 2, owned, ACROSS, WARP))
         unpack(given, inputs)
 
-        clear(gates, ACROSS * gate_count)
+        clear(gates, all_gates)
         for i in unrolled(ACROSS):
             state[i, 0] += product[i, 0] if backward else real(0)
             for gate in unrolled(0 if backward else gate_count):

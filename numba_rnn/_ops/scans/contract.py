@@ -99,7 +99,13 @@ def in_columns(
     packed = sequences.cu_seqlens is not None
     padded = sequences.lengths is not None
     gate = None if gate is None else broadcast(gate, along[0].shape, view)
-    states = [None if state is None else state[None] if packed else state[:, None] for state in states]
+    place = 0 if packed else 1
+
+    def with_axis(state: Any) -> Any:
+        shape, strides = state.shape, state.strides
+        return view(state, (*shape[:place], 1, *shape[place:]), (*strides[:place], 0, *strides[place:]))
+
+    states = [None if state is None else with_axis(state) for state in states]
     *folded, gate = as_columns([*along, *states, gate], axis % len(along[0].shape), padded, least_rank, view)
     return sequences if packed or padded else sequences._replace(seqs=1), [gate, *folded]
 

@@ -62,7 +62,7 @@ def backward(
 
     # A gate that is broadcast gets its gradient in parts, which are then added up.
     shared = () if a is None else shared_axes(a, x.shape)
-    d_gate = d_a if a is None else broadcast(d_a, (1,) * (x.ndim - a.ndim) + a.shape, device.view)
+    d_gate = d_a if a is None else broadcast(d_a, (1,) * (len(x.shape) - len(a.shape)) + a.shape, device.view)
     partials = d_gate
     steady = 1 in shared
     if shared:
