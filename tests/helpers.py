@@ -22,7 +22,21 @@ class SmallDeltaNet(nn.GatedDeltaNet):
         super().__init__(width, head_dim=4, num_heads=2, num_v_heads=4, **options)
 
 
-LAYERS = [getattr(nn, name) for name in nn.__all__ if name not in ("GraphedStep", "GatedDeltaNet")] + [SmallDeltaNet]
+class SmallKimi(nn.KimiDeltaAttention):
+    def __init__(self, width, **options):
+        super().__init__(width, 2, head_dim=4, num_heads=2, num_v_heads=4, **options)
+
+
+class SmallMamba3(nn.Mamba3):
+    def __init__(self, width, **options):
+        super().__init__(width, d_state=8, headdim=4, **options)
+
+
+LAYERS = [
+    getattr(nn, name)
+    for name in sorted({*nn.__all__} - {"GraphedStep", "GatedDeltaNet", "KimiDeltaAttention", "Mamba3"})
+]
+LAYERS += [SmallDeltaNet, SmallKimi, SmallMamba3]
 CARDS = {  # multiprocessors, and shared memory for a block
     (7, 5): (40, 64 * 1024),
     (8, 0): (108, 163 * 1024),

@@ -1,4 +1,4 @@
-"""causal-conv1d's two functions, over `numba_rnn.causal_conv1d`."""
+"""causal-conv1d's functions, over `numba_rnn.causal_conv1d`."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from torch import Tensor
 from .._core.op import Call
 from .._ops.causal_conv1d import causal_conv1d
 from .._ops.causal_conv1d.contract import OP, Inputs, options_of
-from .._runtime.torch.bridge import call_in_place
-from ._tensors import as_one_row, boundaries_of, check_rank, update_rows
+from ..nn._convolution import advance, last_inputs
+from ._tensors import Rows, as_one_row, boundaries_of, check_rank, update_rows
 
 
 def causal_conv1d_fn(
@@ -25,13 +25,16 @@ def causal_conv1d_fn(
     """Returns `out`, or `(out, final_states)`. `x` and `out` are (batch, channels, time), in either memory order.
 
     `seq_idx`, (batch, time), numbers the sequences within each row; a negative one is padding. The host reads it.
+    The states are then those of each row's first sequence and of its last.
     """
     check_rank("x", x, "batch, channels, time")
-    if seq_idx is not None:
-        if initial_states is not None or return_final_states:
-            raise ValueError("seq_idx was given with initial_states or return_final_states; expected neither")
-        return _packed(x, weight, bias, seq_idx, activation)
-    y, state = causal_conv1d(x.mT, weight, bias, activation=activation, initial_state=initial_states)
+    if seq_idx is None:
+        y, state = causal_conv1d(x.mT, weight, bias, activation=activation, initial_state=initial_states)
+    else:
+        rows = Rows(boundaries_of(seq_idx, len(x), x.shape[2]), len(x), x.shape[2])
+        packed = dict(initial_state=rows.initial_states(initial_states), cu_seqlens=rows.edges)
+        y, state = causal_conv1d(as_one_row(x.mT), weight, bias, activation=activation, **packed)
+        y, state = y.view(x.mT.shape).where(seq_idx[..., None] >= 0, 0), rows.final_states(state)
     if not return_final_states:
         return y.mT
     if final_states_out is not None and final_states_out.shape != state.shape:
@@ -39,11 +42,18 @@ def causal_conv1d_fn(
     return y.mT, state if final_states_out is None else final_states_out.copy_(state)
 
 
-def _packed(x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor, activation: str | None) -> Tensor:
-    batch, channels, time = x.shape
-    edges = boundaries_of(seq_idx, batch, time)
-    y, _ = causal_conv1d(as_one_row(x.mT), weight, bias, activation=activation, cu_seqlens=edges)
-    return y.view(batch, time, channels).where(seq_idx[..., None] >= 0, 0).mT
+def causal_conv1d_ref(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, initial_states: Tensor | None = None,
+    return_final_states: bool = False, final_states_out: Tensor | None = None, activation: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    """`causal_conv1d_fn` without `seq_idx`."""
+    return causal_conv1d_fn(x, weight, bias, None, initial_states, return_final_states, final_states_out, activation)
+
+
+def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
+    """The last inputs of each packed sequence, (seqs, channels, state_len), from `x` of (tokens, channels)."""
+    check_rank("x", x, "tokens, channels")
+    return last_inputs(x.new_zeros(len(cu_seqlens) - 1, x.shape[1], state_len), x[None], cu_seqlens.to(x.device))
 
 
 def causal_conv1d_update(
@@ -86,19 +96,8 @@ def causal_conv1d_update(
         y = causal_conv1d_update(x, history, weight, bias, activation)
         conv_state.scatter_(2, _ring(cache_seqlens + x.shape[2], conv_state), history)
         return y
-    if spare:
-        y, _ = causal_conv1d(x.mT, weight, bias, activation=activation, initial_state=_kept(conv_state[..., spare:]))
-        conv_state.copy_(torch.cat([conv_state, x[..., -size:]], dim=2)[..., -size:])
-        return y.mT
-    [y] = call_in_place(
-        Call(OP, Inputs(x.mT, weight, bias, conv_state), None, None, False, options_of(activation), None)
-    )
-    return y.mT
-
-
-def _kept(state: Tensor) -> Tensor:
-    """A backward pass would need it as it was."""
-    return state.clone() if torch.is_grad_enabled() else state
+    inputs = Inputs(x.mT, weight, bias, conv_state)
+    return advance(Call(OP, inputs, None, None, False, options_of(activation), None)).mT
 
 
 def _ring(written: Tensor, state: Tensor) -> Any:

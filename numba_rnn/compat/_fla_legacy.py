@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from .._core.checks import as_flag
 from .._ops import scans
 from .._runtime.libraries import whereabouts
-from . import _fla
+from .fla import _slot_attention as _fla
 
 Array = TypeVar("Array")
 

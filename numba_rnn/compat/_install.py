@@ -11,15 +11,19 @@ _NORMS = "RMSNorm layer_norm_fn rms_norm_fn"
 _CONVOLUTION = "causal_conv1d_fn causal_conv1d_update"
 _MODULES = {  # with `theirs=ours` where the names differ
     "causal_conv1d": _CONVOLUTION,
-    "causal_conv1d.causal_conv1d_interface": _CONVOLUTION,
+    "causal_conv1d.causal_conv1d_interface": f"{_CONVOLUTION} causal_conv1d_ref",
+    "causal_conv1d.causal_conv1d_varlen": "causal_conv1d_varlen_states",
     "mamba_ssm": "Mamba Mamba2 Mamba3 MambaLMHeadModel selective_scan_fn mamba_inner_fn",
     "mamba_ssm.models.config_mamba": "MambaConfig",
     "mamba_ssm.models.mixer_seq_simple": "MambaConfig MambaLMHeadModel MixerModel create_block _init_weights",
     "mamba_ssm.modules.block": "Block",
     "mamba_ssm.modules.mamba2": "Mamba2",
+    "mamba_ssm.modules.mamba2_simple": "Mamba2Simple",
     "mamba_ssm.modules.mamba3": "Mamba3",
     "mamba_ssm.modules.mamba_simple": "Block Mamba",
+    "mamba_ssm.modules.mha": "MHA",
     "mamba_ssm.modules.mlp": "GatedMLP",
+    "mamba_ssm.modules.ssd_minimal": "ssd_minimal_discrete",
     "mamba_ssm.ops.selective_scan_interface": "mamba_inner_fn selective_scan_fn selective_scan_ref",
     "mamba_ssm.ops.triton.layer_norm": _NORMS,
     "mamba_ssm.ops.triton.layernorm": _NORMS,
@@ -27,7 +31,7 @@ _MODULES = {  # with `theirs=ours` where the names differ
     "mamba_ssm.ops.triton.mamba3.mamba3_siso_combined": "mamba3_siso_combined",
     "mamba_ssm.ops.triton.selective_state_update": "selective_state_update",
     "mamba_ssm.ops.triton.ssd_combined": "mamba_chunk_scan_combined mamba_split_conv1d_scan_combined",
-    "mamba_ssm.utils.generation": "GenerationMixin InferenceParams sample",
+    "mamba_ssm.utils.generation": "GenerationMixin InferenceParams decode sample update_graph_cache",
     "mamba_ssm.utils.hf": "load_config_hf=read_config load_state_dict_hf",
 }
 _VERSIONS = {"causal_conv1d": "1.6.0", "mamba_ssm": "2.3.0"}  # whose interfaces these follow
@@ -46,7 +50,7 @@ def install() -> None:
         return
 
     ours: dict[str, Any] = {}
-    for source in ("causal_conv1d", "mamba", "_mamba_model", "_mamba_generation", "_checkpoints"):
+    for source in ("causal_conv1d", "mamba", "mamba._model", "mamba._checkpoints"):
         ours |= vars(importlib.import_module(f"{__package__}.{source}"))
     for path, names in _MODULES.items():
         pairs = (name.split("=") for name in names.split())

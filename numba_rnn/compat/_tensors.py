@@ -6,8 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from .._runtime.torch.tensors import is_plain_eager
 from ..nn._checks import check_tensor
+
+_ends: Any = WeakTensorKeyDictionary()
 
 
 def check_rank(name: str, tensor: Tensor, *forms: str) -> None:
@@ -47,6 +51,24 @@ def boundaries_of(seq_idx: Tensor, batch: int, time: int) -> Tensor:
 def boundaries_at(opens: Tensor) -> Tensor:
     """The same, where `opens`, (batch, time), marks the first step of each sequence."""
     return functional.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=opens.numel())
+
+
+def end_of(cu_seqlens: Any, time: int) -> int:
+    """Other libraries let the boundaries end early. An unchanged tensor is read once, and never while it is traced."""
+    if not isinstance(cu_seqlens, Tensor):
+        return min(int(cu_seqlens[-1]), time) if len(cu_seqlens) else time
+    is_capturing = cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not is_plain_eager() or cu_seqlens.ndim != 1 or not len(cu_seqlens) or cu_seqlens.is_meta or is_capturing:
+        return time
+    if cu_seqlens.is_cpu or cu_seqlens.is_inference():
+        return min(int(cu_seqlens[-1]), time)
+    if _ends.get(cu_seqlens, (None,))[0] != cu_seqlens._version:
+        _ends[cu_seqlens] = cu_seqlens._version, int(cu_seqlens[-1])
+    return min(_ends[cu_seqlens][1], time)
+
+
+def padded_to(steps: Tensor, time: int) -> Tensor:
+    return functional.pad(steps, (0, 0) * (steps.ndim - 2) + (0, time - steps.shape[1]))
 
 
 def as_one_row(steps: Any) -> Any:

@@ -9,7 +9,7 @@ _optional.require("torch", "numba_rnn.nn")
 
 from ._cells import GRU, LSTM, SLSTM  # noqa: E402
 from ._egru import EGRU  # noqa: E402
-from ._gated_delta_net import GatedDeltaNet  # noqa: E402
+from ._gated_delta_net import GatedDeltaNet, KimiDeltaAttention  # noqa: E402
 from ._graphed_step import GraphedStep  # noqa: E402
 from ._mamba import Mamba  # noqa: E402
 from ._mamba2 import Mamba2  # noqa: E402
@@ -28,6 +28,7 @@ __all__ = [
     "GatedDeltaNet",
     "GatedSlotAttention",
     "GraphedStep",
+    "KimiDeltaAttention",
     "Mamba",
     "Mamba2",
     "Mamba3",

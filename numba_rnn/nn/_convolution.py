@@ -6,8 +6,9 @@ from torch.nn import functional
 
 from .._core.op import Call
 from .._ops.causal_conv1d import causal_conv1d
-from .._ops.causal_conv1d.contract import MOST_WIDTH, OP, Inputs, Options
-from .._runtime.torch.bridge import call_in_place
+from .._ops.causal_conv1d.contract import MOST_WIDTH, OP, WITH_SPARE_INPUT, Inputs, Options
+from .._runtime.dispatch import call
+from .._runtime.torch.bridge import call_in_place, runs_in_place
 from ._layer import SequenceLayout, is_plain
 
 
@@ -33,21 +34,36 @@ def convolve(
 
 def convolve_in_place(conv: nn.Conv1d, u: Tensor, state: Tensor, width: int, layout: SequenceLayout) -> Tensor:
     """As `convolve`, but changes the state. That may hold one input more than it needs, as mamba-ssm's does."""
+    if is_plain_convolution(conv):
+        return advance(Call(OP, inputs_of(conv, state)._replace(x=u), *layout[1:], Options(silu=True), None))
     spare = state.shape[2] - (width - 1)
-    if is_plain_convolution(conv) and not spare:
-        inputs = Inputs(u, conv.weight[:, 0], conv.bias, state)
-        return call_in_place(Call(OP, inputs, *layout[1:], Options(silu=True), None))[0]
     out, last = convolve(conv, u, state[..., spare:].clone(), width, layout)
-    state.copy_(last_inputs(state, u, layout) if spare else last)
+    state.copy_(last_inputs(state, u, layout.cu_seqlens) if spare else last)
     return out
 
 
-def last_inputs(state: Tensor, u: Tensor, layout: SequenceLayout) -> Tensor:
+def inputs_of(conv: nn.Conv1d, state: Tensor | None) -> Inputs:
+    """The op's, without x."""
+    return Inputs(None, conv.weight.squeeze(1), conv.bias, state)
+
+
+def advance(request: Call) -> Tensor:
+    """The same for a call of the op."""
+    u, weight, _, state = request.inputs
+    spare = state.shape[2] - (weight.shape[1] - 1)
+    if not spare or (spare == 1 and u.is_cuda and runs_in_place(request)):
+        return call_in_place(request._replace(op=WITH_SPARE_INPUT) if spare else request)[0]
+    out, _ = call(request.on(*request.inputs[:3], state[..., spare:].clone()))
+    state.copy_(last_inputs(state, u, request.cu_seqlens))
+    return out
+
+
+def last_inputs(state: Tensor, u: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """A state of any width, after the steps `u` of dense or packed sequences that run forward."""
     size = state.shape[2]
-    if layout.cu_seqlens is None:
+    if cu_seqlens is None:
         return torch.cat([state, u[:, -size:].mT], dim=2)[..., -size:]
-    edges = layout.cu_seqlens.long()
+    edges = cu_seqlens.long()
     places = edges.diff()[:, None] + torch.arange(size, device=u.device)  # in the state and the steps together
     new = u[0, (edges[:-1, None] + places - size).clamp(0, u.shape[1] - 1)].mT
     old = state.gather(2, places.clamp(max=size - 1)[:, None].expand(state.shape))

@@ -22,7 +22,7 @@ def backward_op_by_op(forward: Callable[[Any], Sequence[Tensor]], given: Any, co
     with torch.enable_grad():
         # Aliases, so that a path from one operand to another is not counted.
         aliases: Any = [each.view_as(each) if each is not None and each.requires_grad else each for each in given]
-        pairs = zip(forward(given._make(aliases)), cotangents, strict=True)
+        pairs = zip(forward(aliases), cotangents, strict=True)
     used = [(y, d_y) for y, d_y in pairs if d_y is not None and y.requires_grad]
     leaves = [each for each in aliases if each is not None and each.requires_grad]
     outputs, weights = [y for y, _ in used], [d_y for _, d_y in used]

@@ -10,7 +10,7 @@ from .._core.checks import as_flag
 from .._runtime.torch import registered  # noqa: F401 (a flop counter looks for the ops before the first call)
 from .._runtime.torch.private import may_have_hooks
 from .._runtime.torch.tensors import ORDINARY, boundaries_beside
-from ._checks import check_tensor, checked_state
+from ._checks import check_tensor, checked_state, positive
 from ._states import copy_tensors, map_tensors, refuse_shared_memory, without_view
 
 
@@ -43,6 +43,14 @@ class Layer(nn.Module):
         zero = precise(like.new_zeros(()))
         pairs = zip(self._checked_parts(state, seqs), self._state_shapes().values(), strict=True)
         return tuple([zero.expand(1, *own.values()) if part is None else part for part, own in pairs])
+
+    @torch.no_grad()
+    def empty_state(self, seqs: int) -> Any:
+        """The state of that many sequences before their first step, for `inplace=True` and `GraphedStep`."""
+        weights = [*(each for child in self.children() for each in child.parameters()), *self.parameters()]
+        like = next(each for each in weights if each.is_floating_point())
+        nothing = torch.zeros(positive("seqs", seqs), 0, self._width()[1], device=like.device, dtype=like.dtype)
+        return map_tensors(Tensor.clone, self(nothing)[1])
 
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         raise NotImplementedError
@@ -107,8 +115,15 @@ def precise(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def wide_parameter(like: Tensor, *shape: int) -> nn.Parameter:
+    """In float32 at least, for the few numbers that set a decay."""
+    return nn.Parameter(precise(like.new_empty(shape)))
+
+
 class MarkingLayer(Layer):
     """Training scripts written for mamba-ssm and fla look for marks on parameters. Whatever replaces one loses them."""
+
+    _sharded: frozenset[str] = frozenset()
 
     def __init__(self) -> None:
         super().__init__()
@@ -117,6 +132,15 @@ class MarkingLayer(Layer):
     def _marks(self) -> dict[str, tuple[Any, ...]]:
         """The parameters that have each mark."""
         raise NotImplementedError
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 takes parameters of one type only. So as it first shards a wide one, that gets the others' type."""
+        if hasattr(value, "placements") and isinstance(value, nn.Parameter) and name not in self._sharded:
+            self._sharded |= {name}
+            narrow = next((each.dtype for child in self.children() for each in child.parameters()), value.dtype)
+            if narrow.is_floating_point and narrow.itemsize < value.dtype.itemsize:
+                torch.utils.swap_tensors(value, nn.Parameter(value.detach().to(narrow), value.requires_grad))
+        super().__setattr__(name, value)
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
         super()._apply(*arguments, **keywords)

@@ -11,12 +11,11 @@ from .._core.checks import as_number, check_choice
 from .._core.op import Call
 from .._ops.mamba_step import contract as step
 from .._ops.selective_scan import selective_scan
-from .._runtime import execute
-from .._runtime.torch.libraries import library_of
-from .._runtime.torch.tensors import are_ordinary, checked, is_plain_eager, is_writable, wants_gradient
-from ._checks import checked_state, dt_range, expanded, positive
+from .._runtime.torch.bridge import call_in_place, runs_in_place
+from .._runtime.torch.tensors import is_writable
+from ._checks import dt_range, expanded, positive
 from ._convolution import convolve, is_plain_convolution, last_inputs
-from ._layer import MarkingLayer, SequenceLayout, initial_dt_bias, is_plain, mark, precise
+from ._layer import MarkingLayer, SequenceLayout, initial_dt_bias, is_plain, mark, precise, wide_parameter
 from ._mamba_mixing import Operands, mix
 
 
@@ -75,9 +74,8 @@ class Mamba(MarkingLayer):
         self.x_proj = nn.Linear(channels, self.dt_rank + 2 * d_state, False, device, dtype)
         self.dt_proj = nn.Linear(self.dt_rank, channels, True, device, dtype)
         self.out_proj = nn.Linear(channels, d_model, bias, device, dtype)
-        wide = torch.promote_types(self.in_proj.weight.dtype, torch.float32)
-        self.A_log = nn.Parameter(torch.empty(channels, d_state, device=device, dtype=wide))
-        self.D = nn.Parameter(torch.empty(channels, device=device, dtype=wide))
+        self.A_log = wide_parameter(self.in_proj.weight, channels, d_state)
+        self.D = wide_parameter(self.in_proj.weight, channels)
         self.reset_parameters()
 
     def _marks(self) -> dict[str, tuple[Any, ...]]:
@@ -97,12 +95,12 @@ class Mamba(MarkingLayer):
         self.D.fill_(1)
         mark(self)
 
-    def _checked(self, state: Any, seqs: int, conv_width: int) -> tuple[Any, ...]:
-        channels = dict(seqs=seqs, channels=self.d_inner)
-        return checked_state(state, conv=channels | dict(width=conv_width), ssm=channels | dict(width=self.d_state))
+    def _state_shapes(self) -> dict[str, dict[str, int]]:
+        channels = dict(channels=self.d_inner)
+        return dict(conv=channels | dict(width=self.d_conv - 1), ssm=channels | dict(width=self.d_state))
 
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
-        conv, ssm = self._checked(state, layout.seqs, self.d_conv - 1)
+        conv, ssm = self._checked_parts(state, layout.seqs)
         y, conv, ssm = self._between_projections(self.in_proj(x), conv, ssm, layout)
         return self.out_proj(y), (conv, ssm)
 
@@ -122,37 +120,31 @@ class Mamba(MarkingLayer):
         return y, conv, ssm
 
     def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:
-        conv, ssm = self._checked(state, layout.seqs, self.d_conv - 1)
+        conv, ssm = self._checked_parts(state, layout.seqs)
         return self._advance(x, conv, ssm, layout)
 
     def _advance(self, x: Tensor, conv: Tensor, ssm: Tensor, layout: SequenceLayout) -> Tensor:
         """Changes both states in place. The convolution's may hold one input more than it needs, as in mamba-ssm."""
         xz = self.in_proj(x)
-        if (y := self._fused_step(xz, conv, ssm, layout)) is not None:
+        if (y := fused_step(self, xz, conv, ssm, layout)) is not None:
             return self.out_proj(y)
         spare = conv.shape[2] - (self.d_conv - 1)
         y, new_conv, new_ssm = self._between_projections(xz, conv[..., spare:].clone(), ssm.clone(), layout)
         if spare:
-            new_conv = last_inputs(conv, xz[..., : self.d_inner], layout)
+            new_conv = last_inputs(conv, xz[..., : self.d_inner], layout.cu_seqlens)
         conv.copy_(new_conv)
         ssm.copy_(new_ssm)
         return self.out_proj(y)
 
-    def _fused_step(self, xz: Tensor, conv: Tensor, ssm: Tensor, layout: SequenceLayout) -> Tensor | None:
-        """One token on a GPU, in two launches. None for any other call."""
-        is_token = is_plain_eager() and xz.shape[1] == 1 and layout.cu_seqlens is None and layout.lengths is None
-        fits = self.d_state <= step.MOST_STATES and self.dt_rank <= step.MOST_RANK
-        if not (is_token and fits and xz.is_cuda and has_plain_children(self)):
-            return None
-        inputs = step.Inputs(xz, *weights_of(self), self.A_log, self.D, conv, ssm)
-        if wants_gradient(inputs) or not (are_ordinary(inputs) and is_writable(conv) and is_writable(ssm)):
-            return None
-        call = checked(Call(step.OP, inputs, None, None, False, step.Options(), None))
-        (y, _, _), _ = execute.forward(
-            call, library_of(xz.device), save=False, into=dict(conv_state=conv, ssm_state=ssm)
-        )
-        torch.autograd.graph.increment_version((conv, ssm))
-        return y
+
+def fused_step(layer: Any, xz: Tensor, conv: Tensor, ssm: Tensor, layout: SequenceLayout) -> Tensor | None:
+    """One token of a layer with Mamba's names on a GPU, in two launches. None for any other call."""
+    if not (xz.is_cuda and xz.shape[1] == 1 and has_plain_children(layer)):
+        return None
+    inputs = step.Inputs(xz, *weights_of(layer), layer.A_log, layer.D, conv, ssm)
+    request = Call(step.OP, inputs, layout.cu_seqlens, layout.lengths, False, step.Options(), None)
+    fits = ssm.shape[2] <= step.MOST_STATES and inputs.dt_proj.shape[1] <= step.MOST_RANK
+    return call_in_place(request, states=2)[0] if fits and runs_in_place(request) and is_writable(conv) else None
 
 
 def has_plain_children(layer: Any) -> bool:

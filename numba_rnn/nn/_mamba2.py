@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from .._algorithms.chunked.problem import MOST_KEYS, MOST_VALUES
 from .._core.checks import as_flag, as_number, as_parts
 from .._ops.ssd.contract import options_of
-from .._runtime.dispatch import call
-from .._runtime.torch.bridge import call_in_place
-from ._checks import checked_state, dividing, dt_range, expanded, positive
-from ._convolution import convolve, convolve_in_place, is_plain_convolution
+from ._checks import dividing, dt_range, expanded, positive
+from ._convolution import convolve, convolve_in_place, inputs_of, is_plain_convolution
 from ._gated_norm import GatedNorm
-from ._layer import MarkingLayer, SequenceLayout, initial_dt_bias, is_plain, mark, precise
-from ._mamba2_mixing import Operands, Settings, beside_mlp, mix, scan_call
+from ._layer import MarkingLayer, SequenceLayout, initial_dt_bias, is_plain, mark, precise, wide_parameter
+from ._mamba2_mixing import Sizes, beside_mlp, scan_inputs
+from ._mixing import Operands, mix, mix_in_place
 
 
 class Mamba2(MarkingLayer):
@@ -94,10 +93,9 @@ class Mamba2(MarkingLayer):
         convolved = d_ssm + 2 * ngroups * d_state
         self.in_proj = nn.Linear(d_model, 2 * self.d_inner - d_ssm + convolved + heads, bias, **placed)
         self.conv1d = nn.Conv1d(convolved, convolved, d_conv, groups=convolved, bias=conv_bias, **placed)
-        wide: Any = dict(device=device, dtype=torch.promote_types(self.in_proj.weight.dtype, torch.float32))
-        self.dt_bias = nn.Parameter(torch.empty(heads, **wide))
-        self.A_log = nn.Parameter(torch.empty(heads, **wide))
-        self.D = nn.Parameter(torch.empty(d_ssm if D_has_hdim else heads, **wide))
+        self.dt_bias, self.A_log, self.D = (
+            wide_parameter(self.in_proj.weight, size) for size in (heads, heads, d_ssm if D_has_hdim else heads)
+        )
         if rmsnorm:
             self.norm = GatedNorm(d_ssm, 1e-5, d_ssm // ngroups, norm_before_gate, **placed)
         self.out_proj = nn.Linear(self.d_inner, d_model, bias, **placed)
@@ -120,54 +118,43 @@ class Mamba2(MarkingLayer):
         self.D.fill_(1)
         mark(self)
 
-    def _checked(self, state: Any, seqs: int, conv_width: int) -> tuple[Any, ...]:
-        conv = dict(seqs=seqs, channels=self._settings().convolved, width=conv_width)
-        return checked_state(
-            state, conv=conv, ssm=dict(seqs=seqs, heads=self.nheads, size=self.headdim, states=self.d_state)
-        )
+    def _sizes(self) -> Sizes:
+        return Sizes(self.nheads, self.headdim, self.ngroups, self.d_state)
 
-    def _settings(self) -> Settings:
-        return Settings(self.nheads, self.headdim, self.ngroups, self.d_state, self.dt_limit, 0.0, False)
-
-    def _projected(self, x: Tensor, conv: Any, ssm: Any) -> tuple[Tensor, Operands]:
-        """The inputs of the MLP, and those of the rest but for the weights of children."""
-        projected = self.in_proj(x)
-        skipping = 2 * (self.d_inner - self.d_ssm)
-        D = self.D.view(self.nheads, self.headdim) if self.D_has_hdim else self.D
-        rest = projected[..., skipping:] if skipping else projected
-        return projected, Operands(rest, None, None, self.dt_bias, -precise(self.A_log).exp(), D, None, conv, ssm)
-
-    def _output(self, projected: Tensor, y: Tensor) -> Tensor:
-        return self.out_proj(beside_mlp(projected, self.d_inner - self.d_ssm, y))
-
-    def _normed(self, y: Tensor, given: Operands) -> Tensor:
-        return self.norm(y.flatten(2), given.zxbcdt[..., : self.d_ssm]) if self.rmsnorm else y.flatten(2)
+    def _state_shapes(self) -> dict[str, dict[str, int]]:
+        conv = dict(channels=self._sizes().convolved, width=self.d_conv - 1)
+        return dict(conv=conv, ssm=dict(heads=self.nheads, size=self.headdim, states=self.d_state))
 
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
-        conv, ssm = self._checked(state, layout.seqs, self.d_conv - 1)
-        projected, given = self._projected(x, conv, ssm)
-        settings = self._settings()
-        if is_plain_convolution(self.conv1d) and self.rmsnorm and is_plain(self.norm, GatedNorm):
-            given = given._replace(
-                conv_weight=self.conv1d.weight.squeeze(1), conv_bias=self.conv1d.bias, norm_weight=self.norm.weight
-            )
-            y, conv, ssm = mix(
-                given, settings._replace(eps=self.norm.eps, norm_before_gate=self.norm.norm_before_gate), layout
-            )
-        else:
-            xbc, conv = convolve(self.conv1d, settings.split(given.zxbcdt)[1], conv, self.d_conv, layout)
-            y, ssm = call(scan_call(given, settings, layout, xbc, gated=not self.rmsnorm))
-            y = self._normed(y, given)
-        return self._output(projected, y), (conv, ssm)
+        conv, ssm = self._checked_parts(state, layout.seqs)
+        return self._run(x, conv, ssm, layout, in_place=False)
 
     def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:
-        conv, ssm = self._checked(state, layout.seqs, self.d_conv - 1)
+        conv, ssm = self._checked_parts(state, layout.seqs)
         return self._advance(x, conv, ssm, layout)
 
     def _advance(self, x: Tensor, conv: Tensor, ssm: Tensor, layout: SequenceLayout) -> Tensor:
         """Changes both states in place. The convolution's may hold one input more than it needs, as in mamba-ssm."""
-        projected, given = self._projected(x, conv, ssm)
-        settings = self._settings()
-        xbc = convolve_in_place(self.conv1d, settings.split(given.zxbcdt)[1], conv, self.d_conv, layout)
-        [y] = call_in_place(scan_call(given, settings, layout, xbc, gated=not self.rmsnorm))
-        return self._output(projected, self._normed(y, given))
+        return self._run(x, conv, ssm, layout, in_place=True)[0]
+
+    def _run(self, x: Tensor, conv: Any, ssm: Any, layout: SequenceLayout, in_place: bool) -> tuple[Tensor, Any]:
+        sizes, projected, skipping = self._sizes(), self.in_proj(x), self.d_inner - self.d_ssm
+        zxbcdt = projected[..., 2 * skipping :] if skipping else projected
+        D = self.D.view(self.nheads, self.headdim) if self.D_has_hdim else self.D
+        others = scan_inputs(-precise(self.A_log).exp(), D, self.dt_bias, ssm)
+        if is_plain_convolution(self.conv1d) and (not self.rmsnorm or is_plain(self.norm, GatedNorm)):
+            norm, weight = (self.norm.settings(), self.norm.weight) if self.rmsnorm else (None, None)
+            mixer, given = (
+                sizes.mixer(self.dt_limit, norm),
+                Operands((zxbcdt,), (inputs_of(self.conv1d, conv),), others, weight),
+            )
+            y, conv, ssm = (mix_in_place(mixer, given, layout), conv, ssm) if in_place else mix(mixer, given, layout)
+        else:
+            z, xbc, dt = zxbcdt.split(sizes.cuts, 2)
+            convolving = self.conv1d, xbc, conv, self.d_conv, layout
+            xbc, conv = (convolve_in_place(*convolving), conv) if in_place else convolve(*convolving)
+            mixer = sizes.mixer(self.dt_limit, None, is_cut=False)
+            given = Operands((xbc, None if self.rmsnorm else z), (), others._replace(delta=dt))
+            y, ssm = (mix_in_place(mixer, given, layout), ssm) if in_place else mix(mixer, given, layout)
+            y = self.norm(y, z) if self.rmsnorm else y
+        return self.out_proj(beside_mlp(projected, skipping, y)), (conv, ssm)

@@ -11,7 +11,7 @@ from .._algorithms.chunked.problem import MOST_KEYS, MOST_VALUES
 from .._core.checks import as_flag, as_number
 from ._checks import dividing, dt_range, expanded, positive
 from ._gated_norm import GatedNorm
-from ._layer import MarkingLayer, SequenceLayout, initial_dt_bias, is_plain, mark, precise
+from ._layer import MarkingLayer, SequenceLayout, initial_dt_bias, is_plain, mark, precise, wide_parameter
 from ._mamba3_mixing import Operands, Weights, mix
 
 
@@ -73,12 +73,12 @@ class Mamba3(MarkingLayer):
         vectors = rank * ngroups * d_state
         self._widths = [inner, inner, vectors, vectors, heads, heads, heads, self.num_rope_angles]
         self.in_proj = nn.Linear(d_model, sum(self._widths), False, **placed)
-        self.dt_bias, self.D = (nn.Parameter(torch.empty(heads, **placed)) for _ in range(2))
-        self.B_bias, self.C_bias = (nn.Parameter(torch.empty(heads, rank, d_state, **placed)) for _ in range(2))
+        self.dt_bias, self.D = (wide_parameter(self.in_proj.weight, heads) for _ in range(2))
+        self.B_bias, self.C_bias = (wide_parameter(self.in_proj.weight, heads, rank, d_state) for _ in range(2))
         self.B_norm, self.C_norm = (GatedNorm(d_state, **placed) for _ in range(2))
         if is_mimo:
             self.mimo_x, self.mimo_z, self.mimo_o = (
-                nn.Parameter(torch.empty(heads, rank, headdim, **placed)) for _ in range(3)
+                wide_parameter(self.in_proj.weight, heads, rank, headdim) for _ in range(3)
             )
         if is_outproj_norm:
             self.norm = GatedNorm(inner, group_size=headdim, **placed)

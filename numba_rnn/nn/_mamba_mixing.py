@@ -102,7 +102,7 @@ class _Fused(torch.autograd.Function):
         layout = SequenceLayout(seqs, cu_seqlens, lengths, reverse)
         with torch.autocast(given.xz.device.type, enabled=False):
             if not is_plain_backward(given, cotangents):
-                return None, *backward_op_by_op(lambda each: _op_by_op(each, layout), given, cotangents)
+                return None, *backward_op_by_op(lambda each: _op_by_op(Operands(*each), layout), given, cotangents)
             return None, *_backward(given, layout, projected, checkpoints, cotangents)
 
 

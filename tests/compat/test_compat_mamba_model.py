@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from numba_rnn import nn
 from numba_rnn.compat import mamba
-from numba_rnn.compat._mamba_generation import sample
+from numba_rnn.compat.mamba._generation import sample
 
 
 @pytest.fixture(autouse=True)

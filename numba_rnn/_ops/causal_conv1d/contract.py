@@ -1,5 +1,6 @@
 """What the causal convolution takes and gives, for every back end."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -59,3 +60,14 @@ OP = Op(
     layout=layout,
     flops=lambda shapes: 2 * math.prod(shapes.x) * shapes.weight[1],
 )
+
+
+def _token_layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+    (y, state), saved = layout(inputs._replace(initial_state=None), sequences, options)
+    seqs, channels, least = state.shape
+    check_shape("state", inputs.initial_state, seqs=seqs, channels=channels, width=least + 1)
+    return (y, inputs.initial_state), saved
+
+
+# For one token on a GPU, with no gradient: the state holds one input more than it needs, as other libraries' do.
+WITH_SPARE_INPUT = dataclasses.replace(OP, layout=_token_layout, internal=True)

@@ -18,6 +18,7 @@ class Inputs(NamedTuple):
 class Options(NamedTuple):
     eps: float
     norm_before_gate: bool
+    sigmoid: bool = False  # whether the gate is that, or else SiLU
 
 
 def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:

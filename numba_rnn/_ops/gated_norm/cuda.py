@@ -30,6 +30,7 @@ class Variant(NamedTuple):
     lanes: int  # the threads that share a group
     aligned: bool
     norm_before_gate: bool
+    sigmoid: bool
     back: bool
 
     @property
@@ -111,7 +112,7 @@ def _load_weight(values: Array, weight: Array, own: Place) -> None:
 def forward_kernel(variant: Variant) -> Kernel:
     real = np.dtype(variant.acc_dtype).type
     shared, place, load, store, add_up = _rows_of(variant)
-    norm_before_gate = variant.norm_before_gate
+    norm_before_gate, is_sigmoid = variant.norm_before_gate, variant.sigmoid
 
     def gated_norm(inputs: Inputs, y: Array, span: int, eps: float) -> None:
         own = place(y, span)
@@ -125,7 +126,7 @@ def forward_kernel(variant: Variant) -> Kernel:
             load(z, inputs.z, own, n)
             squares[0] = 0
             for i in unrolled(OWN):
-                gated = x[i] * z[i] * sigmoid(z[i])
+                gated = (x[i] if is_sigmoid else x[i] * z[i]) * sigmoid(z[i])
                 squares[0] += x[i] * x[i] if norm_before_gate else gated * gated
                 x[i] = gated * weight[i]
             add_up(squares, n)
@@ -140,7 +141,7 @@ def forward_kernel(variant: Variant) -> Kernel:
 def backward_kernel(variant: Variant) -> Kernel:
     real = np.dtype(variant.acc_dtype).type
     shared, place, load, store, add_up = _rows_of(variant)
-    norm_before_gate = variant.norm_before_gate
+    norm_before_gate, is_sigmoid = variant.norm_before_gate, variant.sigmoid
 
     def gated_norm_back(
         inputs: Inputs, d_y: Array, d_x: Array, d_z: Array, parts: Array, span: int, eps: float
@@ -160,8 +161,8 @@ def backward_kernel(variant: Variant) -> Kernel:
             load(d_out, d_y, own, n)
             clear(sums, 2)
             for i in unrolled(OWN):
-                gate[i] = z[i] * sigmoid(z[i])
-                slope[i] = silu_slope(z[i])
+                gate[i] = sigmoid(z[i]) if is_sigmoid else z[i] * sigmoid(z[i])
+                slope[i] = gate[i] * sigmoid(-z[i]) if is_sigmoid else silu_slope(z[i])
                 gated = x[i] * gate[i]
                 sums[0] += x[i] * x[i] if norm_before_gate else gated * gated
                 sums[1] += d_out[i] * weight[i] * gated
@@ -194,7 +195,7 @@ def _plan(device: Device, inputs: Inputs, options: Options, acc_dtype: str, back
     threads = ceil_div(width, OWN)
     lanes = power_above(threads) if threads <= WARP else WARP * ceil_div(threads, WARP)
     aligned = in_vectors(device, OWN, inputs.x, inputs.z, *others)
-    variant = Variant(acc_dtype, lanes, aligned, options.norm_before_gate, back)
+    variant = Variant(acc_dtype, lanes, aligned, options.norm_before_gate, options.sigmoid, back)
     resident = device.multiprocessors * variant.resident_blocks * variant.warps * WARP
     span = ceil_div(time, max(resident // (batch * groups * lanes), 1))
     spans = batch * ceil_div(time, span)

@@ -38,7 +38,7 @@ def scan(
 
     Args:
         step: the loop's body, in torch's or NumPy's spelling. What it closes over gets gradients too.
-        state: an array, or a tuple of arrays, of (seqs, ...). A first axis of 1 broadcasts.
+        state: an array, or a tuple of arrays, of (seqs, ...). A first axis of 1 broadcasts. It may be None.
         inputs: each (batch, time, ...), of any type. A batch or time axis of 1 broadcasts.
         parameters: arrays by name, which the step takes as keywords. `vjp` gives their gradients.
         cu_seqlens: for packed sequences, their `seqs + 1` boundaries along time; `batch` is then 1.

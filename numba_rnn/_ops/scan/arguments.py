@@ -53,9 +53,8 @@ def checked(
     states = [(f"part {j} of the state", x) for j, x in enumerate(leaves(state))]
     timed = [(f"input {j}", x) for j, x in enumerate(leaves(inputs))]
     named = [(f"parameters[{name!r}]", x) for name, x in (parameters or {}).items()]
-    if not states or not timed:
-        missing = "no input was given; expected at least one of (batch, time, ...)"
-        raise ValueError(missing if states else "the state holds no array; expected at least one of (seqs, ...)")
+    if not timed:
+        raise ValueError("no input was given; expected at least one of (batch, time, ...)")
     for group, axes, expected in ((states, 1, "(seqs, ...)"), (timed, 2, "(batch, time, ...)"), (named, 0, "")):
         for name, x in group:
             if not is_array(x):

@@ -107,7 +107,9 @@ def _quick_forms(groups: list[Recurrence], step: Step, options: Options) -> tupl
     if algorithm in ("chunked", "parallel"):
         tried = chunked if algorithm == "chunked" else parallel
         matrices = [i for i, group in enumerate(groups) if group.is_large or (group.has_matrix and not has_chunks)]
-        needed = (matrices or [-1] * (not has_chunks)) if algorithm == "chunked" else range(len(groups))
+        needed = (
+            (matrices or [-1] * (bool(groups) and not has_chunks)) if algorithm == "chunked" else range(len(groups))
+        )
         for obstacle in (tried[i] for i in needed if isinstance(tried[i], Obstacle)):
             raise ValueError(f"algorithm is {algorithm!r}, but {obstacle}; expected 'sequential' or 'auto'")
 
@@ -195,5 +197,5 @@ def _program(graph: Graph, step: Step, forms: list[Form], notes: tuple[str, ...]
     outputs = [spread(each, STEPS) for each in graph.copied(step.outputs, program, known)]
     results = tuple(each.id for each in (*outputs, *(finals[j] for j in range(parts))))
     inputs = sorted((node.value[0], i) for i, node in enumerate(program.nodes) if node.operation == "given")
-    algorithm = max((form.algorithm for form in forms), key=ALGORITHMS.index)
+    algorithm = max((form.algorithm for form in forms), key=ALGORITHMS.index, default="parallel")
     return Program(program, tuple(i for _, i in inputs), results, algorithm, notes)

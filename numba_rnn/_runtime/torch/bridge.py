@@ -67,19 +67,30 @@ def _forward(request: Call, paths: FastPaths, save: bool) -> tuple[list[Any], li
     return execute.forward(request, library, save, on_replay=learn)
 
 
-def call_in_place(request: Call) -> list[torch.Tensor]:
-    """As `call`, but the final state replaces the initial one, the last input. Returns the other outputs."""
-    request = checked(request)
-    state = request.inputs[-1]
-    direct = is_plain_eager() and are_ordinary(request.inputs) and not wants_gradient(request.inputs)
+def runs_in_place(request: Call) -> bool:
+    """Whether the back end may write the final state over the initial one, the last input."""
     is_token = request.inputs[0].shape[1] == 1 and request.cu_seqlens is None and request.lengths is None
-    if direct and is_token and is_writable(state):
-        outputs, _ = execute.forward(request, library_of(state.device), save=False, into={"state": state})
-        torch.autograd.graph.increment_version(state)
-        return outputs[:-1]
-    *outputs, final_state = call(request.on(*request.inputs[:-1], state.clone()))
-    state.copy_(final_state)
-    return outputs
+    direct = is_token and is_plain_eager() and are_ordinary(request.inputs) and not wants_gradient(request.inputs)
+    return direct and is_writable(request.inputs[-1])
+
+
+def call_in_place(request: Call, states: int = 1) -> list[torch.Tensor]:
+    """As `call`, but the final states replace the initial ones, the last inputs. Returns the other outputs."""
+    initial, tensors = request.inputs[-states:], (*request.inputs, request.cu_seqlens, request.lengths)
+    paths = fast_paths_of(request).in_place if is_plain_eager() and type(request.inputs[0]) in ORDINARY else None
+    if paths and (found := paths.find(tensors)):
+        outputs = found[0].run(found[1])
+    elif runs_in_place(request := checked(request)) and paths:
+        library, names = library_of(request.inputs[0].device), request.op.outputs[-states:]
+        learn = functools.partial(paths.add, request, tensors, library, False, states=states)
+        outputs, _ = execute.forward(request, library, False, dict(zip(names, initial, strict=True)), learn)
+    else:
+        outputs = call(request.on(*request.inputs[:-states], *[each.clone() for each in initial]))
+        for state, final in zip(initial, outputs[-states:], strict=True):
+            state.copy_(final)
+        return outputs[:-states]
+    torch.autograd.graph.increment_version(initial)
+    return outputs[: len(request.op.outputs) - states]
 
 
 class _Differentiable(torch.autograd.Function):

@@ -33,6 +33,7 @@ class FastPath(NamedTuple):
     replay: Any
     library: Any
     time: int
+    in_place: list[tuple[int, int]]  # the places, among the addresses, of a result and of the input that it replaces
 
     def run(self, addresses: list[int]) -> list[Any]:
         empty = private.empty_on_current_device
@@ -40,6 +41,8 @@ class FastPath(NamedTuple):
         for index in self.zeroed:
             made[index].zero_()
         addresses += [0 if tensor is None else tensor.data_ptr() for tensor in made]
+        for result, given in self.in_place:
+            addresses[result] = addresses[given]
         self.replay.run(addresses, self.library.stream())
         return made[: self.results]
 
@@ -73,8 +76,10 @@ class OneWay:
                 return (path, addresses) if _usable(tensors, addresses) else None
         return None
 
-    def add(self, call: Call, tensors: Tensors, library: Any, saves: bool, results: Tensors, replay: Any) -> None:
-        """Remembers a pass that has just gone the long way."""
+    def add(
+        self, call: Call, tensors: Tensors, library: Any, saves: bool, results: Tensors, replay: Any, states: int = 0
+    ) -> None:
+        """Remembers a pass that has just gone the long way. Its last outputs replaced that many of its last inputs."""
         given = [tensor for tensor in tensors if tensor is not None]
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if private.TensorGuards is None or private.current_device() != library.device:
@@ -86,19 +91,25 @@ class OneWay:
             return
 
         layouts = [None if each is None else (tuple(each.shape), each.stride(), each.dtype) for each in results]
+        inputs, outputs = len(call.inputs), len(call.op.outputs)
+        layouts[outputs - states : outputs] = [None] * states
+        in_place = [(len(tensors) + outputs - 1 - n, inputs - 1 - n) for n in range(states)]
         zeroed = [index for index, layout in enumerate(layouts) if layout and call.lengths is not None]
         layouts += [strided(spec) for spec, _ in replay.scratch]
         zeroed += [index for index, (_, wanted) in enumerate(replay.scratch, len(results)) if wanted]
         time = plan_of(call, library).time
-        path = FastPath(_situation(tensors), fits, saves, layouts, len(results), zeroed, replay, library, time)
+        path = FastPath(
+            _situation(tensors), fits, saves, layouts, len(results), zeroed, replay, library, time, in_place
+        )
         self._known = [path, *self._known[: _MOST_ALIKE - 1]]
 
 
 class FastPaths(NamedTuple):
     forward: OneWay
     backward: OneWay
+    in_place: OneWay
 
 
 def fast_paths_of(call: Call) -> FastPaths:
     key = call.op, call.inputs[0].shape, call.reverse, call.options, call.backend, torch.is_grad_enabled()
-    return caches.fast_paths.get(key) or caches.fast_paths.remember(key, FastPaths(OneWay(), OneWay()))
+    return caches.fast_paths.get(key) or caches.fast_paths.remember(key, FastPaths(OneWay(), OneWay(), OneWay()))

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import math, steps
-from .._ops.scan import scan
-from ._fla_delta_rule import GATE_KEYWORDS, log_decay
-from ._fla_linear_attention import run
+from ... import math, steps
+from ..._ops.scan import scan
+from ._delta_rule import GATE_KEYWORDS, log_decay
+from ._linear_attention import run
 
 
 def _scanned(

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from .._core.checks import as_flag, as_parts
-from .._ops.slot_attention import attend
-from .._ops.slot_attention.contract import Inputs
+from ..._core.checks import as_flag, as_parts
+from ..._ops.slot_attention import attend
+from ..._ops.slot_attention.contract import Inputs
+from ._linear_attention import up_to_the_end
 
 
 def fused_recurrent_gsa(
@@ -32,8 +33,12 @@ def fused_recurrent_gsa(
     def laid_out(parts: Any) -> list[Any]:
         return [part.swapaxes(2, 3) if swaps and getattr(part, "ndim", 0) == 4 else part for part in parts]
 
-    inputs = Inputs(q, k, v, s, g, *laid_out(as_parts("initial_state", initial_state, "hk", "hv")))
-    o, state = attend(inputs, scale, cu_seqlens, None, reverse or False, "auto", None)
+    start = laid_out(as_parts("initial_state", initial_state, "hk", "hv"))
+
+    def op(*arrays: Any, cu_seqlens: Any) -> Any:
+        return attend(Inputs._make([*arrays, *start]), scale, cu_seqlens, None, reverse or False, "auto", None)
+
+    o, state = up_to_the_end(op, q, k, v, s, g, cu_seqlens=cu_seqlens)
     return o, laid_out(state) if wants_state else [None, None]
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .. import math
-from .._ops.linear_attention import gated_delta_rule
-from ._fla_linear_attention import run
+from ... import math
+from ..._ops.linear_attention import gated_delta_rule
+from ._linear_attention import run
 
 GATE_KEYWORDS = (
     *("g", "gk", "use_gate_in_kernel", "A_log", "dt_bias", "lower_bound"),
@@ -98,9 +98,9 @@ def log_decay(given: dict[str, Any]) -> Any:
         for name, tensor, count in (("A_log", A_log, g.shape[2]), ("dt_bias", dt_bias, g.shape[2:].numel())):
             if tensor is not None and tensor.numel() != count:
                 raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {count} values")
-        raw = _precise(g) if dt_bias is None else _precise(g) + dt_bias.view(g.shape[2:])
-        rate = 1 if A_log is None else _precise(A_log).exp().view(-1, *[1] * (g.ndim - 3))
-        g = -rate * math.softplus(raw) if lower_bound is None else lower_bound * math.sigmoid(rate * raw)
+        from ...nn._delta_mixing import log_decay as gate
+
+        g = gate(g, A_log, dt_bias, lower_bound)
     return g if gk is None else gk if g is None else g[..., None] + gk
 
 

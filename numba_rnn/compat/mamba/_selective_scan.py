@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._algorithms.chunked.problem import MOST_KEYS, MOST_VALUES
-from .._core.checks import as_flag
-from .._core.op import Call
-from .._ops.selective_scan import selective_scan
-from .._ops.selective_scan.contract import OP, Inputs, Options
-from .._ops.ssd import contract as ssd
-from .._runtime.torch.bridge import call_in_place
-from .._runtime.torch.tensors import wants_gradient
-from ..nn._layer import SequenceLayout
-from ..nn._mamba_mixing import Operands, mix
-from ._causal_conv1d import causal_conv1d_fn
-from ._mamba_norms import rms_norm_fn
-from ._tensors import check_rank, update_rows
+from ..._algorithms.chunked.problem import MOST_KEYS, MOST_VALUES
+from ..._core.checks import as_flag
+from ..._core.op import Call
+from ..._ops.selective_scan import selective_scan
+from ..._ops.selective_scan.contract import OP, Inputs, Options
+from ..._ops.ssd import contract as ssd
+from ..._runtime.torch.bridge import call_in_place
+from ..._runtime.torch.tensors import wants_gradient
+from ...nn._layer import SequenceLayout
+from ...nn._mamba_mixing import Operands, mix
+from .._causal_conv1d import causal_conv1d_fn
+from .._tensors import check_rank, update_rows
+from ._norms import rms_norm_fn
 
 
 def selective_scan_fn(

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..nn._checks import check_tensor
-from ..nn._gated_norm import gated_rms_norm
-from ..nn._layer import precise
-from ._mamba_norms import RMSNorm
+from ...nn._checks import check_tensor
+from ...nn._gated_norm import Norm
+from ...nn._layer import precise
+from ._norms import RMSNorm
 
 
 def _group_of(group_size: int | None, hidden_size: int) -> int:
@@ -34,7 +34,7 @@ def layernorm_fn(
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {tuple(shape)}")
     group = _group_of(group_size, x.shape[-1])
     if is_rms_norm and bias is None:
-        return gated_rms_norm(x, z, weight, eps, group, norm_before_gate)
+        return Norm(eps, group, norm_before_gate).apply(x, z, weight)
 
     gate = 1 if z is None else functional.silu(precise(z))
     groups = (precise(x) if norm_before_gate else precise(x) * gate).unflatten(-1, (-1, group))

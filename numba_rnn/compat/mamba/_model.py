@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from . import _checkpoints as checkpoints
+from ._attention import MHA
+from ._generation import GenerationMixin
 from ._mamba3 import Mamba3
-from ._mamba_generation import GenerationMixin
-from ._mamba_modules import Block, GatedMLP, Mamba, Mamba2, add_and_norm
-from ._mamba_norms import RMSNorm
+from ._modules import Block, GatedMLP, Mamba, Mamba2, add_and_norm
+from ._norms import RMSNorm
 
 _EMBEDDINGS = "backbone.embedding.weight", "lm_head.weight"
 _LAYERS = dict(Mamba1=Mamba, Mamba2=Mamba2, Mamba3=Mamba3)
@@ -52,15 +53,16 @@ def create_block(
 ) -> Block:
     """A `Block` around `Mamba(d_model, **ssm_cfg)`, with a gated MLP if `d_intermediate` is not 0.
 
-    With `layer="Mamba2"` or `"Mamba3"` in `ssm_cfg`, the mixer is that one.
+    With `layer="Mamba2"` or `"Mamba3"` in `ssm_cfg`, the mixer is that one. At the layers of `attn_layer_idx`
+    it is `MHA(d_model, **attn_cfg)`.
     """
-    if layer_idx in (attn_layer_idx or ()):
-        raise NotImplementedError(f"attn_layer_idx holds {layer_idx}, but numba_rnn has no attention layers")
     settings = dict(ssm_cfg or {})
     if (kind := settings.pop("layer", "Mamba1")) not in _LAYERS:
         raise NotImplementedError(f"ssm_cfg asks for the layer {kind!r}, but numba_rnn has only {', '.join(_LAYERS)}")
     placed = dict(device=device, dtype=dtype)
-    mixer = functools.partial(_LAYERS[kind], layer_idx=layer_idx, **settings, **placed)
+    mixer: Any = functools.partial(_LAYERS[kind], layer_idx=layer_idx, **settings, **placed)
+    if layer_idx in (attn_layer_idx or ()):
+        mixer = functools.partial(MHA, layer_idx=layer_idx, **(attn_cfg or {}), **placed)
     mlp: Any = functools.partial(GatedMLP, hidden_features=d_intermediate, **placed) if d_intermediate else nn.Identity
     norm = functools.partial(RMSNorm if rms_norm else nn.LayerNorm, eps=norm_epsilon, **placed)
     block: Any = Block(d_model, mixer, mlp, norm, fused_add_norm, residual_in_fp32)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._core.checks import as_flag
-from .._ops.linear_attention import gated_linear_attention
+from ..._core.checks import as_flag
+from ..._ops.linear_attention import gated_linear_attention
 
 _UNSUPPORTED = "cp_context", "gv", "head_first", "return_intermediate_states"
 # These tune fla's speed, or are other forms of `cu_seqlens`. The last are what a model's call passes on to each layer.
@@ -14,6 +14,18 @@ _HARMLESS = (
     *("num_items_in_batch", "output_router_logits", "max_length_q", "max_length_k"),
 )
 _READ = "transpose_state_layout", "state_v_first", "reverse", "out"
+
+
+def up_to_the_end(op: Callable[..., Any], *arrays: Any, cu_seqlens: Any, **keywords: Any) -> Any:
+    """With tensors, `cu_seqlens` may end early. The rest is padding, whose output is 0."""
+    first = arrays[0]
+    if cu_seqlens is not None and hasattr(first, "requires_grad") and first.ndim > 1:
+        from .._tensors import end_of, padded_to
+
+        if (end := end_of(cu_seqlens, first.shape[1])) < first.shape[1]:
+            o, state = op(*(x if x is None else x[:, :end] for x in arrays), cu_seqlens=cu_seqlens, **keywords)
+            return padded_to(o, first.shape[1]), state
+    return op(*arrays, cu_seqlens=cu_seqlens, **keywords)
 
 
 def run(op: Callable[..., Any], *arrays: Any, given: dict[str, Any], reads: Any = (), **keywords: Any) -> Any:
@@ -28,7 +40,8 @@ def run(op: Callable[..., Any], *arrays: Any, given: dict[str, Any], reads: Any 
     def laid_out(state: Any) -> Any:
         return state.swapaxes(2, 3) if swaps and getattr(state, "ndim", 0) == 4 else state
 
-    o, state = op(
+    o, state = up_to_the_end(
+        op,
         *arrays,
         scale=given["scale"],
         initial_state=laid_out(given["initial_state"]),

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._runtime.torch import private
-from ._tensors import Rows, as_one_row, boundaries_at, check_rank
+from ..._runtime.torch import private
+from .._tensors import Rows, as_one_row, boundaries_at, check_rank
 
 Function = Callable[..., Any]
 CAUSAL_MASK = "create_causal_mask"
@@ -43,12 +43,15 @@ class Packing(NamedTuple):
             return self
         return Packing.of(torch.cat([self.opens[:, :1], functional.pad(self.opens[:, 1:], (steps, 0))], 1))
 
+    def rows(self, x: Tensor) -> Rows:
+        if x.shape[:2] != self.opens.shape:
+            found, expected = tuple(x.shape[:2]), tuple(self.opens.shape)
+            raise ValueError(f"a layer has (batch, time) = {found}; expected that of the packed samples, {expected}")
+        return Rows(self.edges.to(x.device), *self.opens.shape)
+
     def run(self, op: Function, timed: Sequence[Any], state: Tensor | None) -> tuple[Tensor, Tensor]:
         """Calls `op(*timed, initial_state=, cu_seqlens=)`. The state has a row for each of the batch."""
-        if timed[0].shape[:2] != self.opens.shape:
-            found, expected = tuple(timed[0].shape[:2]), tuple(self.opens.shape)
-            raise ValueError(f"a layer has (batch, time) = {found}; expected that of the packed samples, {expected}")
-        rows = Rows(self.edges.to(timed[0].device), *self.opens.shape)
+        rows = self.rows(timed[0])
         y, state = op(*map(as_one_row, timed), initial_state=rows.initial_states(state), cu_seqlens=rows.edges)
         return y[0].unflatten(0, self.opens.shape), rows.final_states(state)
 
@@ -92,7 +95,7 @@ def _from_keywords(keywords: dict[str, Any], batch: int, time: int, device: Any,
         opens.view(-1)[[place for place in places if place < batch * time]] = True
     opens[:, 0] = True
     packing = Packing.of(opens)
-    return packing if len(packing.edges) > batch + 1 else None
+    return packing if torch.compiler.is_compiling() or len(packing.edges) > batch + 1 else None
 
 
 def _has_cache(given: dict[str, Any]) -> bool:

@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._core.checks import check_choice
-from .._ops.ssd import ssd
-from ..nn._checks import check_tensor
-from ..nn._layer import SequenceLayout
-from ..nn._mamba2_mixing import Operands, Settings, beside_mlp, mix
-from ._tensors import Rows, as_one_row, boundaries_of, check_rank
+from ..._core.checks import check_choice
+from ..._ops.causal_conv1d import contract as convolution
+from ..._ops.linear_attention import gated_linear_attention
+from ..._ops.ssd import ssd
+from ...nn._checks import check_tensor
+from ...nn._gated_norm import Norm
+from ...nn._layer import SequenceLayout
+from ...nn._mamba2_mixing import Sizes, beside_mlp, scan_inputs
+from ...nn._mixing import Operands, mix
+from .._tensors import Rows, as_one_row, boundaries_of, check_rank, end_of, padded_to
 
 
 def mamba_chunk_scan_combined(
@@ -39,7 +43,7 @@ def mamba_chunk_scan_combined(
     Args:
         initial_states: (batch, heads, size, states), for the first sequence of each row.
         seq_idx: (batch, time), which numbers the sequences within each row. The host reads it.
-        cu_seqlens: the same sequences' boundaries, with a batch of 1.
+        cu_seqlens: the same sequences' boundaries, with a batch of 1. What follows the last is padding.
         return_final_states: adds the state after each row.
         return_varlen_states: adds the state after each sequence of `cu_seqlens`.
         state_dtype: the type of those states; float32 by default.
@@ -53,7 +57,10 @@ def mamba_chunk_scan_combined(
     if seq_idx is not None and not return_varlen_states:
         cu_seqlens = boundaries_of(seq_idx, batch, time) if batch * time else None
         steps = {name: _in_one_row(name, each, batch, time) for name, each in steps.items()} if batch * time else steps
-    rows = None if cu_seqlens is None else Rows(torch.as_tensor(cu_seqlens), batch, time)
+    end = time
+    if cu_seqlens is not None and batch == 1 and (end := end_of(cu_seqlens, time)) < time:
+        steps = {name: None if each is None else each[:, :end] for name, each in steps.items()}
+    rows = None if cu_seqlens is None else Rows(torch.as_tensor(cu_seqlens), batch, end)
     y, states = ssd(
         **steps,
         A=A,
@@ -64,7 +71,7 @@ def mamba_chunk_scan_combined(
         initial_state=rows.initial_states(initial_states) if rows else initial_states,
         cu_seqlens=cu_seqlens,
     )
-    results = [y.view(x.shape)]
+    results = [(y if end == time else padded_to(y, time)).view(x.shape)]
     if return_final_states:
         results.append((rows.final_states(states) if rows else states).to(state_dtype))
     if return_varlen_states:
@@ -115,25 +122,36 @@ def mamba_split_conv1d_scan_combined(
     if size is None:
         raise ValueError("headdim is None; expected the size of a head, since D is (heads,)")
     states = (len(conv1d_weight) - len(D) * size) // (2 * ngroups)
-    settings = Settings(len(D), size, ngroups, states, dt_limit, rmsnorm_eps, norm_before_gate)
-    if states < 0 or settings.convolved != len(conv1d_weight):
-        expected = f"{settings.channels} + 2 * {ngroups} * states channels"
+    sizes = Sizes(len(D), size, ngroups, states)
+    if states < 0 or sizes.convolved != len(conv1d_weight):
+        expected = f"{sizes.channels} + 2 * {ngroups} * states channels"
         raise ValueError(f"conv1d_weight has shape {tuple(conv1d_weight.shape)}; expected {expected}")
     batch, time, width = zxbcdt.shape
-    of_mlp = width - settings.projected
+    of_mlp = width - sum(sizes.cuts)
     if of_mlp < 0 or of_mlp % 2:
-        raise ValueError(f"zxbcdt has {width} channels; expected {settings.projected}, and an even number for an MLP")
+        raise ValueError(f"zxbcdt has {width} channels; expected {sum(sizes.cuts)}, and an even number for an MLP")
 
     rows = None if seq_idx is None or not batch * time else Rows(boundaries_of(seq_idx, batch, time), batch, time)
     projected = as_one_row(zxbcdt) if rows else zxbcdt
     start = rows.initial_states(initial_states) if rows else initial_states
     layout = SequenceLayout(len(rows.edges) - 1, rows.edges.to(zxbcdt.device)) if rows else SequenceLayout(batch)
     scanned = projected[..., of_mlp:] if of_mlp else projected
-    given = Operands(scanned, conv1d_weight, conv1d_bias, dt_bias, A, D, rmsnorm_weight, None, start)
-    y, _, final_states = mix(given, settings, layout)
+    norm = None if rmsnorm_weight is None else Norm(rmsnorm_eps, sizes.channels // ngroups, norm_before_gate)
+    conv = convolution.Inputs(None, conv1d_weight, conv1d_bias, None)
+    given = Operands((scanned,), (conv,), scan_inputs(A, D, dt_bias, start), rmsnorm_weight)
+    y, _, final_states = mix(sizes.mixer(dt_limit, norm), given, layout)
     y = beside_mlp(projected, of_mlp // 2, y)
     y = y.view(batch, time, y.shape[2])
     out = y if outproj_weight is None else functional.linear(y, outproj_weight, outproj_bias)
     if not return_final_states:
         return out
     return out, (rows.final_states(final_states) if rows else final_states).to(state_dtype)
+
+
+def ssd_minimal_discrete(
+    X: Tensor, A: Tensor, B: Tensor, C: Tensor, block_len: int, initial_states: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The paper's listing: `A` is each step's log decay. `initial_states` is (batch, 1, heads, size, states)."""
+    start = None if initial_states is None else initial_states[:, 0].mT
+    y, state = gated_linear_attention(C, B, X, A, scale=1.0, initial_state=start)
+    return y.to(X.dtype), state.mT

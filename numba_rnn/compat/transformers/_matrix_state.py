@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .._ops.linear_attention import gated_delta_rule
-from .._ops.ssd import ssd
-from ._mamba import selective_state_update
-from ._transformers_packing import packing_of
+from ..._ops.linear_attention import gated_delta_rule
+from ..._ops.ssd import ssd
+from ..mamba._selective_scan import selective_state_update
+from ._packing import packing_of
 
 Function = Callable[..., Any]
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._core.dtypes import name_of
-from .._core.op import Call
-from .._ops.add_norm import contract as add_norm
-from .._runtime import execute
-from .._runtime.torch.libraries import library_of
-from .._runtime.torch.tensors import are_ordinary, checked, is_plain_eager, wants_gradient
-from ..nn._layer import precise
+from ..._core.dtypes import name_of
+from ..._core.op import Call
+from ..._ops.add_norm import contract as add_norm
+from ..._runtime import execute
+from ..._runtime.torch.libraries import library_of
+from ..._runtime.torch.tensors import are_ordinary, checked, is_plain_eager, wants_gradient
+from ...nn._layer import precise
 
 
 def layer_norm_fn(

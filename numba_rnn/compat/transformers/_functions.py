@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.causal_conv1d import causal_conv1d
-from .._ops.causal_conv1d.contract import MOST_WIDTH
-from .._ops.selective_scan import selective_scan
-from ..nn._layer import SequenceLayout, precise
-from ..nn._mamba import has_plain_children, weights_of
-from ..nn._mamba_mixing import Operands, mix
-from . import _causal_conv1d
-from . import _transformers_matrix_state as matrix_state
-from ._mamba import scan_time_last, selective_state_update
-from ._transformers_packing import packing_of
+from ..._ops.causal_conv1d import causal_conv1d
+from ..._ops.causal_conv1d.contract import MOST_WIDTH
+from ..._ops.selective_scan import selective_scan
+from ...nn._layer import SequenceLayout, precise
+from ...nn._mamba import fused_step, has_plain_children, weights_of
+from ...nn._mamba_mixing import Operands, mix
+from .. import _causal_conv1d
+from ..mamba._selective_scan import scan_time_last, selective_state_update
+from . import _matrix_state as matrix_state
+from ._caches import Slot, slot_of
+from ._packing import packing_of
 
 Function = Callable[..., Any]
 _ACTIVATIONS = None, "silu", "swish"
@@ -135,7 +136,7 @@ def mamba_scan_forward(original: Function) -> Function:
 
 
 def mixer_forward(original: Function, offers_state: bool) -> Function:
-    """For the class that calls the scan. With no cache and no mask, an ordinary Mamba layer runs as `nn.Mamba` does."""
+    """For the class that calls the scan. With no mask, an ordinary Mamba layer runs as `nn.Mamba` does."""
     _, _, cache_name, mask_name, *_ = inspect.signature(original).parameters
 
     @functools.wraps(original)
@@ -143,13 +144,25 @@ def mixer_forward(original: Function, offers_state: bool) -> Function:
         given = dict(zip((cache_name, mask_name), arguments, strict=False)) | keywords
         cache = given.get(cache_name, given.get("cache_params"))
         is_whole = given.get(mask_name) is None and packing_of(given, hidden_states) is None
-        if cache is None and is_whole and _is_ordinary_mixer(self):
-            operands = Operands(self.in_proj(hidden_states), *weights_of(self), -precise(self.A_log).exp(), self.D)
-            return self.out_proj(mix(operands, SequenceLayout(len(hidden_states)))[0].to(hidden_states.dtype))
+        if is_whole and _is_ordinary_mixer(self):
+            layout, slot = SequenceLayout(len(hidden_states)), slot_of(cache, self.layer_idx)
+            if cache is None or slot:
+                return self.out_proj(_mixed(self, self.in_proj(hidden_states), slot, layout).to(hidden_states.dtype))
         run = functools.partial(original, self, hidden_states, *arguments, **keywords)
         return _from_cached_state(self, cache, hidden_states, run) if offers_state else run()
 
     return forward
+
+
+def _mixed(mixer: Any, xz: Tensor, slot: Slot | None, layout: SequenceLayout) -> Tensor:
+    if slot and slot.takes_token(xz) and (y := fused_step(mixer, xz, *slot.states(), layout)) is not None:
+        slot.count_token()
+        return y
+    states = slot.copies() if slot else (None, None)
+    y, _, state = mix(Operands(xz, *weights_of(mixer), -precise(mixer.A_log).exp(), mixer.D, *states), layout)
+    if slot:
+        slot.update(xz[..., : len(mixer.D)], mixer.conv1d.kernel_size[0], state)
+    return y
 
 
 def _is_ordinary_mixer(mixer: torch.nn.Module) -> bool:

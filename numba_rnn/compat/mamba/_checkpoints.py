@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._core.optional import require
+from ..._core.optional import require
 
 CONFIG, WEIGHTS = "config.json", "pytorch_model.bin"
 # What `write` saves comes first, so that it is read back from a folder that held another format before.

@@ -6,20 +6,23 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .. import nn as layers
-from .._runtime.torch.tensors import boundaries_beside
-from ..nn._checks import check_tensor, positive
-from ..nn._layer import SequenceLayout, precise
-from ..nn._states import without_view
-from ._mamba_norms import RMSNorm
-from ._tensors import as_one_row, boundaries_of, check_rank
+from ... import nn as layers
+from ..._core.checks import check_choice
+from ..._runtime.torch.tensors import boundaries_beside
+from ...nn._checks import check_tensor, checked_state, positive
+from ...nn._layer import SequenceLayout, mark, precise
+from ...nn._states import without_view
+from .._tensors import Rows, as_one_row, boundaries_of, check_rank, end_of, padded_to
+from ._norms import RMSNorm
 
 
 class Caching:
     """How mamba-ssm's two layers decode, for a layer of `numba_rnn.nn`."""
 
-    def _cache_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        raise NotImplementedError
+    def _cache_shapes(self: Any) -> dict[str, dict[str, int]]:
+        """mamba-ssm keeps one more input of the convolution than it needs."""
+        shapes = self._state_shapes()
+        return shapes | dict(conv=shapes["conv"] | dict(width=self.d_conv))
 
     def _pad_convolution(self: Any) -> None:
         """For subclasses that run the convolution themselves."""
@@ -37,7 +40,7 @@ class Caching:
         check_tensor("ssm_state", ssm)
         if x.shape[2] != self.d_model:
             raise ValueError(f"hidden_states has shape {tuple(x.shape)}; expected d_model = {self.d_model}")
-        self._checked((conv, ssm), layout.seqs, self.d_conv)
+        checked_state((conv, ssm), **{name: dict(seqs=layout.seqs) | own for name, own in self._cache_shapes().items()})
         return self._advance(x, conv, ssm, layout), conv, ssm
 
     def allocate_inference_cache(
@@ -45,7 +48,7 @@ class Caching:
     ) -> tuple[Tensor, Tensor]:
         """Zeros for the two states. Unless `dtype` says otherwise, the scan's is in float32 at least."""
         like = next(self.conv1d.parameters(), self.D)
-        conv, ssm = (like.new_zeros(batch_size, *shape, dtype=dtype) for shape in self._cache_shapes())
+        conv, ssm = (like.new_zeros(batch_size, *own.values(), dtype=dtype) for own in self._cache_shapes().values())
         return conv, ssm if dtype else precise(ssm)
 
     def _get_states_from_cache(
@@ -69,9 +72,6 @@ class Mamba(Caching, layers.Mamba):
         super().__init__(*arguments, **keywords)
         self._pad_convolution()
 
-    def _cache_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (self.d_inner, self.d_conv), (self.d_inner, self.d_state)
-
     def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:  # type: ignore[override]
         """`hidden_states` is (batch, time, d_model). Any number of tokens may follow those that the cache has seen."""
         if inference_params is None:
@@ -87,9 +87,6 @@ class Mamba2(Caching, layers.Mamba2):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._pad_convolution()
-
-    def _cache_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (self._settings().convolved, self.d_conv), (self.nheads, self.headdim, self.d_state)
 
     def forward(  # type: ignore[override]
         self,
@@ -110,6 +107,9 @@ class Mamba2(Caching, layers.Mamba2):
         x = u if seqlen is None else u.unflatten(0, (-1, seqlen))
         if cu_seqlens is None and seq_idx is not None:
             x, cu_seqlens = as_one_row(x), boundaries_of(seq_idx, *x.shape[:2])
+        time = x.shape[1]
+        if cu_seqlens is not None and (end := end_of(cu_seqlens, time)) < time:
+            x = x[:, :end]
         if inference_params is None:
             y = super().forward(x, cu_seqlens=cu_seqlens)[0]
         else:
@@ -117,7 +117,36 @@ class Mamba2(Caching, layers.Mamba2):
             layout = SequenceLayout(len(x) if edges is None else len(edges) - 1, edges)
             states = self._get_states_from_cache(inference_params, layout.seqs, inference_params.seqlen_offset == 0)
             y = self._continued(x, states[0], states[1], layout)[0]
+        y = y if y.shape[1] == time else padded_to(y, time)
         return without_view(y.view(*u.shape[:-1], y.shape[2])) if y.shape != u.shape else y
+
+
+class Mamba2Simple(layers.Mamba2):
+    """mamba-ssm's `Mamba2Simple`: it has no cache, and may learn its initial state. Other keywords are `Mamba2`'s."""
+
+    def __init__(
+        self, d_model: int, d_state: int = 64, d_conv: int = 4, conv_init: float | None = None, expand: float = 2,
+        headdim: int = 128, ngroups: int = 1, *, learnable_init_states: bool = False, activation: str = "swish",
+        deterministic: bool | None = None, **keywords: Any,
+    ) -> None:  # fmt: skip
+        check_choice("activation", activation, ("silu", "swish"))
+        super().__init__(d_model, d_state, d_conv, conv_init, expand, headdim, ngroups=ngroups, **keywords)
+        zeros = self.in_proj.weight.new_zeros(self.nheads, headdim, d_state)
+        self.init_states = nn.Parameter(zeros) if learnable_init_states else None
+        mark(self)
+
+    def _marks(self) -> dict[str, tuple[Any, ...]]:
+        return dict(_no_weight_decay=(self.dt_bias, self.A_log, self.D, getattr(self, "init_states", None)))
+
+    def forward(self, u: Tensor, seq_idx: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        """With `seq_idx`, the first sequence of each row has the learnt state."""
+        check_rank("u", u, "batch, time, d_model")
+        start = None if self.init_states is None else self.init_states.expand(len(u), -1, -1, -1)
+        if seq_idx is None:
+            return super().forward(u, (None, start))[0]
+        rows = Rows(boundaries_of(seq_idx, *u.shape[:2]), len(u), u.shape[1])
+        y, _ = super().forward(as_one_row(u), (None, rows.initial_states(start)), cu_seqlens=rows.edges)
+        return without_view(y.view(u.shape))
 
 
 class GatedMLP(nn.Module):

@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from .. import nn as layers
-from .._runtime.torch.tensors import boundaries_beside
-from ..nn._layer import SequenceLayout, precise
-from ..nn._mamba3_mixing import Operands, Weights, mix
-from ._mamba_modules import Caching
-from ._tensors import as_one_row, boundaries_of, check_rank
+from ... import nn as layers
+from ..._runtime.torch.tensors import boundaries_beside
+from ...nn._layer import SequenceLayout, precise
+from ...nn._mamba3_mixing import Operands, Weights, mix
+from .._tensors import as_one_row, boundaries_of, check_rank
+from ._modules import Caching
 
 
 def mamba3_siso_combined(
