@@ -30,6 +30,9 @@ class SmallKimi(nn.KimiDeltaAttention):
 class SmallMamba3(nn.Mamba3):
     def __init__(self, width, **options):
         super().__init__(width, d_state=8, headdim=4, **options)
+        self.out_proj.weight.data /= (
+            32  # the tests' losses are sines, which would magnify the rounding of large outputs
+        )
 
 
 LAYERS = [

@@ -1,6 +1,5 @@
 """`numba-rnn bench models`: whole models, rather than single ops."""
 
-import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable
@@ -12,15 +11,12 @@ from torch.nn import functional
 
 from .. import nn
 from ..compat.mamba import InferenceParams, MambaConfig, MambaLMHeadModel
-from ..compat.transformers import patch
-from .accuracy import deviation, worst
 from .language_model import LanguageModel
 from .measure import milliseconds, milliseconds_in_graph
 from .overheads import host_time, memory_growth
 from .recorded import recorded_language_model
 
 Record = dict[str, Any]
-NEW_TOKENS = 20
 
 
 class Size(NamedTuple):
@@ -40,72 +36,14 @@ def run(device: str) -> Record:
     record = dict(mamba=mamba_language_model(device), generation=generation(device))
     record |= dict(memory_growth=memory_growth(device), host_time=host_time(device))
     if importlib.util.find_spec("transformers"):
-        return record | dict(transformers=hugging_face(device))
-    print('\ntransformers is not installed, so its model is left out. Run: pip install ".[transformers]"')
+        from . import patched_models
+
+        return record | patched_models.run(device)
+    print('\ntransformers is not installed, so its models are left out. Run: pip install ".[transformers]"')
     return record
 
 
-def hugging_face(device: str) -> Record:
-    """A `MambaForCausalLM` with random weights, with and without the patch."""
-    import transformers
-
-    size = SIZES[device]
-    print(
-        f"\ntransformers {transformers.__version__} MambaForCausalLM, {size.layers} layers of {size.width}", flush=True
-    )
-    shape: Any = dict(hidden_size=size.width, num_hidden_layers=size.layers, vocab_size=size.vocabulary)
-    torch.manual_seed(0)  # the same weights, whatever ran before
-    with torch.device(device):
-        model: Any = transformers.MambaForCausalLM(transformers.MambaConfig(**shape))
-        tokens = torch.randint(size.vocabulary, (size.batch, size.length))
-    record = dict(version=transformers.__version__) | _agreement(model.eval(), tokens[:2, :64])
-    if not record["accurate"]:
-        print("  MISMATCH, so not timed")
-        return record
-
-    model = model.to(size.dtype).train()
-    # On a GPU, transformers' own torch code is no rival: its users install mamba-ssm.
-    steps = [_patched_step(model, tokens, patched) for patched in ([True] if device == "cuda" else [False, True])]
-    return record | dict(dtype=str(size.dtype).removeprefix("torch."), batch=size.batch, training_steps=steps)
-
-
-@torch.no_grad()
-def _agreement(model: Any, prompt: Tensor) -> Record:
-    """Judges each layer on the unpatched model's own input to it, and the greedy text.
-
-    The logits are only shown. A deep random model amplifies rounding a thousandfold, so that even its float64 logits
-    differ from the unpatched ones by more than the patched ones do.
-    """
-
-    def results() -> tuple[Tensor, Tensor]:
-        options = dict(min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
-        return model(prompt).logits, model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        calls = _mixer_calls(model, prompt)
-        expected, expected_tokens = results()
-        nudged = model(inputs_embeds=model.get_input_embeddings()(prompt) * (1 + 2**-23)).logits
-        with patch():
-            logits, tokens = results()
-            found = worst([deviation(f"layer {i}", mixer(x), y, "float32") for i, (mixer, x, y) in enumerate(calls)])
-    error, noise = (((each - expected).norm() / expected.norm()).item() for each in (logits, nudged))
-    same = tokens.equal(expected_tokens)
-    print(f"  in float32  worst is {found}; {NEW_TOKENS} greedy tokens {'agree' if same else 'DIFFER'}")
-    print(f"  logits      differ by {error:.1e}; a change in the input's last bit moves them by {noise:.1e}")
-    return dict(accurate=found.passes and same, logits_error=error, logits_noise=noise, same_greedy_tokens=same)
-
-
-def _mixer_calls(model: Any, prompt: Tensor) -> list[tuple[Any, Tensor, Tensor]]:
-    """Each layer's mixer, with its input and its output."""
-    calls: list[Any] = []
-    with contextlib.ExitStack() as hooks:
-        for layer in model.backbone.layers:
-            hooks.enter_context(layer.mixer.register_forward_hook(lambda mixer, x, y: calls.append((mixer, x[0], y))))
-        model(prompt)
-    return calls
-
-
-def _training_step(model: torch.nn.Module, loss: Callable[[], Tensor], on_gpu: bool) -> tuple[float, float | None]:
+def training_step(model: torch.nn.Module, loss: Callable[[], Tensor], on_gpu: bool) -> tuple[float, float | None]:
     """Its time, and on a GPU its peak memory beyond the weights and the optimiser."""
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
@@ -122,17 +60,9 @@ def _training_step(model: torch.nn.Module, loss: Callable[[], Tensor], on_gpu: b
     return milliseconds(step, on_gpu), (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def _report_step(name: str, ms: float, peak: float | None, tokens: Tensor, note: str = "") -> None:
+def report_step(name: str, ms: float, peak: float | None, tokens: Tensor, note: str = "") -> None:
     memory = f", {peak:,.0f} MiB" if peak else ""
     print(f"  {name:11} {ms:,.1f} ms a step at {tuple(tokens.shape)}{memory}{note}", flush=True)
-
-
-def _patched_step(model: Any, tokens: Tensor, patched: bool) -> Record:
-    with patch() if patched else contextlib.nullcontext():
-        ms, peak = _training_step(model, lambda: model(tokens, labels=tokens, use_cache=False).loss, tokens.is_cuda)
-    _report_step("patched" if patched else "unpatched", ms, peak, tokens)
-    resident = 3 * sum(each.nbytes for each in model.parameters()) / 2**20  # the weights, and AdamW's two moments
-    return dict(patched=patched, length=tokens.shape[1], ms=ms, peak_mib=peak and peak + resident)
 
 
 def mamba_language_model(device: str) -> Record:
@@ -147,14 +77,14 @@ def mamba_language_model(device: str) -> Record:
     def loss() -> Tensor:
         return functional.cross_entropy(model(tokens).logits.float().flatten(0, 1), targets.flatten())
 
-    ms, peak = _training_step(model, loss, on_gpu)
-    _report_step("training", ms, peak, tokens)
+    ms, peak = training_step(model, loss, on_gpu)
+    report_step("training", ms, peak, tokens)
     record: Record = dict(step_ms=ms, peak_mib=peak, token_ms={str(batch): _token(model, batch) for batch in (1, 64)})
     print(f"  a token     {_by_batch(record)}{', in a CUDA graph' * on_gpu}", flush=True)
     if on_gpu and size == FULL_SIZE:
         peer = record["peer"] = recorded_language_model()
         note = f"   (not measured in this run: recorded on an {peer['hardware']})"
-        _report_step(peer["peer"], peer["step_ms"], peer["peak_mib"], tokens, note)
+        report_step(peer["peer"], peer["step_ms"], peer["peak_mib"], tokens, note)
         print(f"  its token   {_by_batch(peer)}")
     return record
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import nn, selective_scan
+from .. import nn, scan, selective_scan
 from .._core.optional import require
 from .language_model import LanguageModel
 
 Record = dict[str, Any]
 STEPS = 1000
+_TRAINED = "EGRU", "LSTM", "GatedDeltaNet", "GatedSlotAttention", "Mamba", "Mamba2", "MinGRU", "MultiHeadRNN", "RWKV7"
 LENGTHS = range(16, 144)  # of the run that looks for growing memory
 
 
@@ -27,11 +28,11 @@ def host_time(device: str) -> Record:
         shapes = (1, length, 64), (1, length, 64), (64, 16), (1, length, 16), (1, length, 16)
         return [torch.zeros(shape, device=device) for shape in shapes]
 
-    def microseconds(calls: list[list[Tensor]], **keywords: Any) -> float:
+    def microseconds(calls: list[list[Any]], op: Any = selective_scan, **keywords: Any) -> float:
         times = []
         for given in calls:
             began = time.perf_counter()
-            selective_scan(*given, **keywords)
+            op(*given, **keywords)
             times.append(time.perf_counter() - began)
         return 1e6 * statistics.median(times)
 
@@ -41,14 +42,22 @@ def host_time(device: str) -> Record:
         repeated=microseconds(same), packed=packed, new_length=microseconds(list(map(arguments, range(17, 217))))
     )
     listed = ", ".join(f"{name.replace('_', ' ')} {value:.0f}" for name, value in record.items())
-    print(f"\nMicroseconds of a small selective_scan call on the host: {listed}", flush=True)
+    cell, x = torch.nn.LSTMCell(64, 64, device=device), same[0][0]
+
+    def step(state: Any, x: Any) -> Any:
+        state = cell(x, state)
+        return state[0], state
+
+    record["scan"] = microseconds([[step, (x[:, 0], x[:, 1]), x]] * 200, scan)
+    print(f"\nMicroseconds of a small selective_scan call on the host: {listed}")
+    print(f"Microseconds of a scan of an LSTM's step: {record['scan']:.0f}", flush=True)
     return record
 
 
 def memory_growth(device: str) -> Record:
-    """Trains one layer of each kind on random lengths, once the caches have seen them and the allocators settled."""
+    """Trains a layer on each op, on random lengths, once the caches have seen them and the allocators settled."""
     with torch.device(device):
-        model = LanguageModel(32, (getattr(nn, name)(32) for name in nn.__all__ if name != "GraphedStep"))
+        model = LanguageModel(32, (getattr(nn, name)(32) for name in _TRAINED))
         tokens = torch.randint(256, (2, LENGTHS[-1] + 1))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 

@@ -91,7 +91,8 @@ class Graph:
 
     def apply(self, operation: str, *operands: Any) -> "Symbol":
         conditions = len(operands) if operation in LOGIC else int(operation == "where")
-        ids, shape = [], tuple[int, ...]()
+        ids = []
+        shape: Shape = ()
         for i, operand in enumerate(operands):
             symbol = self.condition(operand, operation) if i < conditions else self.real(operand)
             ids.append(symbol.id)

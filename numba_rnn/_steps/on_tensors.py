@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from .formulas import dropout
 from .spellings import DRAWS, RANDOM
-from .traced import StepError
+from .traced import StepError, name_of
 
 
 def _on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,7 +54,7 @@ class Watching(TorchFunctionMode):
         self.never_negative = never_negative
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
+        name = name_of(function)
         if name.removesuffix("_") in RANDOM:
             raise StepError(f"`{name}` cannot be traced. {DRAWS}")
         if name == "dropout":

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .graph import Shape
+from .graph import Shape, known_when_compiling
 from .traced import StepError, Traced, is_array, mixes_sequences, tracer_of
 
 
@@ -146,10 +146,17 @@ def _take(x: Traced, axis: int, indices: Sequence[int]) -> Traced:
     return concat([unsqueeze(select(x, axis, index), axis) for index in indices], axis)
 
 
+@known_when_compiling
+def _bounds(start: Any, stop: Any, step: Any, size: Any) -> tuple[int, int, int]:
+    return slice(start, stop, step).indices(size)
+
+
 def _every_nth(x: Traced, axis: int, cut: slice) -> Traced:
     if cut.start is None and cut.stop is None and cut.step is None:
         return x
-    start, stop, step = cut.indices(operator.index(x.shape[axis]))
+    start, stop, step = _bounds(
+        *[each if each is None else operator.index(each) for each in (cut.start, cut.stop, cut.step, x.shape[axis])]
+    )
     count, size = len(range(start, stop, step)), x.shape[axis]
     if step == 1 or not count:
         return narrow(x, axis, max(start, 0), max(start, 0) + count)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .graph import Graph, Node, Shape, Symbol, is_compiling
+from .graph import Graph, Node, Shape, Symbol, is_compiling, known_when_compiling
 
 Function = Callable[..., Any]
 # What each name means: in torch, in NumPy, and in `numba_rnn.math` and as an operator. `spellings` fills them.
@@ -20,6 +20,7 @@ TORCH: dict[str, Function] = {}
 NUMPY: dict[str, Function] = {}
 OWN: dict[str, Function] = {}
 REMEDIES: dict[str, str] = {}
+_NOT_ARRAYS = int, float, slice, list, tuple, range, numbers.Number, np.generic
 CUSTOM_GRADIENT = (
     "it turns gradients off, or calls a torch.autograd.Function, whose backward cannot be traced. Use detach, or "
     "numba_rnn.math.with_gradient_of for a surrogate gradient"
@@ -35,13 +36,9 @@ def mixes_sequences(how: str) -> StepError:
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or (
-        hasattr(value, "ndim") and hasattr(value, "device") and not _is_scalar(value)
-    )
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, (numbers.Number, np.generic, Traced))
+    if value is None or value is Ellipsis or isinstance(value, (*_NOT_ARRAYS, Traced)):
+        return False  # torch.compile cannot ask some of these for their attributes
+    return isinstance(value, np.ndarray) or (hasattr(value, "ndim") and hasattr(value, "device"))
 
 
 def _is_grad_enabled() -> bool:
@@ -141,6 +138,11 @@ def elementwise(function: Function, *operands: Any) -> "Traced":
     return Traced(tracer, symbol, None if axis is None else axis + len(symbol.shape), varies)
 
 
+@known_when_compiling
+def name_of(function: Any) -> str:
+    return getattr(function, "__name__", "")
+
+
 def called(names: dict[str, Function], name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if name in names:
         return names[name](*arguments, **keywords)
@@ -233,7 +235,7 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        return called(TORCH, function.__name__, arguments, keywords or {})
+        return called(TORCH, name_of(function), arguments, keywords or {})
 
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from . import dynamo
 from .errors import CAUGHT, explained, return_line
 from .graph import Graph, Node, Symbol, as_text, broadcast_shapes, from_text, is_compiling
 from .traced import CUSTOM_GRADIENT, StepError, Tracer, mixes_sequences, tracer_of
@@ -145,6 +146,8 @@ def _watching(tracer: Tracer) -> Any:
         return contextlib.nullcontext()
     from .on_tensors import Watching
 
+    if is_compiling():
+        dynamo.prepare()
     return Watching(tracer.never_negative)
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from . import dynamo
 from .derivatives import Derivation, is_steep
 from .errors import CAUGHT, explained, return_line
 from .graph import Graph, Node, as_text, from_text, is_compiling
@@ -61,6 +62,8 @@ def trace(step: Callable[..., Any], counts: Counts) -> str:
     """The step as text for `derive`."""
     graph = Graph()
     tracer = Tracer(graph)
+    if is_compiling():
+        dynamo.prepare()
     arguments = []
     for name, count in zip(Counts._fields, counts, strict=True):
         values = tuple([Traced(tracer, graph.add(Node(name, (), j)), None, True) for j in range(count)])

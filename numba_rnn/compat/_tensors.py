@@ -50,7 +50,10 @@ def boundaries_of(seq_idx: Tensor, batch: int, time: int) -> Tensor:
 
 def boundaries_at(opens: Tensor) -> Tensor:
     """The same, where `opens`, (batch, time), marks the first step of each sequence."""
-    return functional.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=opens.numel())
+    starts, is_compiling = opens.flatten().nonzero()[:, 0], torch.compiler.is_compiling()
+    if is_compiling:  # It cannot count them, but with an empty sequence at the end it knows that there are several.
+        torch._check(starts.shape[0] >= 1)
+    return functional.pad(starts, (0, 1 + is_compiling), value=opens.numel())
 
 
 def end_of(cu_seqlens: Any, time: int) -> int:

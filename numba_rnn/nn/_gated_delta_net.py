@@ -72,7 +72,7 @@ class _DeltaLayer(MarkingLayer):
         mark(self)
 
     def _state_shapes(self) -> dict[str, dict[str, int]]:
-        pairs = zip(("q_conv", "k_conv", "v_conv") if self.use_short_conv else (), self._widths, strict=False)
+        pairs = zip(("q_conv", "k_conv", "v_conv"), self._widths, strict=True) if self.use_short_conv else ()
         shapes = {name: dict(channels=width, width=self.conv_size - 1) for name, width in pairs}
         return shapes | dict(h=dict(heads=self.num_v_heads, keys=self.head_dim, values=self.head_v_dim))
 

@@ -52,7 +52,7 @@ class Operands(NamedTuple):
 
 
 def _convolving(mixer: Mixer, given: Operands, layout: SequenceLayout) -> list[Call]:
-    pairs = zip(given.convolutions, mixer.split(given.projected)[0], strict=False)
+    pairs = zip(given.convolutions, mixer.split(given.projected)[0], strict=True) if given.convolutions else ()
     return [Call(convolution.OP, each._replace(x=x), *layout[1:], convolution.Options(True), None) for each, x in pairs]
 
 

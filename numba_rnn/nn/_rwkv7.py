@@ -11,7 +11,7 @@ from .. import steps
 from .._algorithms.chunked.problem import MOST_KEYS
 from .._ops.scan import scan
 from ._checks import dividing, positive
-from ._layer import Layer, SequenceLayout
+from ._layer import Layer, SequenceLayout, precise
 
 _NORM_EPS = 64e-5
 
@@ -60,9 +60,12 @@ class RWKV7(Layer):
         for child in self.modules():
             if isinstance(child, nn.Linear):
                 child.reset_parameters()
-        self.blends.copy_(torch.linspace(1, 0, self.d_model))
         decays: Any = self.w_proj[2].bias
-        decays.copy_(torch.linspace(-6, 0, self.d_model))
+        for parameter, first, last in ((self.blends, 1, 0), (decays, -6, 0)):
+            share = (
+                precise(torch.ones_like(parameter)).cumsum(-1) / self.d_model
+            )  # of its own kind, which may be sharded
+            parameter.copy_(first + (last - first) * share)
         for name, value in dict(k_k=0.85, k_a=1, r_k=0, norm_weight=1, norm_bias=0).items():
             getattr(self, name).fill_(value)
 

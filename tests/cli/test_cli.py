@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import CUMSUM, EGRU, SCAN, assert_close, every_op, run_python, to_torch
 
-from numba_rnn._bench import layers, measure, models, overheads, recorded
+from numba_rnn._bench import layers, measure, models, patched_models, overheads, recorded
 from numba_rnn._bench.table import TABLE
 from numba_rnn._cli import text
 from numba_rnn._cli.main import MODELS, main
@@ -150,7 +150,7 @@ def test_bench_refuses_to_time_a_patched_model_that_is_slightly_wrong(monkeypatc
 
     monkeypatch.setitem(models.SIZES, "cpu", models.SIZES["cpu"]._replace(width=32, layers=2, vocabulary=99, length=64))
     monkeypatch.setattr(cpu, "forward", forward)
-    record = models.hugging_face("cpu")
+    record = patched_models.measured(patched_models.models_for("cpu")["transformers"], "cpu")
     assert record["same_greedy_tokens"] and not record["accurate"] and "training_steps" not in record
 
 

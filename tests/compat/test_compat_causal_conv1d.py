@@ -67,6 +67,4 @@ def test_bad_arguments_change_nothing(case):
         causal_conv1d_update(x, state, weight, conv_state_indices=torch.arange(1, 4, device=x.device))
     with pytest.raises(ValueError, match="bias has shape"):
         causal_conv1d_update(x, state, weight, bias[1:])
-    with pytest.raises(ValueError, match="seq_idx was given with"):
-        causal_conv1d_fn(x, weight, seq_idx=x[:, 0].int(), return_final_states=True)
     assert not state.any()

@@ -84,7 +84,7 @@ def test_checkpoints(tmp_path):
     )
     for settings, error, message in [
         (dict(hidden_size=4), ValueError, "not in that of transformers"),
-        (dict(d_model=4, attn_layer_idx=[0]), NotImplementedError, "attn_layer_idx"),
+        (dict(d_model=4, ssm_cfg=dict(layer="S4")), NotImplementedError, "S4"),
     ]:
         (tmp_path / "config.json").write_text(json.dumps(settings))
         with pytest.raises(error, match=message):

@@ -11,6 +11,7 @@ import transformers
 from numba_rnn._runtime import caches, execute
 from numba_rnn._runtime.torch import private
 from numba_rnn.compat.transformers import patch, patched
+from numba_rnn.compat.transformers._other_recurrences import METHODS
 
 # A family takes those of these that its configuration has.
 SMALL = dict(
@@ -196,6 +197,7 @@ def test_the_manual_s_table_of_families():
         families = patched()
     rows = {title: [each for each in families if name in families[each]] for title, name in RECURRENCES.items()}
     assert {each for title in list(rows)[1:] for each in rows[title]} == FAMILIES.keys()
+    rows["Their own: linear attention, a linear scan and the mLSTM"] = sorted(METHODS)
     rows["Only a causal convolution"] = [each for each in families if not any(each in row for row in rows.values())]
     table = "".join(f"| {title} | {', '.join(f'`{each}`' for each in row)} |\n" for title, row in rows.items())
     assert table in manual, table

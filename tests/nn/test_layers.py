@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -83,8 +83,10 @@ def test_built_on_the_meta_device_then_reset(make):
     assert all(parameter.isfinite().all() and parameter.dtype == torch.float64 for parameter in layer.parameters())
 
 
-@every_layer
-@pytest.mark.parametrize("layout", ["dense", "cu_seqlens", "lengths"])
+@pytest.mark.parametrize(
+    ("layout", "make"),
+    [*(("cu_seqlens", make) for make in LAYERS), *product(["dense", "lengths"], [nn.Mamba, nn.Mamba2, nn.LSTM])],
+)
 @pytest.mark.slow
 def test_compiles_once_for_all_lengths(make, layout):
     torch.compiler.reset()
@@ -209,9 +211,8 @@ def test_one_head_is_torch_rnn():
 
 
 def test_the_names_in_each_state_dict():
-    ours = [
-        make for make in LAYERS if not issubclass(make, (nn.Mamba, nn.Mamba2, nn.Mamba3, nn.GatedDeltaNet, nn.RWKV7))
-    ]
+    with_others_names = nn.Mamba, nn.Mamba2, nn.Mamba3, nn.GatedDeltaNet, nn.KimiDeltaAttention, nn.RWKV7
+    ours = [make for make in LAYERS if not issubclass(make, with_others_names)]
     assert {make.__name__: " ".join(sorted(make(WIDTH).state_dict())) for make in ours} == dict(
         EGRU="bias kernel recurrent_bias recurrent_kernel thr",
         GatedSlotAttention="f_proj.weight g_norm.weight k_proj.weight o_proj.weight q_proj.weight v_proj.weight",

@@ -50,7 +50,7 @@ def test_every_lora_adapter_trains_and_merges(device, make):
 def test_whatever_is_done_to_a_child_takes_effect(device, make, way):
     x = torch.randn(2, 6, 8, device=device)
     original = make(8, device=device)
-    for name, _ in original.named_children():
+    for name in [name for name, each in original.named_modules() if name and hasattr(each, "weight")]:
         layer, expected = copy.deepcopy(original), copy.deepcopy(original)
         child, handle = layer.get_submodule(name), None
         for each in expected.get_submodule(name).parameters() if "hook" in way or "forward" in way else ():
@@ -197,6 +197,44 @@ def test_built_on_meta_sharded_and_initialised(make, mesh):
     assert all(each.full_tensor().isfinite().all() for each in layer.parameters())
     layer(torch.randn(2, 6, 8))[0].sum().backward()
     assert all(each.grad is not None for each in layer.parameters())
+
+
+@pytest.mark.parametrize("make", [each for each in LAYERS if hasattr(each, "_marks")])
+def test_built_in_bfloat16_and_sharded(make, mesh):
+    layer, x = make(8, dtype=torch.bfloat16), torch.randn(2, 6, 8, dtype=torch.bfloat16)
+    expected = copy.deepcopy(layer).bfloat16()
+    expected(x)[0].sum().backward()
+    torch.distributed.fsdp.fully_shard(layer, mesh=mesh)(x)[0].sum().backward()
+    assert all(
+        a.grad.full_tensor().equal(b.grad) for a, b in zip(layer.parameters(), expected.parameters(), strict=True)
+    )
+
+
+def test_mixed_precision_leaves_the_sharded_parameters_wide(mesh):
+    policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16)
+    layer = torch.distributed.fsdp.fully_shard(nn.Mamba(8), mesh=mesh, mp_policy=policy)
+    layer(torch.randn(2, 6, 8))[0].sum().backward()
+    assert {each.dtype for each in layer.parameters()} == {torch.float32}
+
+
+@every_layer
+def test_an_empty_state_is_where_a_sequence_starts(device, make):
+    layer, x = make(8, device=device), torch.randn(2, 3, 8, device=device)
+    with torch.no_grad():
+        assert_close(layer(x, layer.empty_state(2), inplace=True)[0], layer(x)[0])
+
+
+def test_a_graphed_step_of_several_tensors(device):
+    layer, x = nn.LSTM(8, device=device), torch.randn(2, 4, 8, device=device)
+    resets = torch.tensor([[0, 0, 1, 0], [0, 1, 0, 0]], device=device)
+
+    def policy(observed, done, state):
+        y, state = layer(observed["x"], state, resets=done)
+        return (y, y.sum(2)), state
+
+    step = nn.GraphedStep(policy, layer.empty_state(2))
+    found = [step(dict(x=x[:, t, None]), resets[:, t, None])[0] for t in range(4)]
+    assert_close(torch.cat(found, 1), layer(x, resets=resets)[0])
 
 
 def test_the_egru_s_thresholds_follow_their_beta_distribution():

@@ -71,7 +71,7 @@ def scan(
         if recorded := tape.get():
             recorded[-1] = recorded[-1]._replace(naming=Naming(checked.given, trace))
     flags = leaves(trace.output) + leaves(trace.new_state)
-    found = iter([y != 0 if is_boolean else y for y, is_boolean in zip(results, flags, strict=False)])
+    found = iter([y != 0 if is_boolean else y for y, is_boolean in zip(results[: len(flags)], flags, strict=True)])
     return with_leaves(trace.output, found), with_leaves(trace.new_state, found)
 
 

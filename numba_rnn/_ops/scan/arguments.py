@@ -126,7 +126,7 @@ def traced(step: Callable[..., Any], call: Checked, algorithm: str, backend: Any
         operand = acc_dtype
     is_long = target != "cpu" and call.batch * call.time >= _SHORTEST_PARALLEL * given.seqs
     few_units = next(iter([units for seqs, units in _FEW_UNITS if is_long and given.seqs <= seqs]), 0)
-    is_token = True if call.time == 1 else False  # noqa: SIM210 (torch.compile would keep a symbol)
+    is_token = True if target != "cpu" and call.time == 1 else False  # noqa: SIM210 (torch.compile would keep a symbol)
     options = Options(
         found.text, algorithm, target, dtype, operand, acc_dtype, call.layout.reverse, given.packed, is_token, few_units
     )

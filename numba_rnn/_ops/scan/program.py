@@ -28,7 +28,7 @@ class Options(NamedTuple):
     acc_dtype: str
     backwards: bool  # the call's `reverse`
     is_packed: bool
-    is_token: bool  # whether there is one step
+    is_token: bool  # whether there is one step, on a GPU
     few_units: int  # below which a linear recurrence is worth running in parallel over time
 
 

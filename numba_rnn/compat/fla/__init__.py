@@ -41,4 +41,6 @@ __all__ = [
     "fused_recurrent_kda",
     "fused_recurrent_rwkv7",
     "fused_recurrent_simple_gla",
+    "patch",
+    "unpatch",
 ]  # fmt: skip

@@ -81,11 +81,18 @@ def _cross_entropy(self: Any, input: Tensor, target: Tensor) -> Any:
         logits if self.logit_softcapping is None else self.logit_softcapping * (logits / self.logit_softcapping).tanh()
     )
     options = dict(ignore_index=self.ignore_index, reduction="none", label_smoothing=self.label_smoothing)
-    z_loss = self.lse_square_scale * logits.logsumexp(-1).square() * is_counted
+    z_loss = getattr(self, "lse_square_scale", 0) * logits.logsumexp(-1).square() * is_counted
     losses = functional.cross_entropy(logits, target, **options) + z_loss, z_loss
     if self.reduction != "none":
         losses = tuple(each.sum() / (is_counted.sum() if self.reduction == "mean" else 1) for each in losses)
-    return losses if self.return_z_loss else losses[0]
+    return losses if getattr(self, "return_z_loss", False) else losses[0]
+
+
+def _linear_cross_entropy(self: Any, x: Tensor, target: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+    """As `FusedLinearCrossEntropyLoss`."""
+    if self.use_l2warp:
+        raise NotImplementedError("use_l2warp was given to a loss on the CPU, but numba_rnn does not support it")
+    return _cross_entropy(self, functional.linear(x, weight, bias).flatten(0, -2), target.flatten())
 
 
 # By their names in `fla.modules`. On a GPU, fla's own serve.
@@ -102,4 +109,5 @@ ON_THE_CPU: dict[str, Any] = {
     "activations:swiglu": lambda x, y: functional.silu(x) * y,
     "activations:swiglu_linear": lambda x, y, weight, bias: functional.linear(functional.silu(x) * y, weight, bias),
     "fused_cross_entropy:FusedCrossEntropyLoss.forward": _cross_entropy,
+    "fused_linear_cross_entropy:FusedLinearCrossEntropyLoss.forward": _linear_cross_entropy,
 }

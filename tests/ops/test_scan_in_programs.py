@@ -1,0 +1,188 @@
+"""`scan` among torch's tools, on NumPy's arrays, and with the mistakes that people make."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import KERNEL_BACKENDS, assert_close, same_bits, to_backend, to_host
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import numba_rnn as nr
+from numba_rnn._runtime.torch.graphs import capture
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.cell, self.norm = torch.nn.GRUCell(3, 4), torch.nn.LayerNorm(4)
+
+    def step(self, h, x, done):
+        h = self.norm(self.cell(x, h * ~done[:, None]))
+        return h * (2 if self.training else 1), h
+
+    def forward(self, x, **keywords):
+        return nr.scan(self.step, x.new_zeros(1, 4), x, x[..., 0] > 1, **keywords)[0]
+
+
+def results(function, model, x):
+    y = function(x)
+    return dict(enumerate([y, *torch.autograd.grad(y.sin().sum(), [x, *model.parameters()])]))
+
+
+@pytest.fixture
+def model_and_x(device):
+    return Model().to(device), torch.randn(3, 6, 3, device=device, requires_grad=True)
+
+
+@pytest.mark.slow
+def test_compiled_whole_it_runs_the_step_as_it_is(model_and_x):
+    model, x = model_and_x
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for training in (True, False):
+        model.train(training)
+        assert_close(results(compiled, model, x), results(model, model, x))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its compiler cannot follow a tensor's own ** and //")
+def test_each_operator_keeps_its_operands_in_order_when_compiled():
+    w, h, x = 1 + torch.rand(3, 3), 1 + torch.rand(3, 3, 3), torch.rand(3, 2, 3, 3)
+
+    def step(h, x):
+        sides = [[a - b, a / b, a**b, a @ b, a % b, a // b, a < b, a >= b] for a, b in ((h, w), (w, h), (h, x))]
+        x = 1 * x
+        x -= w
+        return (sides, x, ~(h > w) & (w > 1.5), 2 - h), h
+
+    def run(h, x, backend):
+        return nr.scan(step, h, x, backend=backend)
+
+    torch.compiler.reset()
+    torch.testing.assert_close(
+        torch.compile(run, fullgraph=True, backend="eager")(h, x, "reference"), run(h, x, "loop")
+    )
+
+
+def test_checkpointing_autocast_and_torch_func(model_and_x):
+    model, x = model_and_x
+    expected = results(model, model, x)
+    assert same_bits(results(lambda x: checkpoint(model, x, use_reentrant=False), model, x).values(), expected.values())
+    assert_close(torch.func.grad(lambda x: model(x).sin().sum())(x.detach()), expected[1])
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert (model(x) - expected[0]).norm() < 2**-5 * expected[0].norm()
+
+
+def test_the_loop_has_second_derivatives(model_and_x):
+    model, x = model_and_x
+    assert torch.autograd.gradgradcheck(lambda x: model.double()(x, backend="loop"), x[:1, :2].double())
+    (gradient,) = torch.autograd.grad(model.float()(x).sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="scan has no second derivative"):
+        gradient.sum().backward()
+
+
+@pytest.mark.gpu
+def test_in_a_cuda_graph_and_bit_for_bit():
+    model, x = Model().cuda(), torch.randn(3, 6, 3, device="cuda", requires_grad=True)
+    results(model, model, x)
+    with capture() as graph:
+        found = results(model, model, x)
+    x.data.normal_()
+    graph.replay()
+    assert same_bits(found.values(), results(model, model, x).values())
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", *KERNEL_BACKENDS])
+def test_numpy_s_spelling_and_vjp(backend):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=shape) for shape in ((2, 3), (2, 4, 3), (3, 3))]
+
+    def step(h, x, weight):
+        h = np.tanh(np.dot(h, weight) + x) / (1 + np.linalg.norm(h, axis=1, keepdims=True))
+        return np.clip(h, -0.2, None), h
+
+    h, x, weight = to_backend(tuple(arrays), backend)
+    (y, _), pullback = nr.vjp(nr.scan, step, h, x, parameters=dict(weight=weight), backend=backend)
+    found = pullback(y)
+    h, x, weight = leaves = [torch.tensor(each, requires_grad=True) for each in arrays]
+    loss = 0
+    for x_t in x.unbind(1):
+        h = torch.tanh(h @ weight + x_t) / (1 + h.norm(dim=1, keepdim=True))
+        loss = loss + h.clamp(min=-0.2).square().sum() / 2
+    ours = found["state"], found["inputs"][0], found["parameters"]["weight"]
+    for gradient, expected in zip(ours, torch.autograd.grad(loss, leaves), strict=True):
+        assert_close(to_host(gradient), expected.numpy(), "float64")
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", *KERNEL_BACKENDS])
+@pytest.mark.parametrize("shape", [(2, 0, 3), (0, 4, 3), (2, 4, 3)])
+def test_empty_axes_and_no_state(backend, shape):
+    device = "cuda" if backend == "cuda" else "cpu"
+    x, h = (torch.ones(each, device=device, requires_grad=True) for each in (shape, shape[::2]))
+    y, last = nr.scan(lambda h, x: (h, h + x), h, x, backend=backend)
+    squares, nothing = nr.scan(lambda _, x: (x * x, None), None, x, backend=backend)
+    d_x, d_h = torch.autograd.grad(last.sum() + squares.sum(), (x, h))
+    assert (
+        y.shape == shape and nothing is None and (last == 1 + shape[1]).all() and (d_x == 3).all() and (d_h == 1).all()
+    )
+
+
+def test_padding_may_hold_nan(device):
+    model, x = Model().to(device), torch.randn(3, 6, 3, device=device)
+    spoilt = x.clone()
+    spoilt[1, 2:] = torch.nan
+    clean, found = (
+        results(lambda x: model(x, lengths=[6, 2, 6]), model, each.requires_grad_()) for each in (x, spoilt)
+    )
+    assert same_bits(found.values(), clean.values())
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(context, v):
+        return (v > 0).float()
+
+
+def counting(h, x, seen=[]):  # noqa: B006
+    seen.append(0)
+    return h, h + len(seen)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda h, x: (h, h if x.sum(1) > 0 else x), "branches on a value.*where"),
+        (lambda h, x: (h, h - x.mean()), "mixes sequences"),
+        (lambda h, x: (h, h @ x.T @ x), "mixes sequences"),
+        (lambda h, x: (h, h + torch.randn(3)), "random numbers.*as an input"),
+        (lambda h, x: (h, F.dropout(h)), "random numbers"),
+        (lambda h, x: (h, h.sort().values), "`sort` cannot be traced"),
+        (lambda h, x: (h, Spike.apply(h)), "with_gradient_of"),
+        (lambda h, x: (h, h.gather(1, x.argmax(1, True))), "Look the values up"),
+        (lambda h, x: h + x, r"expected the pair \(output, new state\)"),
+        (lambda h, x: (h, (h, x)), "2 parts; expected the initial state's 1"),
+        (lambda h, x: (h, h[:, :2]), r"is \(2,\) for each sequence; expected the old one's \(3,\)"),
+        (lambda h, x: (h, h @ torch.ones(4, 3)), "do not fit"),
+        (counting, "counts steps"),
+    ],
+)
+def test_a_bad_step_is_shown_its_line_and_the_remedy(step, message):
+    with pytest.raises((TypeError, ValueError), match=rf"line \d+ of .*test_scan_in_programs.py.*{message}"):
+        nr.scan(step, torch.zeros(2, 3), torch.ones(2, 4, 3))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        ((torch.zeros(2, 3),), {}, "no input was given"),
+        ((torch.zeros(2, 3), torch.ones(5, 4, 3)), {}, "batch axis of 2; expected 1, or 5"),
+        ((0.0, torch.ones(2, 4, 3)), {}, "part 0 of the state is"),
+        ((np.zeros((2, 3)), torch.ones(2, 4, 3)), {}, "NumPy array"),
+        ((torch.zeros(2, 3), torch.ones(2, 4, 3)), dict(algorithm="parallel"), "the state goes through `tanh`"),
+        ((torch.zeros(2, 3), torch.ones(2, 4, 3)), dict(algorithm="chunked", backend="loop"), "no matrix"),
+    ],
+)
+def test_bad_arguments(arguments, keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        nr.scan(lambda h, x: (h, nr.math.tanh(h + x)), *arguments, **keywords)
