@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import CUMSUM, EGRU, SCAN, assert_close, every_op, run_python, to_torch
 
-from numba_rnn._bench import layers, measure, models, patched_models, overheads, recorded
+from numba_rnn._bench import layers, measure, models, overheads, patched_models, recorded
 from numba_rnn._bench.table import TABLE
 from numba_rnn._cli import text
 from numba_rnn._cli.main import MODELS, main

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
 import numba_rnn as nr
+from numba_rnn._ops.scan.cuda import weights
 from numba_rnn.steps import outer, read
 
 SEQS, TIME = 3, 5
@@ -344,22 +345,29 @@ def test_a_linear_step_in_parallel(backend, layout):
 
 
 @pytest.mark.parametrize("backend", ["emulator", CUDA])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_weights_shared_by_a_cluster(backend, dtype, monkeypatch):
-    monkeypatch.setattr("numba_rnn._ops.scan.cuda._QUICK_BYTES", 8000)
-    new = Arrays(backend, dtype=dtype, time=3)
-    weight, start, x = new.weight(48, 96, scale=0.1), new.state(48), new.steps(96)
+@pytest.mark.parametrize(
+    ("operand", "members", "in_registers"), [("bfloat16", 3, 9), ("float16", 1, 0), ("tf32", 2, 1), ("float32", 3, 0)]
+)
+def test_a_weight_stays_on_the_chip(backend, operand, members, in_registers, monkeypatch, request):
+    monkeypatch.setattr(weights, "placements", lambda *given, placements=weights.placements: (
+        each for each in placements(*given) if each[0].members == members
+    ))  # fmt: skip
+    monkeypatch.setattr(weights, "REGISTER_TILES", in_registers)
+    if operand == "tf32":
+        request.getfixturevalue("tf32")
+    new = Arrays(backend, dtype=getattr(torch, operand, torch.float32), time=3)
+    weight, start, x = new.weight(45, 90, scale=0.1), new.state(45), new.steps(90)
 
     def results(weight, start, x, backend):
         def step(h, x):
-            h = F.glu(F.layer_norm(x + h @ weight, (96,)))
+            h = F.glu(F.layer_norm(x + h @ weight, (90,)))
             return h, h
 
         y, _ = nr.scan(step, start, x, backend=backend)
-        return dict(enumerate([y, *torch.autograd.grad(y, (weight, start, x), x.detach()[..., :48].to(y.dtype))]))
+        return dict(enumerate([y, *torch.autograd.grad(y, (weight, start, x), x.detach()[..., :45].to(y.dtype))]))
 
     exact = results(*tree_map(lambda each: each.double(), (weight, start, x)), "loop")
-    assert_close(results(weight, start, x, backend), exact, operand=str(dtype).removeprefix("torch."))
+    assert_close(results(weight, start, x, backend), exact, operand=operand)
 
 
 def random_body(seed, new):

@@ -12,11 +12,12 @@ from numpy import float32, int32, uint16, uint32
 
 from ..._cuda.language import Array, Scalar, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.clusters import cluster_sync, mbarrier_expect, mbarrier_init, mbarrier_wait, st_async
-from ..._cuda.language.matrix import KINDS, QUAD, QUADS, mma, pack, per_word
-from ..._cuda.language.primitives import clear, load_fresh, read_vector, shuffle, write_vector
+from ..._cuda.language.matrix import KINDS, QUAD, QUADS, pack, per_word
+from ..._cuda.language.primitives import clear, read_vector, shuffle, write_vector
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32, lane_id, warp_id
-from .cluster_plan import FRAGMENTS, STRIP, TILE_WORDS, Cluster
+from .cluster_plan import Cluster
 from .product import THREADS, Product, Shard, Workspace, per_vector
+from .shard import STRIP, shard_functions
 
 
 @device_function
@@ -26,13 +27,12 @@ def _slot(row: int) -> int:
 
 
 def cluster_product(cluster: Cluster) -> Product:
-    operand, backward, members, rows, units, splits, strips, pieces, in_registers = cluster
+    operand, backward, members, rows, units, splits, strips, pieces, _ = cluster
     kind = KINDS[operand]
     per = per_word(operand)
     vector = per_vector(operand)
     piece_values = QUAD * vector
     octets = cluster.octets
-    tiles = strips * pieces
     gathers = members > 1 and not backward
     scatters = members > 1 and backward
     together = 1 if scatters else strips  # sums that have far to go are sent as soon as their strip is done
@@ -52,7 +52,7 @@ def cluster_product(cluster: Cluster) -> Product:
     operand_bits: Any = uint16 if per == 2 else uint32
     operand_values = shared.array((2, all_pieces, slots, piece_values), operand_bits, over=operands)
     partials = shared.array(cluster.partials_shape, float32)
-    shard_copy = shared.array(cluster.shard_shape, uint32)
+    load_tiles, add_tile = shard_functions(cluster.tiling, shared, octets, chains)
 
     @device_function
     def start() -> None:
@@ -70,18 +70,7 @@ def cluster_product(cluster: Cluster) -> Product:
 
     @device_function
     def load_shard(weights: Array, space: Workspace, shard: Shard) -> None:
-        """A lane reads back only what it has put in shared memory itself, so no barrier is needed."""
-        warp = warp_id()
-        lane = lane_id()
-        own = space.weights[shard.head, shard.rank, warp]
-        for i in unrolled(in_registers * FRAGMENTS):
-            load_fresh(weights[4 * i :], own, (i // FRAGMENTS, i % FRAGMENTS, lane * vector))
-        words = cuda.local.array((FRAGMENTS, 4), uint32)
-        for tile in range(in_registers, tiles):
-            for i in unrolled(FRAGMENTS):
-                load_fresh(words[i], own, (tile, i, lane * vector))
-            for i in unrolled(FRAGMENTS):
-                write_vector(shard_copy(), (warp, tile - in_registers, i, 4 * lane), 4, words[i])
+        load_tiles(weights, space.weights[shard.head, shard.rank])
 
     @device_function
     def post(
@@ -113,22 +102,6 @@ def cluster_product(cluster: Cluster) -> Product:
         if cuda.threadIdx.x == 0:
             mbarrier_expect(barriers(), phase & 1, space.batch * row_bytes)
         mbarrier_wait(barriers(), phase & 1, (phase - 1) >> 1 & 1)
-
-    @device_function
-    def add_tile(sums: Array, weights: Array, tile: int, state: Array) -> None:
-        left = cuda.local.array((FRAGMENTS, 4), uint32)
-        right = cuda.local.array((octets, 2), uint32)
-        for i in unrolled(FRAGMENTS):
-            if tile < in_registers:
-                for word in unrolled(4):
-                    left[i, word] = weights[tile * TILE_WORDS + 4 * i + word]
-            else:
-                read_vector(left[i], shard_copy(), (warp_id(), tile - in_registers, i, 4 * lane_id()), 4)
-        for half in unrolled(2):
-            for n in unrolled(octets):
-                right[n, 0] = state[n, 2 * half]
-                right[n, 1] = state[n, 2 * half + 1]
-            mma(kind, sums[half % chains], left[2 * half :], right, rows=2, columns=octets)
 
     @device_function
     def send_sums(sums: Array, space: Workspace, phase: int, member: int, split: int, strip: int) -> None:
@@ -194,5 +167,4 @@ def cluster_product(cluster: Cluster) -> Product:
             totals[0] += totals[term]
         return totals[0]
 
-    words = max(in_registers * TILE_WORDS, 1)
-    return Product(shared, words, start, load_shard, post, arrive, wait, result, stop)
+    return Product(shared, cluster.tiling.words, start, load_shard, post, arrive, wait, result, stop)

@@ -239,7 +239,7 @@ class Schedule:
             node = self.nodes[i]
             is_simple = node.operation in _SIMPLE or node.is_condition or node.size == 1
             cost = sum(costs[each] for each in set(node.operands)) + node.is_elementwise * (1 if is_simple else _CHEAP)
-            is_repeated = reads[i] > node.size or (uses[i] > 1 and cost > _LONGEST // 2)
+            is_repeated = reads[i] > node.size > 1 or (uses[i] > 1 and cost > _LONGEST // 2)
             in_buffer = bool(node.operands) and (
                 node.operands[0] in self.named or (self.staged and node.operands[0] in self.given)
             )

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ...._algorithms.persistent import shard
 from ...._algorithms.persistent.weight_gradient import sum_over_steps
 from ...._algorithms.sums import add_groups
 from ...._core.dtypes import name_of
 from ...._core.sequences import Sequences
 from ...._cuda.language import WARP
 from ...._cuda.language.matrix import operand_type
-from ...._cuda.language.views import in_vectors
+from ...._cuda.language.views import in_vectors, permuted
 from ...._cuda.tiles.indices import ceil_div
 from ...._steps.graph import Graph, Shape, Symbol
 from ..execution import Executor, Job
@@ -20,7 +21,6 @@ from . import maps, moves, weights
 from .kernels import Variant, general_kernel, writer_of
 
 _SHIFTED_VALUES = 4096  # of a block
-_QUICK_BYTES = 2**16  # of a member's weights, beyond which more members make a step shorter
 
 
 class _Device(Executor):
@@ -85,49 +85,45 @@ class _Device(Executor):
             [] if loop.remade or loop.lanes else [i for i in is_large if min(loop.nodes[weights_of[i]].shape[1:]) > 1]
         )
 
-    def _variants(self, given: Loop, arrays: dict[int, Any]) -> Iterator[Variant]:
+    def _variants(self, given: Loop, products: list[int]) -> Iterator[Variant]:
         """From the quickest to the one that always fits."""
-        device, options, products = self.device, self.options, self._weighted(given)
+        device, options = self.device, self.options
         loop, ids = given.in_sums(products)
-
-        def placed(members: int, is_resident: bool) -> Variant:
-            found = []
-            for i in products:
-                array = arrays[given.nodes[i].operands[1]]
-                depth, columns = array.shape[2:]
-                weight = weights.Weight(depth, columns, options.operand, members, is_resident)
-                found.append((ids[i], weight._replace(is_aligned=in_vectors(device, weight.vector, array))))
-            return Variant(loop, options.acc_dtype, device.shared_bytes, weights=tuple(found))
-
-        sizes = [
-            each
-            for each in weights.MEMBERS
-            if each == 1 or (options.acc_dtype == "float32" and device.resident_clusters(each))
-        ]
-        for members, more in zip(sizes, [*sizes[1:], 0], strict=True):
-            variant = placed(members, is_resident=True)
-            is_slow = sum(weight.resident_bytes for _, weight in variant.weights) > _QUICK_BYTES
-            if not (is_slow and more and self.extent.sequences.seqs <= device.resident_clusters(more)):
-                yield variant
-        yield placed(1, is_resident=False)
+        operand = operand_type(options.operand, options.acc_dtype, device)
+        shapes = (given.nodes[given.nodes[i].operands[1]].shape for i in products)
+        sizes = [weights.Weight(depth, columns, operand) for _, depth, columns in shapes]
+        for placed in weights.placements(device, sizes, self.extent.sequences.seqs):
+            by_node = tuple(zip((ids[i] for i in products), placed, strict=True))
+            yield Variant(loop, options.acc_dtype, device.shared_bytes, weights=by_node)
         yield Variant(given.in_sums()[0], options.acc_dtype, device.shared_bytes)
+
+    def _laid_out(self, x: Symbol, weight: weights.Weight) -> tuple[Any, weights.Weight]:
+        """The weight's array, as its multiplier reads it."""
+        if weight.tiling:
+            [view] = self.arrays([x], [None])
+            array = permuted(self.device, self.plain(view.squeeze()), 0, 2, 1, 3)
+            return shard.arrange(self.device, weight.tiling, array, weight.members, weight.share), weight
+        [view] = self.arrays([x], [self.options.operand], dense_rows=True)
+        array = self.plain(view.squeeze())
+        return array, weight._replace(is_aligned=in_vectors(self.device, weight.vector, array))
 
     def loop(self, loop: Loop, operands: Sequence[Symbol], targets: Sequence[Strided], checkpoints: Any) -> None:
         device, sequences, acc_dtype = self.device, self.extent.sequences, self.options.acc_dtype
         given = dict(zip((*loop.states, *loop.inputs, *loop.constants), operands, strict=True))
-        of_products = [loop.nodes[i].operands[1] for i in self._weighted(loop)]
-        others = [i for i in given if i not in of_products]
-        views = dict(zip(others, self.arrays([given[i] for i in others], [None] * len(others)), strict=True))
-        dense = self.arrays([given[i] for i in of_products], [self.options.operand] * len(of_products), dense_rows=True)
-        views |= dict(zip(of_products, dense, strict=True))
-        arrays = {i: self.plain(views[i].squeeze(len(loop.lanes))) for i in given}
-        written = [self.plain(view.squeeze(len(loop.lanes))) for view in targets]
+        views = self.arrays(operands, [None] * len(operands))
+        arrays = [self.plain(view.squeeze(len(loop.lanes))) for view in (*views, *targets)]
 
-        variant = next(each for each in self._variants(loop, arrays) if writer_of(each).fits)
+        products = self._weighted(loop)
+        variant = next(each for each in self._variants(loop, products) if writer_of(each).fits)
+        laid_out = {
+            node: self._laid_out(given[loop.nodes[i].operands[1]], weight)
+            for i, (node, weight) in zip(products, variant.weights, strict=False)
+        }
+        variant = variant._replace(weights=tuple((node, weight) for node, (_, weight) in laid_out.items()))
         writer, teams = writer_of(variant), sequences.seqs * math.prod(loop.lanes)
         space = device.scratch((teams * variant.members, writer.ends["g"]), acc_dtype)
         histories = device.scratch((teams, min(SPAN, sequences.time), writer.remade_size), acc_dtype)
-        arguments = sequences, space, checkpoints, histories, *arrays.values(), *written
+        arguments = sequences, space, checkpoints, histories, *(array for array, _ in laid_out.values()), *arrays
         device.launch(general_kernel, variant, teams * variant.members, writer.threads // WARP, *arguments)
 
     def shift(self, values: Strided, first: Strided, shifted: Strided | None, last: Strided, backward: bool) -> None:

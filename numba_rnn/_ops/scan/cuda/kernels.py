@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...._algorithms.persistent.product import THREADS
 from ...._cuda.language import WARP, Kernel, SharedMemory, cuda, unrolled
 from ...._cuda.language.clusters import cluster_sync
 from ...._cuda.language.primitives import load, load_patch, shuffle, store, store_patch, unpack
@@ -24,7 +25,7 @@ from ...._steps.on_gpu import FUNCTIONS
 from ...._steps.units import REMEMBERED_STEPS
 from ..schedule import SPAN, Index, Linear, Loop, Nest, Schedule, Statement, spread_over, strides_of
 from ..writer import Writer
-from . import weights
+from .products import multiplier
 from .weights import Weight
 
 VECTOR = 8
@@ -83,7 +84,7 @@ class GpuWriter(Writer):
 
     def _team_size(self, nests: Sequence[Nest]) -> int:
         if self.weights:
-            return weights.THREADS
+            return THREADS
         items = max((math.prod(nest.shape) // self._vector_of(nest) for nest in nests), default=1)
         if not self.is_map:
             return min(max(power_above(items), WARP), MOST_THREADS)
@@ -107,9 +108,9 @@ class GpuWriter(Writer):
     def _place_buffers(self) -> None:
         self.shared = SharedMemory(per_warp=False)
         acc_dtype = self.variant.acc_dtype
-        self.multipliers = {i: weights.multiplier(weight, acc_dtype, self.shared) for i, weight in self.weights.items()}
+        self.multipliers = {i: multiplier(weight, acc_dtype, self.shared) for i, weight in self.weights.items()}
         sizes = {buffer: size * self.terms.get(buffer, 1) for buffer, size in self.buffers.items()}
-        sizes |= {i: 2 * weight.padded_columns for i, weight in self.weights.items()}
+        sizes |= {i: 2 * weight.result_size for i, weight in self.weights.items()}
         is_read = self.main.read | self.remaking.read
         sizes = {
             buffer: size for buffer, size in sizes.items() if buffer not in self.loop.constants or buffer in is_read
@@ -133,17 +134,21 @@ class GpuWriter(Writer):
 
     def at(self, buffer: Hashable, place: Linear) -> str:
         memory, offset = self.offsets[buffer]
-        extra = f" + (done & 1) * {self.weights[buffer].padded_columns}" if buffer in self.weights else ""
+        extra = f" + (done & 1) * {self.weights[buffer].result_size}" if buffer in self.weights else ""
         extra += " + own" * (memory == "w" and self.teams > 1)
         return f"{memory}[uint32({place._replace(constant=place.constant + offset)}{extra})]"
 
     def read(self, i: int, index: Index, place: Linear) -> str:
         if self.is_map and i in self.loop.inputs:
             return self._read_directly(i, index)
-        count = self.terms.get(i, 1)
-        terms = [self.at(i, Linear.combined([place], [count], n)) for n in range(count)]
+        if weight := self.weights.get(i):
+            apart = weight.members * weight.share
+            terms = [self.at(i, Linear.combined([place], [1], n * apart)) for n in range(weight.terms)]
+        else:
+            count = self.terms.get(i, 1)
+            terms = [self.at(i, Linear.combined([place], [count], n)) for n in range(count)]
         while len(terms) > 1:
-            pattern = "({} + {})" if self.actions[i] == "sum" else "maximum({}, {})"
+            pattern = "maximum({}, {})" if self.actions.get(i) == "max" else "({} + {})"
             terms = [pattern.format(*terms[n : n + 2]) for n in range(0, len(terms), 2)]
         return terms[0]
 
@@ -275,9 +280,9 @@ class GpuWriter(Writer):
     def write_nest(self, schedule: Schedule, nest: Nest) -> None:
         first = nest.statements[0]
         if first.action == "multiply":
-            constant = self.loop.constants.index(self.nodes[first.source].operands[1])
-            offsets = self.offsets[first.target][1], self.offsets[first.source][1]
-            self.line(f"multiply{first.source}(w, {offsets[0]}, {offsets[1]}, constant{constant}, member, done)")
+            i = first.source
+            operand, result = self.offsets[first.target][1], self.offsets[i][1]
+            self.line(f"multiply{i}(w, {operand}, {result}, registers{i}, weight{i}, member, done)")
         elif first.action in REDUCTIONS:
             self._reduce(schedule, nest)
         else:
@@ -363,8 +368,9 @@ class GpuWriter(Writer):
         for j, i in enumerate(self.loop.constants):
             if i in self.offsets:
                 self.copy_in(f"constant{j}", "0, 0", i)
-        for i in self.weights:
-            self.line(f"start_weight{i}(constant{self.loop.constants.index(self.nodes[i].operands[1])}, member)")
+        for i, each in self.multipliers.items():
+            self.line(f"registers{i} = cuda.local.array({each.words}, uint32)")
+            self.line(f"start_weight{i}(registers{i}, weight{i}, member)")
         self.line(*["cluster_sync()"] * (self.variant.members > 1))
         self.write_sequence()
         self.line(*["cluster_sync()"] * (self.variant.members > 1))
@@ -390,7 +396,11 @@ class GpuWriter(Writer):
                 exists = f"chunk_id < {array}.shape[0]" if self.is_map else "is_live"
                 with self.block(f"for e in unrolled({width})"):
                     self.line(f"store({array}, ({place}), sums{each.target}[item_turn, e], {exists})")
-        own = "span, chunks" if self.is_map else "checkpoints, histories"
+        own = (
+            "span, chunks"
+            if self.is_map
+            else ", ".join(["checkpoints, histories", *(f"weight{i}" for i in self.weights)])
+        )
         header = (
             f"def general_{'map' if self.is_map else 'loop'}(sequences, space, {own}, {', '.join(self.array_names())}):"
         )
@@ -404,7 +414,7 @@ writer_of = functools.lru_cache(REMEMBERED_STEPS)(GpuWriter)
 def general_kernel(variant: Variant) -> Kernel:
     writer = GpuWriter(variant)
     names: dict[str, Any] = FUNCTIONS | _NAMES | dict(real=np.dtype(variant.acc_dtype).type, workspace=writer.workspace)
-    for i, (start, multiply) in writer.multipliers.items():
+    for i, (start, multiply, _) in writer.multipliers.items():
         names |= {f"start_weight{i}": start, f"multiply{i}": multiply}
     function = source.defined(writer.source(), names)["general_map" if writer.is_map else "general_loop"]
     return Kernel(function, writer.shared, writer.threads * writer.teams // WARP, cluster=variant.members)

@@ -1,159 +1,102 @@
-"""A vector times a large weight, within a general loop.
+"""A vector times a large weight, within a general loop: how the weight is divided, and what that costs.
 
-The weight stays in shared memory if it fits. On Hopper the blocks of a cluster can each keep some of its columns. They
-all run the whole step, and send each other their columns of the product.
+The weight stays on the chip if it fits. On Hopper the blocks of a cluster can each keep some of its columns. They all
+run the whole step, and send each other their columns of the product.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy import int32, uint32
 
-from ...._cuda.language import VECTOR_BYTES, Array, SharedMemory, cuda, device_function, unrolled
-from ...._cuda.language.clusters import mbarrier_expect, mbarrier_init, mbarrier_wait, st_async
-from ...._cuda.language.matrix import KINDS, pack, widen
-from ...._cuda.language.primitives import clear, load_patch, read_vector, unpack, write_vector
-from ...._cuda.tiles.indices import ceil_div, divmod32
+from ...._algorithms.persistent.cluster_plan import BYTES_A_CYCLE
+from ...._algorithms.persistent.product import THREADS, WARPS, per_vector
+from ...._algorithms.persistent.shard import STRIP, Tiling
+from ...._cuda.language import VECTOR_BYTES, Device
+from ...._cuda.language.matrix import KINDS, QUAD, stored_type
+from ...._cuda.tiles.indices import ceil_div
 
-THREADS = 256
 LEAST_SIZE = 2048  # of a weight that is multiplied here, and not as any other sum
-MEMBERS = 1, 2, 4, 8
+MOST_MEMBERS = 8
+REGISTER_TILES = 9  # of all a step's weights. The step itself needs the other registers.
+# Rough costs, in clock cycles.
+STEP_COST = 1000
+EXCHANGE_COST = 500
+VECTORS_A_CYCLE = 4  # of the weight, without tensor cores
 
 
 class Weight(NamedTuple):
     depth: int
     columns: int
-    dtype: str
+    operand: str  # see `matrix.operand_type`
     members: int = 1
     is_resident: bool = False
+    tiling: Tiling | None = None  # for tensor cores
     is_aligned: bool = False
 
     @property
     def vector(self) -> int:
-        return VECTOR_BYTES // (2 if self.dtype in KINDS else np.dtype(self.dtype).itemsize)
+        return 8 if self.operand in ("bfloat16", "float16") else VECTOR_BYTES // np.dtype(self.dtype).itemsize
+
+    @property
+    def dtype(self) -> str:
+        return stored_type(self.operand)
 
     @property
     def groups(self) -> int:
-        """Of a member's columns. A thread adds up one group over part of the depth."""
+        """Of a member's columns. Without tensor cores, a thread adds up one group over part of the depth."""
         return ceil_div(self.columns, self.members * self.vector)
+
+    @property
+    def share(self) -> int:
+        return self.groups * self.vector
 
     @property
     def splits(self) -> int:
         return min(max(THREADS // self.groups, 1), ceil_div(self.depth, 4))
 
     @property
-    def padded_columns(self) -> int:
-        return self.members * self.groups * self.vector
+    def terms(self) -> int:
+        """Of each column of the result, which its readers add."""
+        return self.tiling.splits if self.tiling else 1
 
     @property
-    def resident_bytes(self) -> int:
-        return self.depth * self.groups * VECTOR_BYTES
+    def result_size(self) -> int:
+        return self.terms * self.members * self.share
+
+    @property
+    def cost(self) -> int:
+        product = self.tiling.cost(1) if self.tiling else self.depth * self.groups // VECTORS_A_CYCLE
+        return product + (EXCHANGE_COST + 4 * self.result_size // BYTES_A_CYCLE) * (self.members > 1)
 
 
-class Multiplier(NamedTuple):
-    start: Callable[..., None]  # (weight, member)
-    multiply: Callable[..., None]  # (workspace, operand's offset, result's offset, weight, member, steps done)
+def _tiled(weight: Weight, room: int) -> Weight:
+    """With the cheapest tiling, of which `room` tiles are in registers."""
+
+    def split(splits: int) -> Weight:
+        strips = ceil_div(weight.share, STRIP * WARPS // splits)
+        pieces = ceil_div(weight.depth, QUAD * per_vector(weight.operand) * splits)
+        return weight._replace(tiling=Tiling(weight.operand, splits, strips, pieces, min(strips * pieces, room)))
+
+    return min(map(split, (1, 2, 4, 8)), key=lambda each: each.cost)
 
 
-def multiplier(weight: Weight, acc_dtype: str, shared: SharedMemory) -> Multiplier:
-    """The result has room for two steps' padded columns, since another member may be a step ahead."""
-    depth, _, dtype, members, is_resident, is_aligned = weight
-    real = np.dtype(acc_dtype).type
-    vector, groups, splits, padded = weight.vector, weight.groups, weight.splits, weight.padded_columns
-    share, access, rounds = groups * vector, vector if is_aligned else 1, ceil_div(depth, splits)
-    in_halves, kind = dtype in KINDS, KINDS.get(dtype, 0)
-    word: Any = uint32 if in_halves else real
-    words = 4 if in_halves else vector
-    kept = shared.array((depth if is_resident else 1, groups * words), word)
-    partials = shared.array((splits, share), real)
-    barriers = shared.array((2, 2), int32)
+def placements(device: Device, weights: Sequence[Weight], seqs: int) -> Iterator[list[Weight]]:
+    """Ways to keep all the weights on the chip, from the quickest on. The last way reads them at each step."""
 
-    @device_function
-    def fetch(values: Array, array: Array, member: int, row: int, group: int) -> None:
-        column = member * share + group * vector
-        unpack(values, load_patch(array, (0, 0, row, column), 1, 1, array.shape[3] - column, 1, vector, access))
+    def among(members: int) -> list[Weight]:
+        placed, room = [], REGISTER_TILES
+        for weight in weights:
+            weight = weight._replace(members=members, is_resident=True)
+            placed.append(_tiled(weight, room) if weight.operand in KINDS else weight)
+            room -= tiling.in_registers if (tiling := placed[-1].tiling) else 0
+        return placed
 
-    @device_function
-    def to_words(target: Array, values: Array) -> None:
-        pack(kind, target, values, vector)
+    def cost(members: int) -> int:
+        rounds = ceil_div(seqs, device.resident_clusters(members))
+        return rounds * (STEP_COST + sum(weight.cost for weight in among(members)))
 
-    @device_function
-    def from_words(values: Array, source: Array) -> None:
-        widen(kind, values, source, vector)
-
-    @device_function
-    def as_they_are(target: Array, source: Array) -> None:
-        for i in unrolled(vector):
-            target[i] = source[i]
-
-    narrowed, widened = (to_words, from_words) if in_halves else (as_they_are, as_they_are)
-
-    @device_function
-    def start(array: Array, member: int) -> None:
-        values = cuda.local.array(vector, real)
-        stored = cuda.local.array(words, word)
-        for item in range(cuda.threadIdx.x, depth * groups if is_resident else 0, THREADS):
-            row, group = divmod32(item, groups)
-            fetch(values, array, member, row, group)
-            narrowed(stored, values)
-            write_vector(kept(), (row, group * words), words, stored)
-        if members > 1 and cuda.threadIdx.x < 2:
-            mbarrier_init(barriers(), cuda.threadIdx.x)
-
-    @device_function
-    def add_row(sums: Array, factor: Any, array: Array, member: int, row: int, group: int) -> None:
-        values = cuda.local.array(vector, real)
-        stored = cuda.local.array(words, word)
-        if is_resident:
-            read_vector(stored, kept(), (row, group * words), words)
-            widened(values, stored)
-        else:
-            fetch(values, array, member, row, group)
-        for i in unrolled(vector):
-            sums[i] += factor * values[i]
-
-    @device_function
-    def send(w: Array, place: int, total: Array, done: int) -> None:
-        for member in unrolled(members):
-            st_async(w, (place,), 1, total, member, barriers(), done & 1)
-
-    @device_function
-    def wait(done: int) -> None:
-        if cuda.threadIdx.x == 0:
-            mbarrier_expect(barriers(), done & 1, 4 * padded)
-        mbarrier_wait(barriers(), done & 1, done >> 1 & 1)
-
-    @device_function
-    def keep(w: Array, place: int, total: Array, done: int) -> None:
-        w[uint32(place)] = total[0]
-
-    @device_function
-    def go_on(done: int) -> None:
-        """A lone block has the barrier that ends the phase."""
-
-    deliver, receive = (send, wait) if members > 1 else (keep, go_on)
-
-    @device_function
-    def multiply(w: Array, operand: int, result: int, array: Array, member: int, done: int) -> None:
-        sums = cuda.local.array(vector, real)
-        total = cuda.local.array(4, real)
-        for item in range(cuda.threadIdx.x, splits * groups, THREADS):
-            split, group = divmod32(item, groups)
-            clear(sums, vector)
-            for first in range(0, rounds, 16):
-                for n in unrolled(16):
-                    row = split + (first + n) * splits
-                    if depth % (16 * splits) == 0 or row < depth:
-                        add_row(sums, w[uint32(operand + row)], array, member, row, group)
-            write_vector(partials(), (split, group * vector), vector, sums)
-        cuda.syncthreads()
-        for column in range(cuda.threadIdx.x, share, THREADS):
-            clear(total, 4)
-            for split in unrolled(splits):
-                total[split & 3] += partials()[split, uint32(column)]
-            total[0] = (total[0] + total[1]) + (total[2] + total[3])
-            deliver(w, result + (done & 1) * padded + member * share + column, total, done)
-        receive(done)
-
-    return Multiplier(start, multiply)
+    can_send = bool(weights) and weights[0].operand != "float64"
+    sizes = [each for each in range(1, (MOST_MEMBERS if can_send else 1) + 1) if device.resident_clusters(each)]
+    yield from map(among, sorted(sizes, key=cost))
+    yield list(weights)

@@ -1,6 +1,6 @@
 """Any step runs in a general loop, whose kernel is written for it. The backward pass is another such loop.
 
-Backward reads the state before each step. A vector's is stored, with the results of its products. A matrix leaves a
+Backward reads the state before each step. A vector's is stored, with its products and sums. A matrix leaves a
 checkpoint every `SPAN` steps, and the backward loop makes the states of one span again.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from ...._core.checks import SPARE, Spec
 from ...._steps.derivatives import Derivation, is_steep
-from ...._steps.graph import VIEWS, Graph, Node, Symbol
+from ...._steps.graph import REDUCTIONS, VIEWS, Graph, Node, Symbol
 from ..lanes import Lanes
 from ..program import CONSTANT, PRIVATE, SEQUENCES, STEPS, Extent, Options, Result, Stage, result, spread
 from ..schedule import SPAN, Loop
@@ -92,8 +92,8 @@ class LoopStage(Stage):
                 constants[i] = constants[each.operands[0]].transpose(order)
         remade = loop.states if self.leaves_checkpoints else ()
         if not remade:
-            products = [i for i in range(derivation.forward_nodes) if graph.nodes[i].operation == "product"]
-            timed |= {i: self.result(node, "step", i) for i in (*loop.states, *products)}
+            totals = [i for i in range(derivation.forward_nodes) if self._is_worth_storing(i)]
+            timed |= {i: self.result(node, "step", i) for i in (*loop.states, *totals)}
         terms = {i: self._terms(found[i]) for i in loop.constants if i in found}
         roots = [*updates, *(found[i].id for i in found if i in loop.inputs), *(loop.updates if remade else ())]
         roots += [i for own in terms.values() for term in own for i in term]
@@ -113,6 +113,12 @@ class LoopStage(Stage):
             totals = [stage.total(backward, term).reshape(operand_of[i].shape) for term in own]
             gradients[i] = sum(totals[1:], totals[0])
         return [gradients.get(i) for i in operand_of]
+
+    def _is_worth_storing(self, i: int) -> bool:
+        """Threads must wait for each other to make a product or a sum again."""
+        node = self.loop.nodes[i]
+        is_small = node.size <= sum(self.loop.nodes[state].size for state in self.loop.states)
+        return node.operation == "product" or (node.operation in REDUCTIONS and is_small)
 
     def _terms(self, gradient: Symbol) -> list[tuple[int, ...]]:
         """Those of a constant's gradient: one node to add up, or the two of each `pairs` that can leave the loop."""
