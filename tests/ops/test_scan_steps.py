@@ -370,6 +370,23 @@ def test_a_weight_stays_on_the_chip(backend, operand, members, in_registers, mon
     assert_close(results(weight, start, x, backend), exact, operand=operand)
 
 
+@pytest.mark.parametrize("batch", [16, 37])
+def test_narrow_sequences_run_side_by_side_on_a_cpu(batch):
+    torch.manual_seed(0)
+    shapes = (3, 2), (batch, 2, 3), (batch, 5, 3), (1, 5, 1)
+    given = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def step(h, x, gate):
+        h = (h.mT.flip(1) * given[0]).mT.tanh() + (x * gate).softmax(1)[:, None] * h.amax((1, 2), keepdim=True)
+        return h.cumsum(2), h
+
+    def results(backend):
+        y, h = nr.scan(step, *given[1:], reverse=True, backend=backend)
+        return y, h, torch.autograd.grad(y.sin().sum() + h.square().sum(), given)
+
+    torch.testing.assert_close(results("cpu"), results("loop"))
+
+
 def random_body(seed, new):
     """Its values are all (batch, 2, 3)."""
     scales, square, full = new.weight(3), new.weight(3, 3), new.weight(6, 6)

@@ -1,4 +1,4 @@
-"""A scan on the CPU. Its loops are kernels, and what leaves them is NumPy's work, on all steps at once."""
+"""A scan on the CPU. Its loops are kernels, and what lies outside them is NumPy's work, on all steps at once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +12,18 @@ from ...._cpu.memory import deliver, source, target
 from ...._steps.graph import Shape, Symbol
 from ...._steps.on_arrays import value_of
 from ..execution import Executor, Job
-from ..program import STEPS, STORED
+from ..program import STEPS, STORED, Extent
 from ..schedule import SPAN, Loop
 from ..strided import Strided
-from .kernels import loop_kernel, work_of
+from .kernels import WIDTH, is_narrow, loop_kernel, side_by_side, work_of
+
+
+def _in_groups(array: np.ndarray, first: int, groups: int) -> np.ndarray:
+    """With the sequences of each group along a new last axis. A constant repeats."""
+    own = array[first:] if len(array) > 1 else array
+    apart = array.strides[0] * (len(array) > 1)
+    shape, strides = (groups, *array.shape[1:], WIDTH), (WIDTH * apart, *array.strides[1:], apart)
+    return np.lib.stride_tricks.as_strided(own, shape, strides, writeable=array.flags.writeable)
 
 
 class _Host(Executor):
@@ -92,13 +100,23 @@ class _Host(Executor):
             each.flags.writeable = False  # so that all have one type
         written = [target(each, (), acc_dtype) for each in arrays[len(operands) :]]
         checkpoints = np.empty((0, 0, 0), acc_dtype) if checkpoints is None else checkpoints
-        settings = sequences.spans(SPAN), -1 if sequences.reverse else 1, checkpoints
-        work = self.extent.batch * sequences.time * work_of(loop)
-        self.device.run(
-            loop_kernel(loop, acc_dtype), sequences.seqs * int(np.prod(loop.lanes)), work, *settings, (*read, *written)
-        )
+        has_one_length = sequences.cu_seqlens is None and sequences.lengths is None
+        if has_one_length and sequences.seqs >= WIDTH and is_narrow(loop):
+            whole, rest = divmod(sequences.seqs, WIDTH)
+            # A last group overlaps the one before it, and writes the same values again.
+            for first, groups in [(0, whole), *[(sequences.seqs - WIDTH, 1)] * (rest > 0)]:
+                grouped = [_in_groups(each, first, groups) for each in (*read, *written)]
+                self._run(side_by_side(loop), sequences._replace(seqs=groups), checkpoints, grouped)
+        else:
+            self._run(loop, sequences, checkpoints, [*read, *written])
         for pair in zip(arrays[len(operands) :], written, strict=True):
             deliver(*pair)
+
+    def _run(self, loop: Loop, sequences: Sequences, checkpoints: np.ndarray, arrays: list[np.ndarray]) -> None:
+        settings = sequences.spans(SPAN), -1 if sequences.reverse else 1, checkpoints
+        work = Extent(sequences).batch * sequences.time * work_of(loop)
+        tasks = sequences.seqs * int(np.prod(loop.lanes))
+        self.device.run(loop_kernel(loop, self.options.acc_dtype), tasks, work, *settings, tuple(arrays))
 
     def shift(self, values: Strided, first: Strided, shifted: Strided | None, last: Strided, backward: bool) -> None:
         sequences = self.extent.sequences._replace(reverse=self.extent.sequences.reverse != backward)

@@ -13,7 +13,7 @@ from numba import types
 from ...._cpu.jit import array, compile_kernel, helper, ordered_helper
 from ...._cpu.primitives import copy_row
 from ...._steps import source
-from ...._steps.graph import REDUCTIONS
+from ...._steps.graph import REDUCTIONS, squeezed
 from ...._steps.on_cpu import FUNCTIONS
 from ...._steps.units import REMEMBERED_STEPS
 from ..schedule import SPAN, Linear, Loop, Nest, Schedule, flat, spread_over
@@ -21,6 +21,7 @@ from ..writer import Writer
 
 _ALIGNMENT = 16  # of each buffer, in values
 _SHORTEST_ROW = 8  # that is worth a test for a dense copy
+WIDTH = 16  # sequences that run side by side, where the rows of one are shorter
 
 run_task: Any = None  # each kernel has its own, in a copy of these globals: numba cannot cache a closure over one
 
@@ -164,3 +165,19 @@ def loop_kernel(given: Loop, acc_dtype: str) -> Callable[..., None]:
 def work_of(loop: Loop) -> int:
     """Roughly, of one step of one sequence."""
     return math.prod(loop.lanes) * sum(node.size for node in loop.nodes)
+
+
+def is_narrow(loop: Loop) -> bool:
+    rows = (squeezed(node.shape)[-1:] for node in loop.nodes)
+    return not (loop.remade or loop.keeps_checkpoints) and all(row < (_SHORTEST_ROW,) for row in rows)
+
+
+@functools.lru_cache(REMEMBERED_STEPS)
+def side_by_side(given: Loop) -> Loop:
+    """The same loop for `WIDTH` sequences, which lie along a new last axis, so that it vectorises."""
+    loop, _ = given.in_sums()
+    nodes = [node._replace(shape=(*node.shape, WIDTH)) for node in loop.nodes]
+    for i, node in enumerate(nodes):
+        if node.operation == "transpose":
+            nodes[i] = node._replace(value=(*node.value, len(node.value)))
+    return loop._replace(nodes=tuple(nodes))

@@ -144,10 +144,11 @@ class LoopStage(Stage):
 def _inside(recurrence: Recurrence, needed: Sequence[int], later: int) -> tuple[list[int], list[int]]:
     """The nodes that the loop computes, and those that it is given.
 
-    Small work leaves it, since it is quicker for all steps at once. But one token is best served by one kernel.
+    On a GPU, small work leaves it, since it is quicker for all steps at once. But one token is best served by one
+    kernel, and a CPU by one pass over its memory.
     """
     graph = recurrence.graph
-    is_one_kernel = recurrence.options.is_token and recurrence.has_matrix
+    is_one_kernel = recurrence.options.target == "cpu" or (recurrence.options.is_token and recurrence.has_matrix)
 
     def joins(i: int) -> bool:
         node = graph.nodes[i]
