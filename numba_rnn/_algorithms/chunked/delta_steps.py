@@ -35,7 +35,10 @@ _MINUS = float32(-1), float32(-1)
 
 
 class Rests(NamedTuple):
-    """Each fills a tile with the rest of an operand, from `(target, operand, work, step, i)`; None if that is exact."""
+    """Each fills a tile with the rest of an operand, from `(target, operand, work, step, i)`.
+
+    None means that the rows are exact, or that the mixing matrix has its rest beside it, as the inverse has.
+    """
 
     queries: Callable[..., None] | None = None
     keys: Callable[..., None] | None = None
@@ -138,11 +141,15 @@ def _products(variant: Variant, operands: Operands, back: bool, refines: bool) -
     queries, keys, erase_keys, _, mixing, inverse = operands[:6]
     rests = operands.rests
     by_mixing = by_tile(multiplier(not back, matters=not back), mixing, not back, None if back else rests.mixing)
+    mixing_parts = parts if refines and not (back or rests.mixing) else 1
+    by_rest_of_mixing = multiplier(True, matters=False)
     by_inverse, by_its_rest = multiplier(back, is_first=True), multiplier(back, matters=False)
 
     @device_function
     def mix(mixed: Array, values: Array, work: Any, step: int) -> None:
         by_mixing(mixed, values, work, step, 0)
+        for part in unrolled(1, mixing_parts):
+            by_rest_of_mixing(mixed, values, mixing(work, step, part))
 
     @device_function
     def solve(solved: Array, given: Array, work: Any, step: int) -> None:

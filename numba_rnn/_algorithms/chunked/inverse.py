@@ -41,14 +41,16 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[...,
     """By squares. With D[i] the inverse of the square on the diagonal, a warp finds its own row i from left to right:
 
     inverse[i, i] = D[i];    inverse[i, j] = -(sum over i <= m < j of inverse[i, m] @ M[m, j]) @ D[j]
+
+    Until then, its two tiles hold D on the diagonal and M above it.
     """
     kind = KINDS[tile_type.operand]
     squares, registers = squares_of(tile_type), registers_of(tile_type)
-    known = tiles_of(tile_type).array(shared, 2)  # D on the diagonal and M above it, split
+    sync, row_shape = registers.sync, (ACROSS, *SPLIT)
     corners = shared.array((TILE, _CORNER_PITCH), float32)
 
     @device_function
-    def invert_corner(warp: int) -> None:
+    def invert_corner(known: Array, warp: int) -> None:
         """In float32. A lane finds a row of D, and each half of the warp writes one of its parts."""
         x = cuda.local.array(SIDE, float32)
         weights = cuda.local.array(SIDE, float32)
@@ -66,11 +68,11 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[...,
         widen(kind, weights, words, SIDE)
         for t in unrolled(SIDE):
             x[t] -= float32(part) * weights[t]
-        registers.write_piece(known()[part], warp * SIDE + row, warp * SIDE, x)
-        registers.write_piece(known()[part], warp * SIDE + row, warp * SIDE + 8, x[8:])
+        registers.write_piece(known[part], warp * SIDE + row, warp * SIDE, x)
+        registers.write_piece(known[part], warp * SIDE + row, warp * SIDE + 8, x[8:])
 
     @device_function
-    def begin(inverse: Array, system: Array, factors: Array) -> None:
+    def begin(known: Array, system: Array, factors: Array) -> None:
         warp = uniform(int32(warp_in_group()))
         largest = float32(0)
         words = cuda.local.array(SPLIT, uint32)
@@ -87,38 +89,41 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[...,
                 for i in unrolled(8):
                     largest = max(largest, abs(square[i // 4, i % 4]))
                 squares.split(words, square)
-                squares.write(known()[0], warp, j, words[0])
-                squares.write(known()[1], warp, j, words[1])
+                squares.write(known[0], warp, j, words[0])
+                squares.write(known[1], warp, j, words[1])
         if largest > _ALIKE:
             factors[ALIKE, 0] = 1
         cuda.syncwarp()
-        invert_corner(warp)
+        invert_corner(known, warp)
 
     @device_function
-    def finish(inverse: Array) -> None:
+    def finish(known: Array) -> None:
         warp = uniform(int32(warp_in_group()))
         sums = cuda.local.array((ACROSS, 2, 4), float32)
         found = cuda.local.array(VALUES, float32)
-        words = cuda.local.array(SPLIT, uint32)
+        row = cuda.local.array(row_shape, uint32)
         clear(sums, 32)
+        clear(row, 32)
         for m in unrolled(ACROSS):
-            clear(words, 8)
+            words = row[m]
             if int32(m) == warp:
-                squares.read_left(words[0], known()[0], m, m)
-                squares.read_left(words[1], known()[1], m, m)
+                squares.read_left(words[0], known[0], m, m)
+                squares.read_left(words[1], known[1], m, m)
             elif int32(m) > warp:
                 for i in unrolled(8):
                     found[i // 4, i % 4] = -sums[m, i // 4, i % 4]
                 squares.split(words, found)
                 clear(found, 8)
-                squares.multiply_split(found, words, known(), m, m)
+                squares.multiply_split(found, words, known, m, m)
                 squares.split(words, found)
             if int32(m) >= warp:
                 for j in unrolled(ACROSS):
                     if j > m:
-                        squares.multiply_split(sums[j], words, known(), m, j)
-            squares.write(inverse[0], warp, m, words[0])
-            squares.write(inverse[1], warp, m, words[1])
+                        squares.multiply_split(sums[j], words, known, m, j)
+        sync()
+        for m in unrolled(ACROSS):
+            squares.write(known[0], warp, m, row[m, 0])
+            squares.write(known[1], warp, m, row[m, 1])
 
     return begin, finish
 

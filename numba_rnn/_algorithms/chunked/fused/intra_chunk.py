@@ -24,7 +24,7 @@ from ..plan import BETA, ERASE, HIGH, KEY_SCALE, QUERY_SCALE, READ, WRITE
 from ..problem import NORM_EPSILON
 
 QUERIES, KEYS = 0, 2  # where the two tiles of each lie among a chunk's four
-MIXING, INVERSE = 0, 1  # and those among the three that are made of them
+MIXING, INVERSE = 0, 2  # and the two parts of each of these, among the four that are made of them
 
 
 def normalizers(tile_type: TileType) -> tuple[Callable[..., None], Callable[..., None]]:
@@ -67,12 +67,12 @@ def start_products(products: Array, left: Array, right: Array) -> None:
     wgmma(BFLOAT16, products, left[1], right[1], transpose_right=1)
 
 
-def mixing_writer(tile_type: TileType, normalizes: bool, part: int) -> Callable[..., None]:
-    """Part 0 is the rounded matrix, and part 1 its rest."""
+def _mixing_writer(tile_type: TileType, normalizes: bool, parts: int) -> Callable[..., None]:
+    """The first part is the rounded matrix, and the second its rest."""
     squares = squares_of(tile_type)
 
     @device_function
-    def write_mixing(tile: Array, scores: Array, factors: Array, warp: int) -> None:
+    def write_mixing(tiles: Array, scores: Array, factors: Array, warp: int) -> None:
         columns = cuda.local.array((3, 2, 2), float32)
         logs, betas, key_scales = columns[0], columns[1], columns[2]
         mixing = cuda.local.array(VALUES, float32)
@@ -91,14 +91,15 @@ def mixing_writer(tile_type: TileType, normalizes: bool, part: int) -> Callable[
                         is_early = (int32(square) == warp) & is_above_in_square(i, j)
                         mixing[i, j] = float32(0) if is_early else scores[2 * square + i, j] * weight
                 squares.split(words, mixing)
-            squares.write(tile, warp, square, words[part])
+            for part in unrolled(parts):
+                squares.write(tiles[part], warp, square, words[part])
 
     return write_mixing
 
 
-def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes: bool) -> Callable[..., None]:
+def preparer(tile_type: TileType, shared: SharedMemory, mixing_parts: int, normalizes: bool) -> Callable[..., None]:
     """`prepare(made, rows, factors)`, between two barriers of the group."""
-    write_mixing = mixing_writer(tile_type, normalizes, part=0)
+    write_mixing, mixes = _mixing_writer(tile_type, normalizes, mixing_parts), mixing_parts > 0
     begin_inverse, finish_inverse = inverter(tile_type, shared)
 
     @device_function
@@ -131,7 +132,7 @@ def preparer(tile_type: TileType, shared: SharedMemory, mixes: bool, normalizes:
         sync_own_group()
         if mixes:
             wgmma_wait(scores)
-            write_mixing(made[MIXING], scores, factors, warp)
+            write_mixing(made[MIXING:], scores, factors, warp)
         finish_inverse(made[INVERSE:])
 
     return prepare

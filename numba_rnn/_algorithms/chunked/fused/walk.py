@@ -22,16 +22,16 @@ from ...._cuda.language import (
     viewing_function,
 )
 from ...._cuda.language.primitives import cp_async_commit, cp_async_wait, wait_for_previous_kernel
-from ...._cuda.language.warpgroups import barrier_sync, set_registers, wgmma_fence, wgmma_wait
+from ...._cuda.language.warpgroups import barrier_sync, set_registers, wgmma_fence
 from ...._cuda.tiles.accumulators import FRAGMENT, TILE, GlobalTile, tile_at
-from ...._cuda.tiles.group import FIRST_FREE_BARRIER, THREADS, WARPS, group_id, uniform, warp_in_group
+from ...._cuda.tiles.group import FIRST_FREE_BARRIER, THREADS, WARPS, group_id, uniform
 from ...._cuda.tiles.operands import tiles_of
 from ...._cuda.tiles.registers import registers_of
 from ...._cuda.tiles.stages import fetch_vectors, stage_of
 from ..delta_steps import Operands, Rests, delta_step
 from ..plan import Variant
 from ..segments import Walk, Work, ends_of, find_work, place, result_of
-from .intra_chunk import INVERSE, KEYS, MIXING, QUERIES, mixing_writer, normalizers, preparer, start_products
+from .intra_chunk import INVERSE, KEYS, MIXING, QUERIES, normalizers, preparer
 
 CARRIERS = 2
 GROUPS = CARRIERS + 1
@@ -71,7 +71,7 @@ def _meet() -> None:
 def _preparing(settings: FusedVariant, shared: SharedMemory, stages: _Stages) -> Callable[..., None]:
     variant, back, reads, normalizes = settings
     rows, made, factors = stages
-    prepare = preparer(variant.tile_type, shared, reads, normalizes)
+    prepare = preparer(variant.tile_type, shared, 1 if back else 2 * reads, normalizes)
 
     @device_function
     def prepare_chunks(walk: Walk, sequences: Sequences) -> None:
@@ -98,7 +98,6 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, stages: _Stages) -> 
     state_shape = 2, *FRAGMENT
     keeps_states, vectors = back or not reads, variant.step_factors
     normalize_queries, normalize_keys = normalizers(variant.tile_type)
-    write_rest = mixing_writer(variant.tile_type, normalizes, part=1)
 
     def reader(array: SharedArray, count: int, first: int) -> Callable[..., Array]:
         @viewing_function
@@ -123,19 +122,9 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, stages: _Stages) -> 
             registers.sync()
             registers.save(result_of(work, step, back), values_at(work, step, 0))
 
-    @device_function
-    def rest_of_mixing(target: Array, rounded: Array, work: Work, step: int, _: int) -> None:
-        """The carrier makes it, since there is no room to keep it."""
-        scores = cuda.local.array(FRAGMENT, float32)
-        stage = stage_of(step, _ROW_STAGES)
-        start_products(scores, rows()[stage, QUERIES:], rows()[stage, KEYS:])
-        wgmma_wait(scores)
-        write_rest(target, scores, factors()[stage], uniform(int32(warp_in_group())))
-
     queries, keys = reader(rows, _ROW_STAGES, QUERIES), reader(rows, _ROW_STAGES, KEYS)
     matrices = reader(made, _MADE_STAGES, MIXING), reader(made, _MADE_STAGES, INVERSE)
-    rests = Rests(mixing=rest_of_mixing)
-    operands = Operands(queries, keys, keys, values_at, *matrices, staging, store_result, rests, on_demand=False)
+    operands = Operands(queries, keys, keys, values_at, *matrices, staging, store_result, Rests(), on_demand=False)
     take_step: Any = delta_step(variant, operands, back, reads)
 
     @device_function
@@ -191,7 +180,7 @@ def fused_walk_kernel(settings: FusedVariant) -> Kernel:
     tiles = tiles_of(variant.tile_type)
     shared = SharedMemory(per_warp=False)
     factors = _ROW_STAGES, variant.step_factors, TILE
-    rows, made = tiles.array(shared, _ROW_STAGES, 4), tiles.array(shared, _MADE_STAGES, 3)
+    rows, made = tiles.array(shared, _ROW_STAGES, 4), tiles.array(shared, _MADE_STAGES, 4)
     stages = _Stages(rows, made, shared.array(factors, float32))
     carry_state = _carrying(settings, shared, stages)
     prepare_chunks = _preparing(settings, shared, stages)
