@@ -30,10 +30,15 @@ nav:
   - Overview: index.md
   - install.md
   - moving.md
+  - transformers.md
   - layers.md
+  - ranks.md
+  - Your own recurrence:
+      - scan.md
+      - matrix_steps.md
+      - recurrence.md
   - Ops:
       - conventions.md
-      - recurrence.md
       - selective_scan.md
       - ssd.md
       - linear_attention.md

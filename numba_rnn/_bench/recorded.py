@@ -15,7 +15,7 @@ def recorded_peers(record: dict[str, Any]) -> list[dict[str, Any]]:
     """The rows whose workload is that of a benchmark's record, each with its `hardware`."""
     wanted = {key: record[key] for key in ("op", "dtype", "options", "time_last")} | dict(shape=list(record["shape"]))
     rows = (row for row in _recordings()["rows"] if all(row[key] == value for key, value in wanted.items()))
-    return [row | dict(hardware=_recordings()["hardware"]) for row in rows]
+    return [dict(hardware=_recordings()["hardware"]) | row for row in rows]
 
 
 def recorded_language_model() -> dict[str, Any]:

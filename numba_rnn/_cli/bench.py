@@ -104,10 +104,7 @@ def _run_cell(results: list[Record], kind: str, workload: Workload) -> None:
     case, theirs, expected = layers.cell_cases(kind, workload)
     operand = "tf32" if workload.tf32 else workload.dtype
     if _measure(record, case.accuracy(expected, operand, layers.CELL_ROUNDINGS), case, floor=None):
-        times = theirs.times(compiles=False)
-        peak = theirs.peak_mebibytes()
-        name = "cuDNN" if case.on_gpu else "torch"
-        _report_peer(record, name, times, f"   {peak:,.0f} MiB", measured_in_this_run=True, peak_mib=peak)
+        _time_rival(record, "cuDNN" if case.on_gpu else "torch", theirs)
 
 
 def _run_step(results: list[Record], make: Any, workload: Workload) -> None:
@@ -115,9 +112,16 @@ def _run_step(results: list[Record], make: Any, workload: Workload) -> None:
     case, checked, expected, rivals = steps.cases(make, workload)
     if _measure(record, checked.accuracy(expected, workload.dtype, steps.ROUNDINGS), case, floor=None):
         for name, rival in rivals.items():
-            times = rival.device_times() if case.on_gpu else rival.times(compiles=False)
-            _report_peer(record, name, times, measured_in_this_run=True, kernels_alone=case.on_gpu)
+            _time_rival(record, name, rival)
         _recall_peers(record)
+
+
+def _time_rival(record: Record, name: str, rival: Case) -> None:
+    """As ours is timed: on a GPU, from a CUDA graph."""
+    times = rival.device_times() if rival.on_gpu else rival.times(compiles=False)
+    peak = rival.peak_mebibytes()
+    details = dict(measured_in_this_run=True, kernels_alone=rival.on_gpu, peak_mib=peak)
+    _report_peer(record, name, times, f"   {peak:,.0f} MiB", **details)
 
 
 def _run_workload(
@@ -141,7 +145,7 @@ def _run_workload(
             record["forward_in_graph_ms"] = record["device_ms"]["forward"]
         _time_peers(record, entry, workload, case)
         _recall_peers(record)
-        if scaling:
+        if scaling and "cu_seqlens" not in workload.options:
             _time_other_sizes(record, entry, workload, case)
     if workload.also_time_last:
         record = _new_record(results, entry.name, workload, time_last=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import CUMSUM, EGRU, SCAN, assert_close, every_op, run_python, to_torch
 
-from numba_rnn._bench import layers, measure, models, overheads, patched_models, recorded
+from numba_rnn._bench import layers, measure, models, overheads, patched_models, recorded, steps
 from numba_rnn._bench.table import TABLE
 from numba_rnn._cli import text
 from numba_rnn._cli.main import MODELS, main
@@ -42,6 +42,7 @@ def record_rival(monkeypatch, entry, workload, **figures):
 
 def test_each_recorded_peer_belongs_to_a_workload():
     rows = [(name, each) for name, entry in TABLE.items() for each in entry.workloads] + list(layers.WORKLOADS)
+    rows += [(f"scan: {make.__name__}", each) for make, each in steps.WORKLOADS]
     records = [
         dict(op=name, shape=each.shape, dtype=each.dtype, options=each.options, time_last=time_last)
         for name, each in rows
@@ -137,7 +138,7 @@ def test_bench_of_whole_models(monkeypatch, device, tmp_path):
     report = json.loads((tmp_path / "bench.json").read_text())["models"]
     assert [step["patched"] for step in report["transformers"]["training_steps"]] == [False, True][device == "cuda" :]
     assert report["mamba"]["step_ms"] > 0 and list(report["mamba"]["token_ms"]) == ["1", "64"]
-    assert list(report["host_time"]) == ["repeated", "packed", "new_length"]
+    assert list(report["host_time"]) == ["repeated", "packed", "new_length", "scan"]
     assert list(report["generation"]["tokens_per_second"]) == ["eager", "graph"][: 1 + (device == "cuda")]
     assert report["memory_growth"]["device_mib"] == 0
 
@@ -162,6 +163,15 @@ def test_bench_of_layers(monkeypatch, device, kind, dtype, tmp_path):
     assert main(["bench", "layers", "--device", device, "--json", str(tmp_path / "bench.json")]) == 0
     [result] = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert result["op"] == kind and result["accurate"] and ("device_ms" in result) == (device == "cuda")
+
+
+def test_bench_of_scan(monkeypatch, device, tmp_path):
+    monkeypatch.setattr(steps, "WORKLOADS", [(steps.bucket, Workload(device, (16, 20, 1), "float32"))])
+    monkeypatch.setattr(measure, "RUNS", 2)
+    assert main(["bench", "scan", "--device", device, "--json", str(tmp_path / "bench.json")]) == 0
+    [result] = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert result["op"] == "scan: bucket" and result["accurate"]
+    assert [peer["name"] for peer in result["peers"]] == ["torch loop"] * (device == "cpu")
 
 
 def test_the_chart_opens_a_report_from_before_device_times(tmp_path):

@@ -79,16 +79,16 @@ threading.Thread(target=lambda: (threading.main_thread().join(), print(total()))
 
 
 def test_public_names():
-    from numba_rnn import cells, distributed, kernel, math, nn
+    from numba_rnn import cells, distributed, kernel, math, nn, steps
     from numba_rnn.compat import causal_conv1d, evnn, fla, fla_legacy, mamba, torch, transformers, xma
 
-    submodules = {"nn", "compat", "distributed", "kernel", "cells", "math"}
+    submodules = {"nn", "compat", "distributed", "kernel", "cells", "math", "steps"}
 
     def public(module):
         return {name for name in vars(module) if not name.startswith("_")} - submodules
 
     adapters = transformers, mamba, causal_conv1d, evnn, fla, fla_legacy, torch, xma
-    for module in (numba_rnn, cells, math, kernel, nn, distributed, *adapters):
+    for module in (numba_rnn, cells, math, steps, kernel, nn, distributed, *adapters):
         assert public(module) == set(module.__all__)
 
 
@@ -111,11 +111,12 @@ def test_a_wheel_holds_every_source_file(tmp_path):
     ids=lambda path: path.name,
 )
 @pytest.mark.slow
-def test_documented_code_runs_and_links_resolve(page):
+def test_documented_code_runs_and_links_resolve(page, capsys):
     content, scope = page.read_text(encoding="utf-8"), {}
     try:
-        for code in re.findall(r"```python\n(.*?)```", content, re.DOTALL):
+        for code, printed in re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", content, re.DOTALL):
             exec(compile(code, page.name, "exec"), scope)
+            assert printed in (capsys.readouterr().out, "")
     finally:  # `compat.install()` must not reach other tests
         for name in [name for name in sys.modules if name.startswith(("mamba_ssm", "causal_conv1d"))]:
             del sys.modules[name]

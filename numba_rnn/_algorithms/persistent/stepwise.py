@@ -18,7 +18,8 @@ from .cell import Arrays, Cell, Heads, as_fields, summed
 
 WARPS, ACROSS = 4, 2  # the second is a thread's units
 MOST_HEADS = 2  # each has a product of its own
-LAUNCH_CYCLES = 14_000  # of a product and a kernel that do next to nothing
+FEWEST_UNITS = 2**17  # of all sequences. With fewer, the host launches the steps more slowly than they run.
+LAUNCH_CYCLES = 6_000  # of a product and a kernel that do next to nothing
 BYTES_A_CYCLE = 20  # of one multiprocessor
 MULTIPLY_ADDS_A_CYCLE = dict(bfloat16=1400, float16=1400, tf32=700, float32=90, float64=90)
 
@@ -28,6 +29,8 @@ def cost(device: Device, cell: Cell, operand: str, sequences: Sequences, heads: 
     if heads.total > MOST_HEADS or sequences.cu_seqlens is not None or (operand in KINDS and heads.size % 8):
         return math.inf
     units = sequences.seqs * heads.total * heads.size
+    if units < FEWEST_UNITS:
+        return math.inf
     moved = 4 * (sum(cell.reads) + cell.results + cell.states + cell.gates) / BYTES_A_CYCLE
     multiplied = cell.gates * heads.size / MULTIPLY_ADDS_A_CYCLE[operand]
     return LAUNCH_CYCLES * heads.total + units * (moved + multiplied) / device.multiprocessors

@@ -111,22 +111,26 @@ def _flashinfer(given: Arguments) -> tuple[Callable[..., Any], Arguments]:
 
 
 def _is_plain(workload: Workload) -> bool:
-    return workload.shape[1] > 1 and "gate" not in workload.options and not workload.options.get("normalize_qk", True)
+    is_special = {"gate", "cu_seqlens"} & set(workload.options) or workload.options.get("normalize_qk", True)
+    return workload.shape[1] > 1 and not is_special
 
 
+_DOCUMENTS = [0, 1500, 2300, 7100, 7500, 11000, 17900, 18600, 21700, 26900, 27200, 30100, 32768]
 _MODELS: tuple[tuple[tuple[int, ...], Arguments], ...] = (
     ((4, 4096, 32, 128), {}),
     ((4, 4096, 16, 128), {}),
     ((1, 32768, 16, 128), dict(group=2)),
     ((1, 32768, 2, 128), dict(group=4)),
     ((1, 32768, 2, 128), dict(group=4, weakened=1024)),
+    ((1, 32768, 16, 128), dict(group=4, cu_seqlens=_DOCUMENTS)),
+    ((4, 4096, 32, 128), dict(gate="key")),
     ((1, 32768, 8, 128), dict(gate="key")),
 )
 _NEWER = (
     Peer("FlashQLA", "flash_qla", ("cuda",), _flash_qla, serves=_is_plain),
     Peer("FlashInfer", "flashinfer", ("cuda",), _flashinfer, differentiable=False, serves=_is_plain),
 )
-_FLA = Peer("fla", "fla", ("cuda",), _fla, serves=lambda workload: workload.shape[1] > 1)
+_FLA = Peer("fla", "fla", ("cuda",), _fla, serves=lambda each: each.shape[1] > 1 and "cu_seqlens" not in each.options)
 _BOTH: Arguments = dict(
     algorithms=("recurrent", "chunked"),
     exponentials=lambda workload: math.prod(workload.shape[:3]),
@@ -155,6 +159,7 @@ ENTRIES = (
             Workload("cuda", (1, 32768, 32, 128), "bfloat16"),
             Workload("cuda", (4, 4096, 32, 128), "bfloat16", dict(gate="key")),
             *(Workload("cuda", shape, "bfloat16", dict(options, normalize_qk=False)) for shape, options in _MODELS),
+            Workload("cuda", (4, 4096, 32, 128), "float16"),
             Workload("cuda", (64, 1, 32, 128), "bfloat16", dict(initial_state=True)),
             Workload("cpu", (2, 512, 4, 64), "float32"),
         ),

@@ -87,7 +87,7 @@ ENTRIES = (
             Workload("cuda", (4, 4096, 80, 64, 1, 128), "bfloat16"),
             Workload("cuda", (1, 32768, 128, 64, 8, 128), "bfloat16"),
             Workload("cuda", (4, 4096, 32, 128, 1, 256), "bfloat16"),
-            Workload("cuda", (8, 2048, 24, 64, 1, 128), "float32"),
+            *(Workload("cuda", (8, 2048, 24, 64, 1, 128), dtype) for dtype in ("float16", "float32")),
             Workload("cuda", (64, 1, 80, 64, 1, 128), "bfloat16", dict(initial_state=True)),
             Workload("cpu", (2, 512, 8, 64, 1, 64), "float32"),
         ),
