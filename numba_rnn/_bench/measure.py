@@ -31,6 +31,7 @@ from .accuracy import (
 RUNS = 15
 RUN_SECONDS = 0.02  # a run is as many calls as fill this
 BUDGET_SECONDS = 1.0  # a slow baseline stops here, with fewer runs
+_LONG = 64  # steps, from which an op that has a chunked form takes it
 
 
 def tensors_for(entry: Entry, workload: Workload) -> Arguments:
@@ -132,13 +133,17 @@ class Case:
     def oracle(self, entry: Entry, operand: str) -> Arguments:
         """The `results` in float64.
 
-        They come from the reference; at a GPU's sizes from the CPU back end; or from the entry's own oracle. The tests
-        tie the last two to the reference.
+        They come from the reference, or from the entry's own oracle. At a GPU's sizes, they come from the recurrent form
+        where the call runs in chunks, and otherwise from the CPU back end. The tests tie all those to the reference.
         """
         if entry.oracle:
             keywords = ties(entry, self.outputs(), acc_dtype_of(self.arguments), operand)
             plain = Case(functools.partial(entry.oracle, **keywords), self.arguments)
             return plain.changed(lambda _, t: t.double(), self.cotangent.double()).results()
+        is_long = self._leaves[0].shape[entry.time_axis] >= _LONG
+        if self.on_gpu and is_long and "chunked" in entry.algorithms and "algorithm" not in self.arguments:
+            stepwise = Case(functools.partial(self.function, algorithm="recurrent"), self.arguments)
+            return stepwise.changed(lambda _, t: t.double(), self.cotangent.double()).results()
         doubles = {name: tensor.detach().double().cpu().requires_grad_() for name, tensor in self.inputs.items()}
         arguments = replaced(self.arguments, doubles) | dict(backend="cpu" if self.on_gpu else "reference")
         return Case(self.function, arguments, self.cotangent.double().cpu()).results()

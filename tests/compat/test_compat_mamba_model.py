@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import weakref
 
 import pytest
 import safetensors.torch
@@ -135,6 +136,15 @@ def test_two_embeddings_never_overwrite_each_other(tmp_path):
     del model.config.tie_embeddings
     model.save_pretrained(tmp_path)
     assert mamba.MambaLMHeadModel.from_pretrained(tmp_path)(tokens).logits.equal(model(tokens).logits)
+
+
+def test_graphs_are_freed_with_their_last_reference():
+    model, tokens = small()
+    graphs = mamba.update_graph_cache(model, None, len(tokens), 0, 5)
+    graphs.run(tokens[:, :1], torch.zeros_like(tokens[:, :1]), 0)
+    steps = [weakref.ref(step) for step in graphs._steps.values()]
+    del graphs
+    assert [step() for step in steps] == [None]
 
 
 @pytest.mark.gpu

@@ -94,7 +94,7 @@ def test_autocast(device, kind):
 @pytest.mark.parametrize("products", ["highest", "high"])
 def test_float32_follows_cudnn_s_setting(tf32, cudnn, products):
     torch.set_float32_matmul_precision(products)
-    layer, theirs = pair("LSTM", 64, 64, bidirectional=True, device="cuda")
+    layer, theirs = pair("LSTM", 64, 128, bidirectional=True, device="cuda")  # a narrower one never rounds its state
     x = torch.randn(20, 8, 64, device="cuda", requires_grad=True)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=cudnn):
         found = results(layer, x)

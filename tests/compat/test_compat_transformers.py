@@ -82,7 +82,8 @@ def test_generation_agrees(device, family, lengths_scanned):
     expected = model.eval().generate(tokens, attention_mask=mask, **options)
     patch()
     found = model.generate(tokens, attention_mask=mask, **options)
-    assert found.sequences.equal(expected.sequences) and lengths_scanned == [24, 24] + [1] * 10
+    single_tokens = [1] * 10 if device == "cpu" else []  # a GPU changes the cache in place, by another way
+    assert found.sequences.equal(expected.sequences) and lengths_scanned == [24, 24, *single_tokens]
     assert_close(torch.stack(found.logits), torch.stack(expected.logits))
 
 

@@ -133,6 +133,7 @@ def test_a_card_without_bfloat16_products(card):
 def test_tf32_only_when_turned_on(request, monkeypatch, backend, size):
     if size == "wide":
         monkeypatch.setitem(narrow.LARGEST, "tf32", 0)
+        request.getfixturevalue("persistent")
     arguments = RNN.arguments(2, 3, 1, 28 if size == "wide" else size, initial_state=True)
     tensors = to_torch(arguments, "cuda" if backend == "cuda" else "cpu")
     expected = dict(enumerate(training_step(RNN, to_torch(arguments), backend="reference")))

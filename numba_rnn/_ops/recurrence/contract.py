@@ -45,7 +45,6 @@ def _timed(x: Spec, dtype: str, *sizes: int) -> Spec:
 
 def layout(inputs: Any, sequences: Sequences, options: Options) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
     x, weight, parameters = inputs[:3]
-    initial_state = split(inputs, options)[1]
     hidden = x.shape[3]
     if weight is not None:
         check_rank("weight", weight, "gates", "heads", "size", "size")
@@ -56,6 +55,7 @@ def layout(inputs: Any, sequences: Sequences, options: Options) -> tuple[tuple[S
     if parameters is not None:
         check_rank("parameters", parameters, "count", "hidden")
         check_shape("parameters", parameters, count=parameters.shape[0], hidden=hidden)
+    initial_state = split(inputs, options)[1]  # only arrays of the right ranks have had their step traced
     for j, part in enumerate(initial_state):
         check_shape(f"initial_state[{j}]", part, seqs=sequences.seqs, hidden=hidden)
 

@@ -68,13 +68,15 @@ class DecodingGraphs:
         states = model.allocate_inference_cache(batch_size, max_seqlen, dtype)
         self._lengths = like.new_zeros(batch_size, dtype=torch.int32)
         self.inference_params = InferenceParams(max_seqlen, batch_size, 0, 0, states, self._lengths)
-        self._model = model
         self._steps: dict[Any, GraphedStep] = {}
-
-    def _logits(self, tokens: Tensor, positions: Tensor, states: Any) -> tuple[Tensor, Any]:
         cache = replace(self.inference_params, seqlen_offset=1)  # the layers read the lengths on the device
-        found = self._model(tokens, position_ids=positions, inference_params=cache, num_last_tokens=tokens.shape[1])
-        return found.logits, states
+
+        def logits(tokens: Tensor, positions: Tensor, states: Any) -> tuple[Tensor, Any]:
+            """It is no method, since a cycle of references would keep the graphs' memory until a collection."""
+            found = model(tokens, position_ids=positions, inference_params=cache, num_last_tokens=tokens.shape[1])
+            return found.logits, states
+
+        self._logits = logits
 
     def run(self, input_ids: Tensor, position_ids: Tensor, seqlen: int) -> Tensor:
         """The logits of tokens that follow `seqlen` others."""
