@@ -133,8 +133,8 @@ class Case:
     def oracle(self, entry: Entry, operand: str) -> Arguments:
         """The `results` in float64.
 
-        They come from the reference, or from the entry's own oracle. At a GPU's sizes, they come from the recurrent form
-        where the call runs in chunks, and otherwise from the CPU back end. The tests tie all those to the reference.
+        They come from the reference, or from the entry's own oracle. At a GPU's sizes, they come from the recurrent
+        form where the call runs in chunks, and otherwise from the CPU back end. The tests tie them to the reference.
         """
         if entry.oracle:
             keywords = ties(entry, self.outputs(), acc_dtype_of(self.arguments), operand)
