@@ -1,5 +1,6 @@
 """Compares results with a reference, and marks exercises."""
 
+import collections
 import functools
 import re
 from collections.abc import Callable
@@ -7,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from numba_rnn.kernel import KernelError, cuda
+from numba_rnn.kernel import cuda
 
+from .mistakes import described
 from .pictures import trace_map
 
 _traces: list[Any] = []  # of the exercise that is being marked
@@ -30,14 +32,27 @@ def check(actual: Any, expected: Any, operand: str = "float32", name: str = "the
 
 
 def run(kernel: Any, blocks: int, threads: int, *arguments: Any) -> Any:
-    """Runs a kernel in the emulator, and returns its trace. numba must accept it, and it must have no race."""
-    if not _traces and _has_compiler():
-        _type_check(kernel, arguments)
+    """Runs a kernel in the emulator, and returns its trace. It must have no race, and numba must accept it."""
+    is_first = not _traces
     trace = kernel.trace[blocks, threads](*arguments)
     _traces[:] = [trace]
+    for lane, line in trace.missed_shuffles[:1]:
+        raise AssertionError(
+            f"lane {lane} does not reach the shuffle in line {line}, though its mask names it. Move the shuffle out of "
+            "the `if`, and guard only what you do with its result."
+        )
     race = next(trace.races(), None)
     assert not race, f"there is a race. {race}."
+    if is_first and _has_compiler():
+        _type_check(kernel, arguments)
     return trace
+
+
+def check_shares(trace: Any, array: str, most: int) -> None:
+    """Asserts that the threads share the work: none writes more than `most` values of that array."""
+    writes = (each for each in trace.accesses if each.array == array and each.writes)
+    for (block, thread), count in collections.Counter((each.block, each.thread) for each in writes).most_common(1):
+        assert count <= most, f"thread {thread} of block {block} writes {count} values of {array}; its share is {most}."
 
 
 @functools.cache
@@ -68,8 +83,8 @@ def exercise(test: Callable[[Any], None]) -> Callable[[Any], Any]:
         _traces.clear()
         try:
             test(answer)
-        except (AssertionError, KernelError) as error:
-            print(f"Not yet: {error}")
+        except Exception as error:  # whatever goes wrong, a student gets one line and not a traceback
+            print(f"Not yet: {error if isinstance(error, AssertionError) else described(error, answer)}")
             if _traces and _traces[0].accesses:
                 trace_map(_traces[0])
         else:

@@ -5,11 +5,64 @@ from typing import Any
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.colors import ListedColormap
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, Rectangle
 
 from .pictures import numbered_cells
 
 WARP = BANKS = 32
+
+
+def task(given: dict[str, Any], wanted: dict[str, Any], across: str = "", down: str = "") -> None:
+    """An exercise on a small example: what it is given in blue, and what it must find in orange. NaN is left blank."""
+    tables = [(name, np.atleast_2d(np.asarray(values, float))) for name, values in (*given.items(), *wanted.items())]
+    widths, rows = [table.shape[1] for _, table in tables], max(len(table) for _, table in tables)
+    size = min(0.45 * sum(widths) + 0.5 * len(tables), 11), 0.3 * rows + 0.75
+    panels = pyplot.subplots(1, len(tables), figsize=size, width_ratios=widths, squeeze=False)[1][0]
+    for i, (axes, (name, table)) in enumerate(zip(panels, tables, strict=True)):
+        numbered_cells(axes, table, 0.25 * np.isfinite(table), "Blues" if i < len(given) else "Oranges")
+        axes.set(xticks=[], yticks=[], ylim=(rows - 0.5, -0.5), frame_on=False)
+        axes.set_title(name, fontsize=10)
+    panels[-1].set(xlabel=across, ylabel=down)
+    pyplot.show()
+
+
+def memories(blocks: int = 2, threads: int = 4) -> None:
+    """Who can reach each kind of memory."""
+    axes = pyplot.figure(figsize=(10, 3.2)).gca()
+
+    def box(left: float, bottom: float, width: float, height: float, text: str, colour: str) -> None:
+        axes.add_patch(Rectangle((left, bottom), width, height, facecolor=colour, edgecolor="0.4"))
+        axes.text(left + width / 2, bottom + height / 2, text, ha="center", va="center", fontsize=10)
+
+    for block in range(blocks):
+        left = block * (threads + 0.5)
+        box(left, 1.2, threads + 0.2, 2.3, "", "0.96")
+        axes.text(left + 0.1, 3.2, f"block {block}, on a multiprocessor", fontsize=10)
+        for thread in range(threads):
+            box(left + 0.15 + thread, 2.2, 0.9, 0.8, f"thread {thread}'s\nregisters", "#fdd9b4")
+        box(left + 0.15, 1.35, threads - 0.1, 0.65, "shared memory: one block's; tens of cycles", "#c7e9c0")
+    width = blocks * (threads + 0.5) - 0.3
+    box(0, 0, width, 0.9, "global memory: every thread's; gigabytes; hundreds of cycles", "#c6dbef")
+    axes.set(xlim=(-0.05, width + 0.05), ylim=(-0.05, 3.55))
+    axes.axis("off")
+    pyplot.show()
+
+
+def pipeline(tiles: int = 4) -> None:
+    """Reading each tile when it is needed, and reading it while the one before is computed."""
+    axes = pyplot.figure(figsize=(10, 2.6)).gca()
+    rows = {
+        "when needed: memory": ("read", 2 * np.arange(tiles), "#c6dbef"),
+        "when needed: arithmetic": ("compute", 2 * np.arange(tiles) + 1, "#fdd9b4"),
+        "a tile ahead: memory": ("read", np.arange(tiles), "#c6dbef"),
+        "a tile ahead: arithmetic": ("compute", np.arange(tiles) + 1, "#fdd9b4"),
+    }
+    for name, (work, starts, colour) in rows.items():
+        bars = axes.barh([name] * tiles, 1, left=starts, color=colour, edgecolor="0.4")
+        axes.bar_label(bars, [f"{work} {tile}" for tile in range(tiles)], label_type="center", fontsize=9)
+    axes.set(xlabel="time", xticks=[])
+    axes.invert_yaxis()
+    pyplot.show()
 
 
 def blocks_and_warps(blocks: int, threads: int) -> None:

@@ -56,7 +56,7 @@ def numbered_cells(axes: Any, numbers: np.ndarray, shades: np.ndarray, colours: 
     axes.pcolormesh(columns, rows, shades, cmap=colours, vmin=0, vmax=1, edgecolors="0.75", linewidth=0.5)
     for (row, column), number in np.ndenumerate(numbers):
         if not np.isnan(number):
-            axes.text(column, row, int(number), ha="center", va="center", fontsize=8)
+            axes.text(column, row, f"{number:.3g}", ha="center", va="center", fontsize=8)
     axes.invert_yaxis()
 
 

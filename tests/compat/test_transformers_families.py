@@ -116,9 +116,7 @@ def test_training_generating_and_a_cache(device, family, ops_run):
 
     with patch():
         assert_within(training_results(model, tokens, attention_mask=mask), expected)
-        recurrences = {
-            name for name in ops_run if not name.startswith(("gated_norm", "scan_"))
-        }
+        recurrences = {name for name in ops_run if not name.startswith(("gated_norm", "scan_"))}
         assert recurrences in ({"causal_conv1d", "ssd"}, {"causal_conv1d", "gated_delta_rule"})
         model.eval()
         assert generate().equal(text)

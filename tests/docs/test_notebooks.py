@@ -37,13 +37,14 @@ def attempts(cell):
 
 @every_notebook
 @pytest.mark.slow
-def test_it_runs_and_only_the_solutions_pass_the_exercises(path):
+def test_it_runs_and_only_the_solutions_pass_the_exercises(path, tmp_path):
     """On the GPU, where there is one."""
     tried = [attempt for cell in cells_of(path) for attempt in attempts(cell)]
     if not importlib.util.find_spec("numba_cuda"):
         tried = [(code, verdict) for code, verdict in tried if verdict != ("Not yet", "numba cannot compile")]
     code = "\n".join(["import matplotlib; matplotlib.use('agg')", *(code for code, _ in tried)])
-    result = run_python(code, cwd=FOLDER, timeout=900)
+    (tmp_path / "lesson.py").write_text(code, "utf-8")  # a message quotes the student's line
+    result = run_python(f"import runpy; runpy.run_path({str(tmp_path / 'lesson.py')!r})", cwd=FOLDER, timeout=900)
     assert result.returncode == 0, result.stderr
     printed = re.findall("^(?:Not yet|Correct).*", result.stdout, re.MULTILINE)
     verdicts = [verdict for _, verdict in tried if verdict]
@@ -70,6 +71,8 @@ def test_it_is_committed_with_small_outputs_and_good_links(path):
     assert all(cell["execution_count"] for cell in cells if cell["cell_type"] == "code")
     assert any("image/png" in output.get("data", {}) for output in outputs) and path.stat().st_size < 200_000
     assert [output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"] == []
+    marked = [i for i, cell in enumerate(cells) if cell["cell_type"] == "code" and "exercise(" in cell["source"]]
+    assert [i for i in marked if "diagrams.task(" not in cells[i - 1]["source"]] == []
     links = [link for cell in cells for link in re.findall(r"\]\(([\w/.-]+\.(?:py|md|ipynb))", cell["source"])]
     assert links and [link for link in links if not (FOLDER / link).exists()] == []
 

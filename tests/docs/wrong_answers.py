@@ -1,7 +1,28 @@
 """For each exercise, by its test's name: plausible slips in its solution, and what the student must then be told."""
 
 WRONG_ANSWERS = dict(
+    adds_ten=[
+        ("y[cuda.threadIdx.x] = x[cuda.threadIdx.x] + 10", "for i in range(4): y[i] = x[i] + 10", "its share is 1"),
+        (
+            "cuda.threadIdx.x] + 10",
+            "i] + 10",
+            "name 'i' is not defined. Your line is `y[cuda.threadIdx.x] = x[i] + 10`",
+        ),
+    ],
+    has_a_guard=[("i < len(x)", "i <= len(x)", "Your line is `y[i] = x[i] + 10`, where y has shape (5,)")],
+    uses_every_block=[("cuda.blockDim.x", "4", "y is first wrong at [12]")],
+    covers_a_matrix=[("= x[row, column]", "= x[row]", "`x[row]` is not one value")],
+    adds_its_neighbour=[(" if i > 0 else x[i]", "", "out of bounds")],
+    is_chunked_and_the_same=[("k[:, 0])", "k[:, 0] / 2)", "the output is first wrong")],
+    learns_by_a_new_rule=[("outer(written, v)", "outer(k, v - read(k, h))", "it reads the state in order to write it")],
     runs_backwards=[
+        ("+ x[t, channel]", "+ x[t]", "`x[t]` is not one value"),
+        ("+ x[t, channel]", "+ x[t, channel, 0]", "x[t, channel, 0]`, where x has shape (9, 40)"),
+        (
+            "channel = cuda.grid(1)\n    if channel < x.shape[1]:",
+            "for channel in range(x.shape[1] if cuda.grid(1) == 0 else 0):",
+            "thread 0 of block 0 writes 360 values of y; its share is 9",
+        ),
         ("range(x.shape[0] - 1, -1, -1)", "reversed(range(x.shape[0]))", "numba cannot compile"),
         ("- 1, -1, -1)", "- 1, 0, -1)", "y is first wrong at [0, 0]: yours is 0,"),
         ("if channel < x.shape[1]", "if channel >= 0", "out of bounds"),
@@ -13,6 +34,11 @@ WRONG_ANSWERS = dict(
     counts_sectors=[("min(4 * stride, 32)", "4 * stride", "a stride of 20 touches 32 sectors, not 80")],
     is_running_maximum=[
         ("ALL_LANES", "0", "leaves out its own lane"),
+        (
+            "        value = max(value, cuda",
+            "        if lane >= 1 << level: value = max(value, cuda",
+            "does not reach the",
+        ),
         ("range(5)", "range(4)", "y is first wrong at [16]"),
         (
             "    for level in range(5):",

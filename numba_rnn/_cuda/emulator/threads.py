@@ -258,9 +258,16 @@ class Block:
             if thread.mask is not None:
                 named = [other for other in waiting if thread.mask >> other.lane & 1]
                 if all(other.mask == thread.mask and other.waits_at[0] == thread.waits_at[0] for other in named):
+                    if self.trace and thread.waits_at[0] == "shuffle" and len(named) < len(lanes):
+                        self._note_absent(thread, lanes, self.trace)
                     return lanes if len(named) == len(lanes) else named
         site = self._common_site(lanes)
         return [] if site is None or site[0] in ("syncthreads", "wait") else lanes
+
+    @staticmethod
+    def _note_absent(thread: Thread, lanes: list[Thread], trace: Trace) -> None:
+        absent = [other.lane for other in lanes if (thread.mask or 0) >> other.lane & 1 and not other.waits_at]
+        trace.missed_shuffles += [(lane, _calls(thread.waits_at)[0][1][0]) for lane in absent[:1]]
 
     def _common_site(self, threads: list[Thread]) -> Site | None:
         """Where all these threads wait; None if all have returned."""

@@ -48,6 +48,7 @@ class Trace:
     def __init__(self, shared_only: bool = False) -> None:
         self.shared_only = shared_only  # it then keeps nothing, and only checks each block for races
         self.accesses: list[Access] = []
+        self.missed_shuffles: list[tuple[int, int]] = []  # a lane that a mask named in vain, and the shuffle's line
         self.launches = 0
 
     def requests(self, array: str | None = None) -> list[list[Access]]:
