@@ -38,7 +38,7 @@ def tensors_for(entry: Entry, workload: Workload) -> Arguments:
     def tensor(array: np.ndarray) -> torch.Tensor:
         half = name_of(array.dtype) == "bfloat16"
         shared = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if half else torch.from_numpy(array)
-        return shared.to(workload.device).requires_grad_()
+        return shared.to(workload.device).requires_grad_(array.dtype.kind != "i")
 
     return mapped(tensor, entry.arguments(*workload.shape, dtype=workload.dtype, **workload.options))
 
@@ -58,7 +58,8 @@ class Case:
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments, cotangent: Any = None) -> None:
         self.function, self.arguments, self._cotangent = function, arguments, cotangent
-        self.inputs = {name: value for name, value in flat(arguments).items() if isinstance(value, torch.Tensor)}
+        tensors = {name: value for name, value in flat(arguments).items() if isinstance(value, torch.Tensor)}
+        self.inputs = {name: value for name, value in tensors.items() if name != "cu_seqlens"}
         self._leaves = list(self.inputs.values())
         self.on_gpu = self._leaves[0].is_cuda
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import CUMSUM, EGRU, SCAN, assert_close, every_op, run_python, to_torch
+from helpers import CUMSUM, DELTA, EGRU, SCAN, assert_close, every_op, run_python, to_torch
 
 from numba_rnn._bench import layers, measure, models, overheads, patched_models, recorded, steps
 from numba_rnn._bench.table import TABLE
@@ -163,6 +163,15 @@ def test_bench_of_layers(monkeypatch, device, kind, dtype, tmp_path):
     assert main(["bench", "layers", "--device", device, "--json", str(tmp_path / "bench.json")]) == 0
     [result] = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert result["op"] == kind and result["accurate"] and ("device_ms" in result) == (device == "cuda")
+
+
+def test_bench_of_a_packed_row(monkeypatch, device, tmp_path):
+    workload = Workload(device, (1, 70, 1, 8), "float32", dict(cu_seqlens=[0, 9, 70]))
+    monkeypatch.setitem(TABLE, DELTA.name, dataclasses.replace(DELTA, workloads=(workload,), peers=()))
+    monkeypatch.setattr(measure, "RUNS", 2)
+    assert main(["bench", DELTA.name, "--device", device, "--scaling", "--json", str(tmp_path / "bench.json")]) == 0
+    [result] = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert result["accurate"] and result["options"] == workload.options
 
 
 def test_bench_of_scan(monkeypatch, device, tmp_path):
