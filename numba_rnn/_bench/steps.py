@@ -202,8 +202,17 @@ def delta_product(*shape: int) -> Row:
 
 
 def mlstm(*shape: int) -> Row:
-    run = _scanning(lambda _, *arguments: steps.mlstm(*arguments), shape[2:], shape[2:4], shape[2:3])
-    q, k, v = _qkv(*shape)  # Positive features keep the normaliser from its kink, at which rounding decides the slope.
+    """It starts as if in mid-sequence, and has positive features. Otherwise rounding would decide some gradients.
+
+    From an empty normaliser, the first output does not depend on its query. And the normaliser has a kink.
+    """
+
+    def run(weights: Any, *inputs: Tensor, backend: Any) -> Any:
+        zero = inputs[0].new_zeros((), dtype=torch.promote_types(inputs[0].dtype, torch.float32))
+        state = zero.expand(1, *shape[2:]), (zero + 1).expand(1, *shape[2:4]), zero.expand(1, shape[2])
+        return scan(steps.mlstm, state, *inputs, backend=backend)
+
+    q, k, v = _qkv(*shape)
     inputs = [16 * q.abs(), k.abs(), v, torch.randn(shape[:3]), 3 + torch.randn(shape[:3])]
     return Row(run, inputs, [], _op(gated_linear_attention, *inputs[:3], _log_decay(*shape[:3])))
 
