@@ -31,7 +31,7 @@ def _indexed(frame: FrameType, number: int) -> tuple[str, list[tuple[ast.Subscri
     """A line's text, and each subscript of an array in it, with that array's shape."""
     line = linecache.getline(frame.f_code.co_filename, number).partition("  #")[0].strip()
     arrays = ((node, frame.f_locals.get(ast.unparse(node.value))) for node in _subscripts(line))
-    return line, [(node, tuple(array.shape)) for node, array in arrays if hasattr(array, "shape")]
+    return line, [(node, tuple(shape)) for node, array in arrays if (shape := getattr(array, "shape", None))]
 
 
 def _message(reason: str, line: str, indexed: list[tuple[ast.Subscript, tuple[int, ...]]]) -> str:

@@ -114,7 +114,7 @@ def token_milliseconds(model: Any, prompt: Tensor, cache: str) -> float:
         times.append(time.perf_counter())
         return scores
 
-    options = dict(max_new_tokens=TIMED_TOKENS, eos_token_id=None, do_sample=False, logits_processor=[note])
+    options: Record = dict(max_new_tokens=TIMED_TOKENS, eos_token_id=None, do_sample=False, logits_processor=[note])
     options |= dict(cache_implementation="static") if cache == "static" else {}
     for _ in range(2):
         model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)

@@ -227,7 +227,8 @@ def mamba3(*shape: int) -> Row:
 
     def run(weights: Any, x: Any, z: Any, C: Any, B: Any, g: Any, dt: Any, trap: Any, angles: Any, backend: Any) -> Any:
         by_head = angles.expand(-1, -1, shape[2], -1)
-        return (mamba3_siso_combined(C, B, x, g.mT, dt.mT, trap.mT, *weights[:2], by_head, weights[2], z),)
+        C_bias, B_bias, D = weights
+        return (mamba3_siso_combined(C, B, x, g.mT, dt.mT, trap.mT, C_bias, B_bias, by_head, D, z),)
 
     x, z = torch.randn(2, *shape[:3], shape[4])
     C, B, _ = _qkv(*shape[:2], 1, *shape[3:])

@@ -33,7 +33,7 @@ def _route_operators() -> None:
             return args[0].call_method(tx, _METHODS[self.fn], list(args[1:]), {})
         return original(self, tx, args, kwargs)
 
-    BuiltinVariable.call_function = call_function  # type: ignore[assignment, method-assign]
+    BuiltinVariable.call_function = call_function  # type: ignore[method-assign]
     for symbol, handler in compare_op_handlers.items():  # these were bound when Dynamo was imported
         if getattr(handler, "__func__", None) is original:
             compare_op_handlers[symbol] = handler.__self__.call_function

@@ -32,7 +32,7 @@ def causal_conv1d_fn(
         y, state = causal_conv1d(x.mT, weight, bias, activation=activation, initial_state=initial_states)
     else:
         rows = Rows(boundaries_of(seq_idx, len(x), x.shape[2]), len(x), x.shape[2])
-        packed = dict(initial_state=rows.initial_states(initial_states), cu_seqlens=rows.edges)
+        packed: Any = dict(initial_state=rows.initial_states(initial_states), cu_seqlens=rows.edges)
         y, state = causal_conv1d(as_one_row(x.mT), weight, bias, activation=activation, **packed)
         y, state = y.view(x.mT.shape).where(seq_idx[..., None] >= 0, 0), rows.final_states(state)
     if not return_final_states:

@@ -86,8 +86,8 @@ class _CellLayer(Layer):
         def step(state: Any, x: Any, reset: Any) -> Any:
             is_reset = reset[:, None] != 0
             r = torch.einsum("bhi,ghij->bghj", state[0].unflatten(1, weight.shape[1:3]), weight).flatten(2)
-            state, r = ([torch.where(is_reset, 0, part) for part in parts] for parts in (state, r.unbind(1)))
-            state = cell.step(state, x.unbind(1), r, () if parameters is None else parameters.unbind())
+            state, fed = ([torch.where(is_reset, 0, part) for part in parts] for parts in (state, r.unbind(1)))
+            state = cell.step(state, x.unbind(1), fed, () if parameters is None else parameters.unbind())
             return state[0], state
 
         return scan(step, self._or_zeros(state, layout.seqs, x), projected, resets, **layout.keywords())

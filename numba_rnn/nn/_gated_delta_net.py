@@ -83,7 +83,11 @@ class _DeltaLayer(MarkingLayer):
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         return self._run(x, state, layout, in_place=False)
 
-    def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:
+    def _gates(self, x: Tensor) -> tuple[Tensor, Any]:
+        """The log decay, and the output's gate if there is one."""
+        raise NotImplementedError
+
+    def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout, *_: Tensor) -> Tensor:
         return self._run(x, state, layout, in_place=True)[0]
 
     def _run(self, x: Tensor, state: Any, layout: SequenceLayout, in_place: bool) -> tuple[Tensor, Any]:

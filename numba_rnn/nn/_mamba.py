@@ -119,7 +119,7 @@ class Mamba(MarkingLayer):
         y, ssm = selective_scan(u, delta, A, B, C, self.D, **options, **layout.keywords())
         return y, conv, ssm
 
-    def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:
+    def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout, *_: Tensor) -> Tensor:
         conv, ssm = self._checked_parts(state, layout.seqs)
         return self._advance(x, conv, ssm, layout)
 

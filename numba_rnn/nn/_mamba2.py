@@ -129,7 +129,7 @@ class Mamba2(MarkingLayer):
         conv, ssm = self._checked_parts(state, layout.seqs)
         return self._run(x, conv, ssm, layout, in_place=False)
 
-    def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout) -> Tensor:
+    def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout, *_: Tensor) -> Tensor:
         conv, ssm = self._checked_parts(state, layout.seqs)
         return self._advance(x, conv, ssm, layout)
 

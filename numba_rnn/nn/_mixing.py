@@ -136,7 +136,7 @@ class _Fused(torch.autograd.Function):
 
 
 def _backward(mixer: Mixer, given: Operands, layout: SequenceLayout, kept: list[Tensor], cotangents: Any) -> Operands:
-    assert mixer.norm
+    assert mixer.norm and given.norm_weight is not None
     y, *saved = kept
     d_normed, *d_conv_states, d_state = cotangents
     library = library_of(y.device)

@@ -1,6 +1,8 @@
 """The kernels that each kind of call launches, compiled with no GPU."""
 
+import importlib.metadata
 import importlib.util
+import pickle
 import re
 
 import ml_dtypes
@@ -28,6 +30,8 @@ from helpers import (
 )
 
 import numba_rnn as nr
+from numba_rnn._core import cache
+from numba_rnn._core.digests import reach_digest, source_digest
 from numba_rnn._core.op import Call
 from numba_rnn._cuda.compiler import ptx as compiler
 from numba_rnn._cuda.compiler.assembler import assemble
@@ -40,11 +44,15 @@ both_generations = pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
 
 
-def expect_more_spills_from_cuda_13_0(request):
-    """With that release, two kernels exceed their limits by 16 bytes. The rest of the test may then fail."""
+def nvjitlink_version():
     from cuda.bindings import nvjitlink
 
-    if nvjitlink.version() == (13, 0):
+    return nvjitlink.version()
+
+
+def expect_more_spills_from_cuda_13_0(request):
+    """With that release, two kernels exceed their limits by 16 bytes. The rest of the test may then fail."""
+    if nvjitlink_version() == (13, 0):
         request.applymarker(pytest.mark.xfail(reason="CUDA 13.0 spills more", raises=AssertionError))
 
 
@@ -65,10 +73,18 @@ def spilled_bytes(binary):
 def compiled(launch, capability, halves=True):
     """Assembles for later cards too, where the primitives emit the same: from 8.0 on, or with no half types."""
     factory, variant, _, arguments = launch
-    ptx = compiler.compile_ptx(factory(variant), arguments, capability)
-    for later in (card for card in CARDS if card > capability and (capability >= (8, 0) or not halves)):
-        assert "sm_90a" in ptx or assemble(ptx, later).cubin.startswith(b"\x7fELF")
-    return ptx, assemble(ptx, capability)
+    kernel = factory(variant)
+    later = [card for card in CARDS if card > capability and (capability >= (8, 0) or not halves)]
+
+    def build():
+        ptx = compiler.compile_ptx(kernel, arguments, capability)
+        for card in later:
+            assert "sm_90a" in ptx or assemble(ptx, card).cubin.startswith(b"\x7fELF")
+        return pickle.dumps((ptx, assemble(ptx, capability)))
+
+    versions = [importlib.metadata.version(name) for name in ("numba", "numba-cuda")], nvjitlink_version()
+    code = reach_digest(kernel), source_digest(compiler.__name__), str(list(compiler._numba_type(arguments)))
+    return pickle.loads(cache.fetch(repr(("test", code, versions, capability, later)), build))
 
 
 @pytest.mark.slow
@@ -256,6 +272,29 @@ def test_cells_compile(launches, entry, capability, seqs, hidden, dtype, instruc
         ptx, binary = compiled(launch, capability)
         assert instruction in ptx and not re.search(r"\.local\b", ptx) and not computes_in_doubles(ptx)
         assert re.findall(r"(\d+) bytes spill stores", binary.report) == ["0"]
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize(("capability", "size"), [((7, 5), 48), ((9, 0), 256)])
+def test_a_general_loop_and_its_maps_compile(launches, capability, size):
+    def step(h, x, weight):
+        z = h @ weight + x
+        h = np.tanh(z - z.mean(1, keepdims=True))[:, :size]
+        return np.exp(h), h
+
+    def both_ways(backend):
+        (y, _), pullback = nr.vjp(nr.scan, step, h, x, parameters=dict(weight=weight), backend=backend)
+        pullback(y)
+
+    h, x, weight = (np.zeros(shape, np.float16) for shape in ((1, size), (1, 2, 4 * size), (size, 4 * size)))
+    texts = {}
+    for launch in distinct(launches({}, capability, backward=False, op=both_ways)):
+        ptx, binary = compiled(launch, capability)
+        texts[launch[0](launch[1]).function.__name__] = ptx
+        assert spilled_bytes(binary) == 0 and not computes_in_doubles(ptx)
+    assert "mma.sync" in texts["general_loop"] and "general_map" in texts
+    assert ("st.async" in texts["general_loop"]) == (capability == (9, 0))
 
 
 @pytest.mark.slow

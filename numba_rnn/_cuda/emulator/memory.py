@@ -11,6 +11,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from ..language import VECTOR_BYTES, Index, emulation
 
+_ARRAY, _RECORD = np.ndarray, np.void
+
 
 def _is_constant(value: int) -> bool:
     """Whether the subscript that a user's kernel is at spells out this number, as in `x[i, -1]`."""
@@ -59,12 +61,11 @@ class CheckedArray:
     """An array whose indices must lie within its bounds. A negative one wraps around only if it is a constant."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self.values = values
-        self.shape = values.shape
-        self.strides = values.strides
-        self.dtype = values.dtype
-        self.ndim = values.ndim
-        self.size = values.size
+        self.values: Any = values
+
+    shape, strides, dtype, ndim, size = (
+        property(operator.attrgetter(f"values.{name}")) for name in ("shape", "strides", "dtype", "ndim", "size")
+    )
 
     def __len__(self) -> int:
         return len(self.values)
@@ -91,7 +92,7 @@ class CheckedArray:
     def _at(self, index: Any) -> Any:
         """`values[_checked(index)]`, but faster: NumPy checks the upper bounds."""
         try:
-            if (min(index) if isinstance(index, tuple) else index) >= 0:
+            if (min(index) if type(index) is tuple else index) >= 0:
                 return self.values[index]
         except (IndexError, TypeError, ValueError):
             pass
@@ -101,10 +102,12 @@ class CheckedArray:
         return CheckedArray(values)
 
     def __getitem__(self, index: Any) -> Any:
-        if type(index) is str:
-            return self._part(self.values[index])
-        item = self._at(index)
-        return self._part(item) if type(item) is np.ndarray else Record(self, index) if type(item) is np.void else item
+        try:  # `_at`, written out, since a kernel spends much of its time here
+            item = self.values[index if (min(index) if type(index) is tuple else index) >= 0 else self._checked(index)]
+        except (IndexError, TypeError, ValueError):
+            item = self.values[index if type(index) is str else self._checked(index)]
+        kind = type(item)
+        return self._part(item) if kind is _ARRAY else Record(self, index) if kind is _RECORD else item
 
     def __getattr__(self, name: str) -> Any:
         if name not in (self.dtype.names or ()):
@@ -127,19 +130,23 @@ class CheckedArray:
 
     def line(self, index: Index, size: int, writes: bool = False) -> np.ndarray:
         """`size` values from `index` on along the last axis."""
-        self._at(index)
-        first = int(index[-1])
-        if first + size > self.shape[-1]:
-            self._checked((*index[:-1], first + size - 1))
-        return self.values[index[:-1]][first : first + size]
+        *leading, first = map(operator.index, index)
+        try:
+            values = self.values[(*leading, slice(first, first + size))]
+            if min(index) >= 0 and len(values) == size > 0:
+                return values
+        except IndexError:
+            pass
+        *leading, first = self._checked(index)
+        self._checked((*leading, first + max(size - 1, 0)))
+        return self.values[(*leading, slice(first, first + size))]
 
     def vector(self, index: Index, size: int, writes: bool = False) -> np.ndarray:
         """A `line` that is aligned within the array."""
-        index = tuple(map(operator.index, index))
         values = self.line(index, size, writes)
-        total = size * self.dtype.itemsize
-        access = min(total, VECTOR_BYTES)
-        if sum(map(operator.mul, index, self.strides)) % access or total % access:
+        total = size * values.itemsize
+        access = total if total < VECTOR_BYTES else VECTOR_BYTES
+        if sum(map(operator.mul, map(int, index), self.values.strides)) % access or total % access:
             raise IndexError(f"{size} values at index {index} of shape {self.shape} are not aligned to {access} bytes")
         return values
 

@@ -82,10 +82,11 @@ class Thread:
             self.visits: Counter[Hashable] = Counter()  # to each access in the source, since the last of those
 
     def _path(self, label: str, frame: Any) -> Site:
-        path = [label, frame.f_code, frame.f_lasti]
-        while frame.f_code is not self.code and frame.f_back:
-            frame = frame.f_back
-            path += frame.f_code, frame.f_lasti
+        code, outermost = frame.f_code, self.code
+        path = [label, code, frame.f_lasti]
+        while code is not outermost and (frame := frame.f_back):
+            code = frame.f_code
+            path += code, frame.f_lasti
         return path
 
     def record(self, frame: Any, array: str, offset: int, size: int, writes: bool, atomic: bool) -> None:
@@ -101,9 +102,9 @@ class Thread:
         """Waits for the other threads of the warp, or of the block, and returns what each lane offered."""
         self.waits_at = self._path(operation, sys._getframe(2))
         self.offer = offer
-        self.mask = None if mask is None else int(mask) & ALL_LANES
-        if self.mask is not None and not self.mask >> self.lane & 1:
-            raise IndexError(f"the mask {self.mask:#x} of a {operation} leaves out its own lane")
+        self.mask = mask = None if mask is None else int(mask) & ALL_LANES
+        if mask is not None and not mask >> self.lane & 1:
+            raise IndexError(f"the mask {mask:#x} of a {operation} leaves out its own lane")
         if self.block.trace:
             self.passed[operation] += 1
             self.visits.clear()
@@ -253,6 +254,9 @@ class Block:
 
     def _ready(self, lanes: list[Thread]) -> list[Thread]:
         """Lanes that have all reached a warp operation. One with a mask does not wait for lanes that have returned."""
+        site, mask = lanes[0].waits_at, lanes[0].mask
+        if site and mask in (None, ALL_LANES) and all([each.waits_at == site and each.mask == mask for each in lanes]):
+            return [] if site[0] in ("syncthreads", "wait") else lanes
         waiting = [thread for thread in lanes if thread.waits_at]
         for thread in waiting:
             if thread.mask is not None:

@@ -19,7 +19,7 @@ FLOAT16 = 1
 TF32 = 2
 KINDS = {"bfloat16": BFLOAT16, "float16": FLOAT16, "tf32": TF32}
 QUADS, QUAD = 8, 4
-_TF32_BITS = np.uint32(0xFFFFE000)
+_TF32_BITS, _HALF_A_PLACE = np.array(0xFFFFE000, np.uint32), np.array(0x1000, np.uint32)  # arrays are the quickest
 
 
 def operand_type(dtype: str, acc_dtype: str, device: Device) -> str:
@@ -61,8 +61,9 @@ def pack(kind: Constant, words: Array, values: Array, count: Constant) -> None:
 @primitive
 def split_tf32(high: Array, low: Array, values: Array, count: Constant) -> None:
     """Splits `count` float32 values into words: the nearest TF32, and the rest."""
-    high[:count] = (values[:count].view(np.uint32) + 0x1000) & _TF32_BITS
-    low[:count] = (values[:count] - high[:count].view(np.float32)).view(np.uint32)
+    singles = values[:count]
+    rounded = np.bitwise_and(singles.view(np.uint32) + _HALF_A_PLACE, _TF32_BITS, high[:count])
+    np.subtract(singles, rounded.view(np.float32), low[:count].view(np.float32))
 
 
 @primitive
@@ -103,17 +104,20 @@ def mma(
 
     The local arrays hold (rows, columns, 4) float32 values, (rows, 4) words and (columns, 2) words.
     """
-    mine = np.concatenate([left.reshape(-1)[: 4 * rows], right.reshape(-1)[: 2 * columns]])
-    offers = emulation.thread.meet("mma", mine)
+    offers = emulation.thread.meet("mma", (left, right, accumulator))
     if len(offers) == WARP:  # the first lane to go on computes for all
-        words = np.array(offers)
-        tall = numbers_in(kind, words[:, : 4 * rows]).reshape(QUADS, QUAD, rows, 2, 2, -1)
-        wide = numbers_in(kind, words[:, 4 * rows :]).reshape(QUADS, QUAD, columns, 2, -1)
+        lefts, rights, accumulators = zip(*offers, strict=True)
+        tall = numbers_in(kind, np.array(lefts).reshape(WARP, -1)[:, : 4 * rows]).reshape(QUADS, QUAD, rows, 2, 2, -1)
+        wide = numbers_in(kind, np.array(rights).reshape(WARP, -1)[:, : 2 * columns]).reshape(
+            QUADS, QUAD, columns, 2, -1
+        )
         tall = tall.transpose(0, 2, 4, 1, 3, 5).reshape(16 * rows, -1)
         wide = wide.transpose(1, 3, 4, 0, 2).reshape(-1, 8 * columns)
         product = (tall @ wide).reshape(QUADS, rows, 2, QUAD, 2, columns)
-        offers.append(product.transpose(0, 3, 1, 5, 2, 4).reshape(WARP, -1))
-    accumulator.reshape(-1)[: 4 * rows * columns] += offers[WARP][emulation.thread.lane]
+        sums = np.array(accumulators)
+        sums.reshape(WARP, -1)[:, : 4 * rows * columns] += product.transpose(0, 3, 1, 5, 2, 4).reshape(WARP, -1)
+        offers.append(sums)
+    accumulator[...] = offers[WARP][emulation.thread.lane]
 
 
 @primitive

@@ -85,7 +85,7 @@ def _rebind(replacements: dict[int, Function]) -> None:
     """In every module, and within fla's own in their classes and their tables."""
     for name, module in list(sys.modules.items()):
         names = getattr(module, "__dict__", {})
-        inner = (
+        inner: list[Any] = (
             [each for each in names.values() if type(each) is dict or isinstance(each, type)]
             if name[:4] == "fla."
             else []

@@ -57,7 +57,8 @@ class MHA(nn.Module):
         cache, first = inference_params.key_value_memory_dict, inference_params.batch_size_offset
         if self.layer_idx not in cache:
             cache[self.layer_idx] = self.allocate_inference_cache(len(x), inference_params.max_seqlen, x.dtype)
-        kv, conv = (None if each is None else each[first : first + len(x)] for each in cache[self.layer_idx])
+        rows: list[Any] = [None if each is None else each[first : first + len(x)] for each in cache[self.layer_idx]]
+        kv, conv = rows
         if len(kv) < len(x) or inference_params.seqlen_offset + x.shape[1] > kv.shape[1]:
             found = len(x), inference_params.seqlen_offset + x.shape[1]
             raise ValueError(f"(batch, tokens) is {found}; expected at most the cache's {tuple(kv.shape[:2])}")
@@ -89,8 +90,8 @@ class MHA(nn.Module):
             k, v = kv.to(q.dtype).unbind(2)
             last = positions if self.causal else positions[:, -1:]
             mask = torch.arange(kv.shape[1], device=x.device) <= last[:, None, :, None]
-        heads_first = (each.transpose(1, 2) for each in (q, k, v))
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         options: Any = dict(attn_mask=mask, is_causal=self.causal and not continues, scale=self.softmax_scale)
-        y = functional.scaled_dot_product_attention(*heads_first, **options, enable_gqa=True).transpose(1, 2).flatten(2)
+        y = functional.scaled_dot_product_attention(q, k, v, **options, enable_gqa=True).transpose(1, 2).flatten(2)
         up, gate = of_mlp.tensor_split(2, 2)
         return self.out_proj(torch.cat([y, up * functional.silu(gate)], 2) if self.mlp_dim else y)

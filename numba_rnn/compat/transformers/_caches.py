@@ -10,13 +10,13 @@ class Slot(NamedTuple):
     """The convolution's state holds one input more than it needs."""
 
     cache: Any
-    index: int
+    layer: int
 
     def is_filled(self) -> bool:
-        return self.cache.layers[self.index].has_previous_state[0]
+        return self.cache.layers[self.layer].has_previous_state[0]
 
     def states(self) -> tuple[Tensor, Tensor]:
-        layer = self.cache.layers[self.index]
+        layer = self.cache.layers[self.layer]
         return layer.conv_states[0], layer.recurrent_states[0]
 
     def takes_token(self, x: Tensor) -> bool:
@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
     def count_token(self) -> None:
         if hasattr(self.cache, "increase_count"):
-            self.cache.increase_count(self.index, 0)
+            self.cache.increase_count(self.layer, 0)
 
     def copies(self) -> tuple[Any, Any]:
         """Of the states, as our ops take them. `update` overwrites the cache's own."""
@@ -35,8 +35,8 @@ class Slot(NamedTuple):
         return conv[..., 1:].clone(), recurrent.clone()
 
     def update(self, unconvolved: Tensor, width: int, state: Tensor) -> None:
-        self.cache.update_conv_state(unconvolved.mT, self.index, conv_kernel_size=width)
-        self.cache.update_recurrent_state(state, self.index)
+        self.cache.update_conv_state(unconvolved.mT, self.layer, conv_kernel_size=width)
+        self.cache.update_recurrent_state(state, self.layer)
 
 
 def slot_of(cache: Any, index: int) -> Slot | None:

@@ -183,23 +183,24 @@ def _convolutions(conv: Any, inputs: Any, state: Tensor | None) -> tuple[convolu
 
 
 def _mixed(module: Any, found: Projected, norm: Norm | None, slot: Slot | None, mask: Any, rows: Rows | None) -> Tensor:
-    mixer, projected = found.mixer(norm), found.projected
+    mixer = found.mixer(norm)
+    projected: tuple[Any, ...] = found.projected
     if found.norm is not None and norm is None:  # the caller applies that module
         projected = *projected[:-1], None
     inputs, weight = mixer.split(projected)[0], found.norm.weight if norm else None
     layout = SequenceLayout(len(rows.edges) - 1, rows.edges) if rows else SequenceLayout(len(projected[0]))
     if slot and slot.takes_token(projected[0]):
         slot.count_token()
-        conv_state, state = slot.states()
-        given = Operands(projected, _convolutions(module.conv1d, inputs, conv_state), found.others, weight, mask)
-        return mix_in_place(mixer, given._replace(others=given.others._replace(initial_state=state)), layout)
+        conv_cache, cache = slot.states()
+        given = Operands(projected, _convolutions(module.conv1d, inputs, conv_cache), found.others, weight, mask)
+        return mix_in_place(mixer, given._replace(others=given.others._replace(initial_state=cache)), layout)
     conv_state, state = slot.copies() if slot else (None, None)
     others = found.others._replace(initial_state=state)
     y, *_, state = mix(
         mixer, Operands(projected, _convolutions(module.conv1d, inputs, conv_state), others, weight, mask), layout
     )
     if slot:
-        slot.update(torch.cat(inputs, 2) if inputs[1:] else inputs[0], module.conv1d.kernel_size[0], state)
+        slot.update(torch.cat(list(inputs), 2) if inputs[1:] else inputs[0], module.conv1d.kernel_size[0], state)
     return y
 
 

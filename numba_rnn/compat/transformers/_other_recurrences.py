@@ -64,8 +64,8 @@ def _mlstm(_: Function) -> Function:
             for part, shape in zip((c_initial, n_initial, m_initial), shapes, strict=True)
         )
 
-        def step(state: Any, q: Any, *others: Any) -> Any:
-            return steps.mlstm(state, keys**-0.5 * q, *others, eps=self.config.eps)
+        def step(state: Any, q: Any, k: Any, v: Any, i: Any, f: Any) -> Any:
+            return steps.mlstm(state, keys**-0.5 * q, k, v, i, f, eps=self.config.eps)
 
         inputs = [each.transpose(1, 2) for each in (query, key, value, igate, fgate)]
         y, (h, n, m) = scan(step, (h, n, m[..., 0]), *inputs)

@@ -92,8 +92,8 @@ class LoopStage(Stage):
                 constants[i] = constants[each.operands[0]].transpose(order)
         remade = loop.states if self.leaves_checkpoints else ()
         if not remade:
-            totals = [i for i in range(derivation.forward_nodes) if self._is_worth_storing(i)]
-            timed |= {i: self.result(node, "step", i) for i in (*loop.states, *totals)}
+            stored = [i for i in range(derivation.forward_nodes) if self._is_worth_storing(i)]
+            timed |= {i: self.result(node, "step", i) for i in (*loop.states, *stored)}
         terms = {i: self._terms(found[i]) for i in loop.constants if i in found}
         roots = [*updates, *(found[i].id for i in found if i in loop.inputs), *(loop.updates if remade else ())]
         roots += [i for own in terms.values() for term in own for i in term]
