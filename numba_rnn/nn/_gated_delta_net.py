@@ -22,6 +22,7 @@ class _DeltaLayer(MarkingLayer):
     A_log: nn.Parameter
     dt_bias: nn.Parameter
     _least_rate = 0
+    b_proj: nn.Linear
 
     def __init__(
         self, hidden_size: int, expand_v: float, head_dim: int, num_heads: int, num_v_heads: int | None, mode: str,
@@ -82,10 +83,6 @@ class _DeltaLayer(MarkingLayer):
 
     def _mix(self, x: Tensor, state: Any, layout: SequenceLayout) -> tuple[Tensor, Any]:
         return self._run(x, state, layout, in_place=False)
-
-    def _gates(self, x: Tensor) -> tuple[Tensor, Any]:
-        """The log decay, and the output's gate if there is one."""
-        raise NotImplementedError
 
     def _mix_in_place(self, x: Tensor, state: Any, layout: SequenceLayout, *_: Tensor) -> Tensor:
         return self._run(x, state, layout, in_place=True)[0]
