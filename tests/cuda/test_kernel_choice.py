@@ -33,7 +33,10 @@ def distinct_kernels(seen):
 def test_every_workload_fits_each_card_s_shared_memory(launches, entry, dtype, capability):
     for workload in (each for each in entry.workloads if each.device == "cuda"):
         shape = [min(size, {0: 2, entry.time_axis: 70}.get(axis, 1400)) for axis, size in enumerate(workload.shape)]
-        assert launches(entry.arguments(*shape, dtype=dtype, **workload.options), capability, op=entry.function)
+        options = dict(workload.options)
+        if "cu_seqlens" in options:
+            options["cu_seqlens"] = [0, 17, shape[entry.time_axis]]
+        assert launches(entry.arguments(*shape, dtype=dtype, **options), capability, op=entry.function)
 
 
 @pytest.mark.parametrize(
