@@ -23,11 +23,15 @@ def padded(columns: int, dtype: Any) -> int:
     return _round_up(columns, CACHE_LINE // np.dtype(dtype).itemsize)
 
 
+def panel_width(columns: int, dtype: Any) -> int:
+    widest = _WIDEST_BYTES // np.dtype(dtype).itemsize
+    return widest if columns > widest // 2 else padded(1, dtype)
+
+
 def in_panels(matrices: np.ndarray, dtype: Any) -> np.ndarray:
     """(..., rows, columns) as contiguous (..., panels, rows, a panel's columns), padded with zeros."""
     *leading, columns = matrices.shape
-    widest = _WIDEST_BYTES // np.dtype(dtype).itemsize
-    width = widest if columns > widest // 2 else padded(1, dtype)
+    width = panel_width(columns, dtype)
     wider = np.zeros((*leading, _round_up(columns, width)), dtype)
     wider[..., :columns] = matrices
     turned = wider.reshape(*leading, wider.shape[-1] // width, width).swapaxes(-3, -2)

@@ -1,5 +1,6 @@
 """`scan` equals the loop that defines it, for the loop bodies that people write and for random ones."""
 
+import itertools
 import random
 
 import pytest
@@ -368,6 +369,21 @@ def test_a_weight_stays_on_the_chip(backend, operand, members, in_registers, mon
 
     exact = results(*tree_map(lambda each: each.double(), (weight, start, x)), "loop")
     assert_close(results(weight, start, x, backend), exact, operand=operand)
+
+
+def test_sequences_of_any_lengths_share_a_weight_on_a_cpu():
+    new = Arrays("cpu")
+    into, back = new.weight(37, 90, scale=0.1), new.weight(45, 47, scale=0.1)
+
+    def step(h, x):
+        h = (F.glu(F.layer_norm(x + h @ into, (90,))) @ back)[:, 10:].tanh()
+        return h, h
+
+    start, rows, row = new.weight(11, 37), new.weight(11, 6, 90), new.weight(1, 22, 90)
+    lengths = [3, 0, 6, 1, 0, 6, 0, 2, 0, 4, 0]
+    ends = [0, *itertools.accumulate(lengths)]
+    for x, new.layout in (rows, {}), (rows, dict(lengths=lengths, reverse=True)), (row, dict(cu_seqlens=ends)):
+        new.check(step, start, x, backend="cpu")
 
 
 @pytest.mark.parametrize("batch", [16, 37])

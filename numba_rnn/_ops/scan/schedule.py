@@ -14,6 +14,7 @@ from ..._steps.graph import REDUCTIONS, VIEWS, Graph, Node, Shape, squeezed
 from ..._steps.source import expression
 
 SPAN = 32  # steps between checkpoints
+_LARGE = 2048  # values of a weight that gets a product of its own. A smaller one is multiplied as any other sum.
 _CHEAP = 4  # operations that may be repeated
 _LONGEST = 40  # operations of a node that is written out where it is used
 _SIMPLE = "+", "-", "*", "negative", "where", "abs", "relu", "maximum", "minimum"
@@ -43,6 +44,19 @@ class Loop(NamedTuple):
     @property
     def roots(self) -> tuple[int, ...]:
         return *self.updates, *self.outputs, *self.sums, *self.remaking
+
+    def weighted(self) -> list[int]:
+        """The products of one vector by a large weight."""
+
+        def is_weighted(i: int) -> bool:
+            operation, operands, _, shape = self.nodes[i]
+            if operation != "product" or i in self.given or shape[:2] != (1, 1):
+                return False
+            weight = self.nodes[operands[1]]
+            return operands[1] in self.constants and weight.size >= _LARGE and min(weight.shape[1:]) > 1
+
+        needed = [] if self.remade or self.lanes else Graph(self.nodes).reached(self.roots, self.given)
+        return [i for i in needed if is_weighted(i)]
 
     def in_sums(self, kept: Collection[int] = ()) -> tuple["Loop", dict[int, int]]:
         """With each product but those `kept` as a sum, and no node that it does not need; and where each node went."""

@@ -133,9 +133,16 @@ class Writer:
 
     def write_sequence(self) -> None:
         """One lane of one sequence, which has `steps` steps."""
-        loop = self.loop
-        for j, i in enumerate(loop.states):
+        self.write_start()
+        self.write_steps()
+        self.write_finish()
+
+    def write_start(self) -> None:
+        for j, i in enumerate(self.loop.states):
             self.copy_in(f"start{j}", "sequence, 0", i)
+
+    def write_steps(self) -> None:
+        loop = self.loop
         if loop.remade:
             with self.block(f"for span in range((steps + {SPAN - 1}) // {SPAN} - 1, -1, -1)"):
                 self.line(f"first = span * {SPAN}", f"count = min(steps - first, {SPAN})")
@@ -146,7 +153,9 @@ class Writer:
         else:
             self.line("first = 0", "count = steps")
             self._steps(self.main, loop.states, loop.backward)
-        for j, i in enumerate(loop.finals):
+
+    def write_finish(self) -> None:
+        for j, i in enumerate(self.loop.finals):
             self.copy_out(f"final{j}", "sequence, 0", i, i)
 
     def write_lanes(self, division: str) -> None:

@@ -1,5 +1,6 @@
 """A scan on the CPU. Its loops are kernels, and what lies outside them is NumPy's work, on all steps at once."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,14 @@ from ...._core.columns import host_view
 from ...._core.dtypes import numpy_dtype
 from ...._core.sequences import Sequences
 from ...._cpu.memory import deliver, source, target
+from ...._cpu.products import in_panels
 from ...._steps.graph import Shape, Symbol
 from ...._steps.on_arrays import value_of
 from ..execution import Executor, Job
 from ..program import STEPS, STORED, Extent
 from ..schedule import SPAN, Loop
 from ..strided import Strided
-from .kernels import WIDTH, is_narrow, loop_kernel, side_by_side, work_of
+from .kernels import WIDTH, is_narrow, loop_kernel, members_of, side_by_side, work_of
 
 
 def _in_groups(array: np.ndarray, first: int, groups: int) -> np.ndarray:
@@ -113,10 +115,15 @@ class _Host(Executor):
             deliver(*pair)
 
     def _run(self, loop: Loop, sequences: Sequences, checkpoints: np.ndarray, arrays: list[np.ndarray]) -> None:
-        settings = sequences.spans(SPAN), -1 if sequences.reverse else 1, checkpoints
+        spans, acc_dtype = sequences.spans(SPAN), self.options.acc_dtype
+        settings = spans, np.argsort(-spans[:, 2], kind="stable"), -1 if sequences.reverse else 1, checkpoints
+        given = dict(zip((*loop.states, *loop.inputs, *loop.constants), arrays, strict=False))
+        weights = [in_panels(given[loop.nodes[i].operands[1]][0, 0], acc_dtype) for i in loop.weighted()]
+        for each in weights:
+            each.flags.writeable = False
         work = Extent(sequences).batch * sequences.time * work_of(loop)
-        tasks = sequences.seqs * int(np.prod(loop.lanes))
-        self.device.run(loop_kernel(loop, self.options.acc_dtype), tasks, work, *settings, tuple(arrays))
+        tasks = -(-sequences.seqs // members_of(loop)) * math.prod(loop.lanes)
+        self.device.run(loop_kernel(loop, acc_dtype), tasks, work, *settings, tuple(weights), tuple(arrays))
 
     def shift(self, values: Strided, first: Strided, shifted: Strided | None, last: Strided, backward: bool) -> None:
         sequences = self.extent.sequences._replace(reverse=self.extent.sequences.reverse != backward)

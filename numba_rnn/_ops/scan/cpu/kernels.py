@@ -1,4 +1,8 @@
-"""The general loop on the CPU. A task is one lane of one sequence, and works in buffers that stay in the cache."""
+"""The general loop on the CPU. A task is one lane of one sequence, and works in buffers that stay in the cache.
+
+If the step has a large weight, a task is a few sequences, its *members*. They take each step in turn, and meet at each
+product, so that the weight is read once for them all.
+"""
 
 import contextlib
 import functools
@@ -11,12 +15,13 @@ import numpy as np
 from numba import types
 
 from ...._cpu.jit import array, compile_kernel, helper, ordered_helper
-from ...._cpu.primitives import copy_row
+from ...._cpu.primitives import aligned_rows, copy_row
+from ...._cpu.products import ROWS, add_product, panel_width
 from ...._steps import source
 from ...._steps.graph import REDUCTIONS, squeezed
 from ...._steps.on_cpu import FUNCTIONS
 from ...._steps.units import REMEMBERED_STEPS
-from ..schedule import SPAN, Linear, Loop, Nest, Schedule, flat, spread_over
+from ..schedule import SPAN, Index, Linear, Loop, Nest, Schedule, Statement, flat, spread_over
 from ..writer import Writer
 
 _ALIGNMENT = 16  # of each buffer, in values
@@ -32,9 +37,26 @@ def add(total: Any, term: Any) -> Any:
     return total + term
 
 
+@helper
+def multiply(work: Any, result: int, operand: int, panels: Any, members: int) -> None:
+    """Each member's row of `work` holds its operand and its result, at those offsets."""
+    count, depth, width = panels.shape
+    for member in range(members):
+        for column in range(count * width):
+            work[member, result + column] = 0
+    for j in range(count):
+        add_product(work[:, result + j * width :], work[:, operand:], panels[j], members, width, depth)
+
+
 class _Writer(Writer):
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, weighted: Sequence[int], acc_dtype: str) -> None:
         super().__init__(loop, staged=True)
+        self.weighted = weighted
+        self._members = contextlib.ExitStack()
+        self._innermost = ""
+        self.constants = [i for i in loop.constants if i in self.main.read | self.remaking.read]
+        self.buffers |= dict.fromkeys(set(loop.constants).difference(self.constants), 0)
+        self.buffers |= {i: self.nodes[i].size + panel_width(self.nodes[i].size, acc_dtype) for i in weighted}
         self.buffers |= {("output", j): self.nodes[i].size for j, i in enumerate(loop.outputs)}
         self.buffers |= {("total", j): self.nodes[i].size for j, i in enumerate(loop.sums)}
         ends = np.cumsum([0, *(-(-size // _ALIGNMENT) * _ALIGNMENT for size in self.buffers.values())]).tolist()
@@ -51,7 +73,17 @@ class _Writer(Writer):
         with contextlib.ExitStack() as stack:
             for axis in axes:
                 stack.enter_context(self.block(f"for i{axis} in range({shape[axis]})"))
+            self._innermost = f"i{axes[-1]}" if axes else ""
             yield [Linear.of(f"i{axis}") for axis in range(len(shape))]
+
+    def read(self, i: int, index: Index, place: Linear) -> str:
+        """What the innermost loop does not index is read before it. LLVM cannot tell that the loop leaves it alone."""
+        if not self._innermost or self._innermost in dict(place.terms):
+            return self.at(i, place)
+        header = next(n for n in reversed(range(len(self.lines))) if f"for {self._innermost} " in self.lines[n])
+        name = f"fixed{len(self.lines)}"
+        self.lines.insert(header, f"{self.lines[header].partition('for')[0]}{name} = {self.at(i, place)}")
+        return name
 
     def _copy(self, name: str, leading: str, i: int, buffer: Hashable, inward: bool) -> None:
         shape, whole = self.long_shape(i), self.nodes[i].shape
@@ -70,11 +102,36 @@ class _Writer(Writer):
     def copy_out(self, array: str, leading: str, i: int, buffer: Hashable) -> None:
         self._copy(array, leading, i, buffer, inward=False)
 
+    def _open_members(self, in_step: bool) -> None:
+        """The lines from here until `_members` is closed run for each member, or within a step for each that has it."""
+        self._members.enter_context(self.block(f"for member in range({'running' if in_step else 'len(members)'})"))
+        self.line("w, sequence = work[member], members[member]")
+        self.line("row, origin, steps, first_checkpoint = spans[sequence]")
+        if in_step:
+            self.line(f"step = {'steps - 1 - done' if self.loop.backward else 'done'}")
+            self.line("time = origin + direction * step")
+
     def open_step(self, inputs: Sequence[int], following: str) -> None:
+        if self.weighted:
+            with self.block("while spans[members[running - 1], 2] == done"):
+                self.line("running -= 1")
+            self._open_members(in_step=True)
         for i in inputs:
             self.copy_in(f"input{self.loop.inputs.index(i)}", "row, time", i)
 
+    def close_step(self, inputs: Sequence[int]) -> None:
+        self._members.close()
+
+    def _multiply(self, statement: Statement) -> None:
+        result, operand = self.offsets[statement.source], self.offsets[statement.target]
+        self._members.close()
+        self.line(f"multiply(work, {result}, {operand}, weights[{self.weighted.index(statement.source)}], running)")
+        self._open_members(in_step=True)
+
     def write_nest(self, schedule: Schedule, nest: Nest) -> None:
+        if nest.statements[0].action == "multiply":
+            self._multiply(nest.statements[0])
+            return
         if nest.statements[0].action in REDUCTIONS:
             self._reduce(schedule, nest)
             return
@@ -114,52 +171,64 @@ class _Writer(Writer):
     def source(self) -> str:
         loop = self.loop
         self.line(f"{', '.join(self.array_names())}, = arrays")
-        self.line("row, origin, steps, first_checkpoint = place[0], place[1], place[2], place[3]")
         self.write_lanes("divmod")
-        with self.block("if is_new_lane"):
-            for j, i in enumerate(loop.constants):
-                self.copy_in(f"constant{j}", "0, 0", i)
+        with self.block("for member in range(len(work) * is_new_lane)"):
+            self.line("w = work[member]")
+            for i in self.constants:
+                self.copy_in(f"constant{loop.constants.index(i)}", "0, 0", i)
+
+        self._open_members(in_step=False)
         for j, i in enumerate(loop.sums):
             with self.each_entry(self.nodes[i].size):
                 self.line(f"{self.at(('total', j), Linear.of('entry'))} = 0")
-        self.write_sequence()
+        self.write_start()
+        self._members.close()
+
+        self.line("w, running = work[0], len(members)")
+        self.line("row, origin, steps, first_checkpoint = spans[members[0]]")
+        self.write_steps()
+
+        self._open_members(in_step=False)
+        self.write_finish()
         for j, i in enumerate(loop.sums):
             self.copy_out(f"total{j}", "sequence, 0", i, ("total", j))
-        header = "def task(sequence, lane, is_new_lane, place, direction, w, history, checkpoints, arrays):"
-        return "\n".join([header, *self.lines])
+        self._members.close()
+        parameters = "members, lane, is_new_lane, spans, direction, work, history, checkpoints, weights, arrays"
+        return "\n".join([f"def task({parameters}):", *self.lines])
+
+
+def members_of(loop: Loop) -> int:
+    return ROWS if loop.weighted() else 1
 
 
 @functools.lru_cache(REMEMBERED_STEPS)
 def loop_kernel(given: Loop, acc_dtype: str) -> Callable[..., None]:
-    loop, _ = given.in_sums()
-    writer, real = _Writer(loop), np.dtype(acc_dtype).type
-    task = source.defined(writer.source(), FUNCTIONS | dict(real=real, add=add, copy_row=copy_row))["task"]
-    size, history_shape = writer.size, (SPAN, writer.remade_size)
+    loop, ids = given.in_sums(given.weighted())
+    writer, real = _Writer(loop, [ids[i] for i in given.weighted()], acc_dtype), np.dtype(acc_dtype).type
+    helpers = dict(real=real, add=add, copy_row=copy_row, multiply=multiply)
+    task = source.defined(writer.source(), FUNCTIONS | helpers)["task"]
+    rows, size, history_shape = members_of(given), writer.size, (SPAN, writer.remade_size)
 
-    def general_loop(first: int, end: int, spans: Any, direction: int, checkpoints: Any, arrays: Any) -> None:
-        w = np.empty(size, real)
+    def general_loop(
+        first: int, end: int, spans: Any, order: Any, direction: int, checkpoints: Any, weights: Any, arrays: Any
+    ) -> None:
+        """`order` lists the sequences longest first, so that the members that are still running lead."""
+        work = aligned_rows(rows, size, real)
         history = np.empty(history_shape, real)
         for each in range(first, end):
-            lane, sequence = divmod(each, len(spans))
-            run_task(
-                sequence,
-                lane,
-                each == first or sequence == 0,
-                spans[sequence],
-                direction,
-                w,
-                history,
-                checkpoints,
-                arrays,
-            )
+            lane, group = divmod(each, (len(order) + rows - 1) // rows)
+            members = order[group * rows :][:rows]
+            is_new_lane = each == first or group == 0
+            run_task(members, lane, is_new_lane, spans, direction, work, history, checkpoints, weights, arrays)
 
     scope = globals() | dict(run_task=ordered_helper(task))
     kernel = python_types.FunctionType(general_loop.__code__, scope, closure=general_loop.__closure__)
     read, written = (*loop.states, *loop.inputs, *loop.constants), (*loop.outputs, *loop.finals, *loop.sums)
     ranks = [2 + len(loop.lanes) + len(writer.long_shape(i)) for i in (*read, *written)]
     arrays = types.BaseTuple.from_types([array(acc_dtype, rank, j >= len(read)) for j, rank in enumerate(ranks)])
-    settings = array("int64", 2), types.int64, array(acc_dtype, 3, writable=True)
-    return compile_kernel(kernel, (acc_dtype, *ranks), *settings, arrays, allocates=True)
+    settings = array("int64", 2), array("int64", 1), types.int64, array(acc_dtype, 3, writable=True)
+    weights = types.BaseTuple.from_types([array(acc_dtype, 3)] * len(writer.weighted))
+    return compile_kernel(kernel, (acc_dtype, *ranks), *settings, weights, arrays, allocates=True)
 
 
 def work_of(loop: Loop) -> int:

@@ -13,7 +13,7 @@ from ...._cuda.language import WARP
 from ...._cuda.language.matrix import operand_type
 from ...._cuda.language.views import in_vectors, permuted
 from ...._cuda.tiles.indices import ceil_div
-from ...._steps.graph import Graph, Shape, Symbol
+from ...._steps.graph import Shape, Symbol
 from ..execution import Executor, Job
 from ..schedule import SPAN, Loop
 from ..strided import NeedsCopy, Strided
@@ -70,21 +70,6 @@ class _Device(Executor):
             else:
                 device.multiply(*matrices, operand)
 
-    def _weighted(self, loop: Loop) -> list[int]:
-        """The products of one vector by a large weight."""
-        products = [
-            i for i in Graph(loop.nodes).reached(loop.roots, loop.given) if loop.nodes[i].operation == "product"
-        ]
-        weights_of = {
-            i: loop.nodes[i].operands[1] for i in products if i not in loop.given and loop.nodes[i].shape[:2] == (1, 1)
-        }
-        is_large = [
-            i for i, own in weights_of.items() if own in loop.constants and loop.nodes[own].size >= weights.LEAST_SIZE
-        ]
-        return (
-            [] if loop.remade or loop.lanes else [i for i in is_large if min(loop.nodes[weights_of[i]].shape[1:]) > 1]
-        )
-
     def _variants(self, given: Loop, products: list[int]) -> Iterator[Variant]:
         """From the quickest to the one that always fits."""
         device, options = self.device, self.options
@@ -113,7 +98,7 @@ class _Device(Executor):
         views = self.arrays(operands, [None] * len(operands))
         arrays = [self.plain(view.squeeze(len(loop.lanes))) for view in (*views, *targets)]
 
-        products = self._weighted(loop)
+        products = loop.weighted()
         variant = next(each for each in self._variants(loop, products) if writer_of(each).fits)
         laid_out = {
             node: self._laid_out(given[loop.nodes[i].operands[1]], weight)

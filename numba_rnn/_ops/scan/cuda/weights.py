@@ -16,7 +16,6 @@ from ...._cuda.language import VECTOR_BYTES, Device
 from ...._cuda.language.matrix import KINDS, QUAD, stored_type
 from ...._cuda.tiles.indices import ceil_div
 
-LEAST_SIZE = 2048  # of a weight that is multiplied here, and not as any other sum
 MOST_MEMBERS = 8
 REGISTER_TILES = 9  # of all a step's weights. The step itself needs the other registers.
 # Rough costs, in clock cycles.
