@@ -53,6 +53,7 @@ nav:
       - API reference: api.md
       - command_line.md
       - performance.md
+      - results.md
       - troubleshooting.md
       - CHANGELOG.md
   - Learn and extend:

@@ -1,6 +1,7 @@
 """Importing is cheap, each optional part is optional, and the public names are the intended ones."""
 
 import re
+import runpy
 import shutil
 import sys
 import zipfile
@@ -121,6 +122,10 @@ def test_documented_code_runs_and_links_resolve(page, capsys):
         for name in [name for name in sys.modules if name.startswith(("mamba_ssm", "causal_conv1d"))]:
             del sys.modules[name]
     assert [link for link in re.findall(r"\]\(([\w/.-]+\.md)", content) if not (page.parent / link).exists()] == []
+
+
+def test_the_results_page_is_that_of_the_json():
+    assert runpy.run_path(str(ROOT / "docs/tables.py"))["page"]() == (ROOT / "docs/results.md").read_text("utf-8")
 
 
 @pytest.mark.slow
