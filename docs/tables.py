@@ -35,7 +35,7 @@ def _cells(result: Record, hardware: str) -> dict[str, str]:
     step = result["op"].partition(": ")[2]
     return {
         "Workload": f"`{step}` " * bool(step) + str(workload) + ", time contiguous" * result["time_last"],
-        "numba_rnn": _pair(result.get("device_ms", result["ms"])),
+        "numba_rnn": _pair(result.get("device_ms") or result["ms"]),
         "Eager": _pair(result["ms"]) if "device_ms" in result else "",
         "MiB": f"{result['peak_mib']:,.0f}",
         "Forward floor": _number(result["forward_floor_ms"]),

@@ -190,7 +190,8 @@ def test_boundaries_that_cannot_be_kept():
 
 def test_the_manual_s_table_of_families():
     """If it fails, its message is the table to put there."""
-    manual = (Path(__file__).parents[2] / "docs/layers.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/transformers.md").read_text("utf-8")
+    assert "| Families in transformers " in manual
     release = transformers.__version__.rpartition(".")[0]
     if f"| Families in transformers {release} |" not in manual:
         pytest.skip(f"the table is not that of transformers {release}")
