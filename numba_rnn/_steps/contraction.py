@@ -1,6 +1,7 @@
 """Matrix products and `einsum`. One by a weight becomes a *product*, and any other multiplications and a sum."""
 
 import math
+import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -109,6 +110,17 @@ def matmul(left: Any, right: Any) -> Traced:
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-2 if right.ndim > 1 else 0]:
         raise ValueError(f"arrays of shapes {tuple(left.shape)} and {tuple(right.shape)} do not fit in a product")
     return einsum(f"{of_left},{of_right}->...{_only('ij', of_left + of_right)}", (left, right))
+
+
+def tensordot(left: Any, right: Any, axes: Any) -> Traced:
+    """`axes` is how many are summed over, or a list of them for each operand."""
+    summed = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    of_left, of_right = string.ascii_lowercase[: left.ndim], list(string.ascii_uppercase[: right.ndim])
+    for one, other in zip(*[[each] if isinstance(each, int) else each for each in summed], strict=True):
+        of_right[other] = of_left[one]
+    labels = of_left + "".join(of_right)
+    result = "".join([label for label in labels if labels.count(label) == 1])
+    return einsum(f"{of_left},{''.join(of_right)}->{result}", (left, right))
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Traced:

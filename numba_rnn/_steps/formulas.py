@@ -190,6 +190,35 @@ def is_on_diagonal(x: Traced) -> Traced:
     return shaping.positions(x, x.ndim - 2) == shaping.positions(x, x.ndim - 1)
 
 
+def above_diagonal(x: Traced) -> Traced:
+    """By how many places each entry is."""
+    return shaping.positions(x, x.ndim - 1) - shaping.positions(x, x.ndim - 2)
+
+
+def solve(matrix: Any, right: Any, is_vector: bool = False) -> Traced:
+    """Gauss-Jordan elimination with partial pivoting. A column takes a few operations on the whole system."""
+    if is_vector:
+        return solve(matrix, right[..., None])[..., 0]
+    size = matrix.shape[-1]
+    if matrix.ndim < 2 or matrix.shape[-2] != size or right.shape[-2] != size:
+        raise ValueError(f"arrays of shapes {tuple(matrix.shape)} and {tuple(right.shape)} are no square system")
+    column = matrix[..., :1] + right[..., :1]
+    zeros = shaping.filled(column, column.shape, 0)  # they give both sides the same leading axes
+    system = shaping.concat([matrix + zeros, right + zeros], -1)
+    rows = shaping.positions(system, system.ndim - 2)
+    for j in range(size):
+        is_pivot = rows == first_largest(where(rows >= j, abs(system[..., :1]), -1), -2, True)[1]
+        pivot = total(where(is_pivot, system, 0), -2, True)
+        system = where(is_pivot, system[..., j : j + 1, :], system)
+        scaled = pivot[..., 1:] / pivot[..., :1]
+        system = where(rows == j, scaled, system[..., 1:] - system[..., :1] * scaled)
+    return system
+
+
+def inverse(matrix: Traced) -> Traced:
+    return solve(matrix, as_real(is_on_diagonal(matrix)))
+
+
 def diag_embed(x: Traced) -> Traced:
     square = shaping.expand(x[..., None], (*x.shape, x.shape[-1]))
     return where(is_on_diagonal(square), square, 0)
@@ -235,6 +264,13 @@ def group_norm(input: Traced, num_groups: int, weight: Any = None, bias: Any = N
 
 def normalize(input: Traced, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None) -> Traced:
     return input / clamp(norm(input, p, dim, True), eps)
+
+
+def cosine_similarity(a: Any, b: Any, axis: int, eps: float) -> Traced:
+    a, b = lifted(a, b)
+    product = a * b
+    lengths = [clamp(norm(each + shaping.filled(product, product.shape, 0), 2, axis, True), eps) for each in (a, b)]
+    return total(product / (lengths[0] * lengths[1]), axis, False)
 
 
 def _gates(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> Traced:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from . import formulas as f
-from . import shaping
-from .contraction import einsum, linear, matmul
+from . import pointwise, shaping
+from .contraction import einsum, linear, matmul, tensordot
 from .formulas import primitive, where
 from .shaping import axis_of, listed
 from .traced import NUMPY, OWN, REMEDIES, TORCH, StepError, Traced
@@ -22,7 +22,7 @@ OWN.update(
     add=f.arithmetic("+", "|"),
     mul=f.arithmetic("*", "&"),
     sub=primitive("-"),
-    div=primitive("/"),
+    div=pointwise.divide,
     neg=primitive("negative"),
     pow=f.power,
     floor_divide=lambda a, b: f.floor(a / b),
@@ -58,8 +58,10 @@ def _over_axes(reduction: Function) -> Function:
     return function
 
 
-def _converted(x: Traced, *arguments: Any, **keywords: Any) -> Traced:
+def _converted(x: Any, *arguments: Any, **keywords: Any) -> Any:
     """Every floating type is the working type here, which has at least as many digits."""
+    if not isinstance(x, Traced):  # as in `weight.type_as(h)`
+        return x.to(arguments[0].device, arguments[0].dtype)
     names = [
         str(getattr(each, "dtype", each)) for each in (*arguments, *keywords.values()) if not isinstance(each, bool)
     ]
@@ -91,31 +93,15 @@ def _tile(x: Traced, *counts: Any) -> Traced:
 
 
 _BOTH = {name: function for name, function in OWN.items() if name not in ("with_gradient_of", "reversed_axes")}
+_BOTH.update(pointwise.BOTH)
 _SYNONYMS = dict(
-    absolute="abs", arctan="atan", multiply="mul", subtract="sub", divide="div", true_divide="div", negative="neg",
-    power="pow", less="lt", less_equal="le", greater="gt", greater_equal="ge", not_equal="ne", expit="sigmoid",
-)  # fmt: skip
-_BOTH.update({name: OWN[own] for name, own in _SYNONYMS.items()})
+    absolute="abs", fabs="abs", multiply="mul", subtract="sub", divide="div", true_divide="div", negative="neg",
+    power="pow", float_power="pow", less="lt", less_equal="le", greater="gt", greater_equal="ge", not_equal="ne",
+    expit="sigmoid", log_expit="logsigmoid", sgn="sign", fix="trunc", around="round", mod="remainder",
+    radians="deg2rad", degrees="rad2deg",
+) | {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}  # fmt: skip
+_BOTH.update({name: _BOTH[own] for name, own in _SYNONYMS.items()})
 _BOTH.update(
-    square=lambda x: x * x,
-    reciprocal=lambda x: 1 / x,
-    exp2=lambda x: f.exp(x * math.log(2)),
-    log2=lambda x: f.log(x) / math.log(2),
-    log10=lambda x: f.log(x) / math.log(10),
-    tan=lambda x: OWN["sin"](x) / OWN["cos"](x),
-    sinh=lambda x: (f.expm1(x) - f.expm1(-x)) / 2,
-    cosh=lambda x: (f.exp(x) + f.exp(-x)) / 2,
-    hypot=lambda a, b: f.sqrt(a * a + b * b),
-    ceil=lambda x: -f.floor(-x),
-    trunc=f.truncate,
-    round=f.round_half_to_even,
-    heaviside=lambda x, at_zero: f.detach(where(x == 0, at_zero, f.as_real(x > 0))),
-    isnan=lambda x: x != x,
-    isinf=lambda x: abs(x) == math.inf,
-    isfinite=lambda x: abs(x) < math.inf,
-    logical_and=lambda a, b: f.as_condition(a) & f.as_condition(b),
-    logical_or=lambda a, b: f.as_condition(a) | f.as_condition(b),
-    logical_not=lambda x: ~f.as_condition(x),
     sum=_over_axes(f.total),
     mean=_over_axes(f.mean),
     amax=_over_axes(f.largest),
@@ -132,10 +118,16 @@ _BOTH.update(
     broadcast_to=shaping.expand,
     tile=_tile,
     concatenate=lambda parts, axis=0, dim=0: shaping.concat(parts, axis + dim),
+    column_stack=lambda parts: shaping.concat([each[:, None] if each.ndim == 1 else each for each in parts], 1),
+    hsplit=lambda x, count: _split_evenly(x, count, min(x.ndim - 1, 1)),
+    ravel=lambda x: shaping.reshape(x, (-1,)),
     stack=lambda parts, axis=0, dim=0: shaping.stack(parts, axis + dim),
     hstack=lambda parts: shaping.concat(parts, min(parts[0].ndim - 1, 1)),
     einsum=lambda equation, *operands, optimize=None: einsum(equation, listed(operands)),
     outer=lambda a, b: einsum("i,j->ij", (a, b)),
+    tensordot=lambda a, b, dims=2, axes=None, out=None: tensordot(a, b, dims if axes is None else axes),
+    tril=lambda x, diagonal=0, k=0: where(f.above_diagonal(x) <= diagonal + k, x, 0),
+    triu=lambda x, diagonal=0, k=0: where(f.above_diagonal(x) >= diagonal + k, x, 0),
     zeros_like=_filled_like(0),
     ones_like=_filled_like(1),
     full_like=lambda x, fill_value, **keywords: _filled_like(fill_value)(x, **keywords),
@@ -190,12 +182,14 @@ NUMPY.update(
     where=lambda condition, a, b: where(f.as_condition(condition), a, b),
     clip=lambda x, a_min=None, a_max=None, min=None, max=None: f.clamp(f.clamp(x, a_min, a_max), min, max),
     dot=_numpy_dot,
+    vecdot=lambda a, b, axis=-1: f.total(a * b, axis, False),
+    inv=f.inverse,
+    solve=lambda a, b: f.solve(a, b, is_vector=b.ndim == 1),
     transpose=lambda x, *order, axes=None: shaping.permute(x, axes or listed(order) or range(x.ndim)[::-1]),
     matrix_transpose=lambda x: x.mT,
     expand_dims=lambda x, axis: shaping.unsqueeze(x, axis),
     split=_split_evenly,
     array_split=_split_evenly,
-    hsplit=lambda x, count: _split_evenly(x, count, min(x.ndim - 1, 1)),
     unstack=lambda x, axis=0: TORCH["unbind"](x, axis),
     flip=lambda x, axis=None: shaping.flip(x, axis),
     roll=lambda x, shift, axis=None: shaping.roll(x, shift, axis),
@@ -261,33 +255,24 @@ def _product_and_sum(input: Any, left: Any, right: Any, *, beta: Any = 1, alpha:
     return _scaled(beta, input) + _scaled(alpha, left @ right)
 
 
+def _along_classes(function: Function) -> Function:
+    """Given no axis, torch takes the first of one or three, and otherwise the second."""
+    return lambda x, dim=None, dtype=None, **_: function(x, int(x.ndim not in (0, 1, 3)) if dim is None else dim)
+
+
 def _new(value: Any) -> Function:
     return lambda x, *sizes, size=None, **_: shaping.filled(x, size or listed(sizes), value)
 
 
-_ACTIVATIONS: dict[str, Function] = dict(
-    relu=f.relu,
-    silu=OWN["silu"],
-    elu=f.elu,
-    hardtanh=f.hardtanh,
-    relu6=lambda x: f.hardtanh(x, 0, 6),
-    leaky_relu=lambda x, negative_slope=0.01: where(x > 0, x, negative_slope * x),
-    selu=lambda x: 1.0507009873554805 * f.elu(x, 1.6732632423543772),
-    celu=lambda x, alpha=1.0: where(x > 0, x, alpha * f.expm1(x / alpha)),
-    mish=lambda x: x * f.tanh(f.softplus(x)),
-    hardsigmoid=lambda x: f.hardtanh(x + 3, 0, 6) / 6,
-    hardswish=lambda x: x * f.hardtanh(x + 3, 0, 6) / 6,
-    threshold=lambda x, threshold, value: where(x <= threshold, value, x),
-    dropout=f.dropout,
-)
 TORCH.update(
     _BOTH,
-    **{name: _may_be_in_place(function) for name, function in _ACTIVATIONS.items()},
+    **{name: _may_be_in_place(function) for name, function in pointwise.ACTIVATIONS.items()},
     **dict.fromkeys(("float", "double", "half", "bfloat16"), f.as_real),
     **dict.fromkeys(("long", "int"), lambda x: _converted(x, "int")),
     **dict.fromkeys(("to", "type", "type_as"), _converted),
-    **dict.fromkeys(("mm", "bmm", "mv", "dot"), matmul),
-    **dict.fromkeys(("addmm", "baddbmm"), _product_and_sum),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "linalg_matmul"), matmul),
+    **dict.fromkeys(("inverse", "linalg_inv"), f.inverse),
+    **dict.fromkeys(("addmm", "addmv", "baddbmm"), _product_and_sum),
     **dict.fromkeys(("cat", "concat"), _BOTH["concatenate"]),
     **dict.fromkeys(("clamp", "clip"), lambda x, min=None, max=None: f.clamp(x, min, max)),
     **dict.fromkeys(("split", "split_with_sizes"), _split),
@@ -300,12 +285,7 @@ TORCH.update(
     addcmul=lambda x, a, b, value=1: x + _scaled(value, a * b),
     addcdiv=lambda x, a, b, value=1: x + _scaled(value, a / b),
     lerp=lambda start, end, weight: start + weight * (end - start),
-    erfc=lambda x: 1 - f.erf(x),
-    logit=lambda x: f.log(x) - f.log1p(-x),
-    softsign=lambda x: x / (1 + abs(x)),
-    softplus=f.torch_softplus,
     log_sigmoid=OWN["logsigmoid"],
-    gelu=f.gelu,
     glu=lambda x, dim=-1: _split_evenly(x, 2, dim)[0] * f.sigmoid(_split_evenly(x, 2, dim)[1]),
     clamp_min=lambda x, min: f.clamp(x, min),
     clamp_max=lambda x, max: f.clamp(x, None, max),
@@ -317,8 +297,10 @@ TORCH.update(
     var=_variance(1, root=False),
     std=_variance(1, root=True),
     logsumexp=_over_axes(f.logsumexp),
-    softmax=lambda x, dim, dtype=None, **_: f.softmax(x, dim),
-    log_softmax=lambda x, dim, dtype=None, **_: x - f.logsumexp(x, dim, True),
+    softmax=_along_classes(f.softmax),
+    softmin=_along_classes(lambda x, axis: f.softmax(-x, axis)),
+    log_softmax=_along_classes(lambda x, axis: x - f.logsumexp(x, axis, True)),
+    cosine_similarity=lambda a, b, dim=1, eps=1e-8: f.cosine_similarity(a, b, dim, eps),
     norm=lambda x, p=2, dim=None, keepdim=False, **_: f.norm(x, p, dim, keepdim),
     linalg_norm=_norm,
     linalg_vector_norm=lambda x, ord=2, dim=None, keepdim=False: f.norm(x, ord, dim, keepdim),
@@ -327,6 +309,7 @@ TORCH.update(
     rms_norm=f.rms_norm,
     group_norm=f.group_norm,
     linear=linear,
+    linalg_solve=lambda a, b: f.solve(a, b, is_vector=b.ndim == 1 or tuple(b.shape) == tuple(a.shape[:-1])),
     linalg_vecdot=lambda a, b, dim=-1: f.total(a * b, dim, False),
     lstm_cell=f.lstm_cell,
     gru_cell=f.gru_cell,
@@ -337,6 +320,7 @@ TORCH.update(
     unflatten=lambda x, dim, sizes: shaping.reshape(x, (*x.shape[:dim], *sizes, *x.shape[axis_of(x, dim) + 1 :])),
     unsqueeze=lambda x, dim: shaping.unsqueeze(x, dim),
     transpose=lambda x, dim0, dim1: shaping.swapaxes(x, dim0, dim1),
+    swapdims=shaping.swapaxes,
     t=OWN["reversed_axes"],
     permute=lambda x, *axes, dims=None: shaping.permute(x, dims or listed(axes)),
     movedim=shaping.moveaxis,
@@ -350,6 +334,7 @@ TORCH.update(
     tensor_split=_split_evenly,
     unbind=lambda x, dim=0: tuple([shaping.select(x, dim, i) for i in range(x.shape[dim])]),
     select=lambda x, dim, index: shaping.select(x, dim, index),
+    index_select=lambda x, dim, index: shaping.index(x, (slice(None),) * axis_of(x, dim) + (index,)),
     narrow=lambda x, dim, start, length: x[(slice(None),) * axis_of(x, dim) + (slice(start, start + length or None),)],
     flip=lambda x, *axes, dims=None: shaping.flip(x, dims or listed(axes)),
     roll=lambda x, shifts, dims=None: shaping.roll(x, shifts, dims),
@@ -358,9 +343,12 @@ TORCH.update(
     clone=lambda x, **_: NUMPY["copy"](x),
     contiguous=lambda x: x,
     dim=lambda x: x.ndim,
+    ndimension=lambda x: x.ndim,
+    is_floating_point=lambda x: not x.symbol.node.is_condition,
     numel=lambda x: math.prod(x.shape),
     new_zeros=_new(0),
     new_ones=_new(1),
+    new_tensor=lambda x, data, **keywords: x.tracer.like.new_tensor(data, **keywords),
     new_full=lambda x, size, fill_value, **_: shaping.filled(x, size, fill_value),
 )
 
@@ -377,7 +365,8 @@ _OPERATORS = dict(
     mod="remainder", xor="logical_xor", lt="lt", le="le", gt="gt", ge="ge", eq="eq", ne="ne",
 ) | {"and": "bitwise_and", "or": "bitwise_or"}  # fmt: skip
 TORCH.update({f"__{name}__": OWN[own] for name, own in _OPERATORS.items()})
-TORCH.update({f"special_{name}": TORCH[name] for name in ("expit", "erf", "expm1", "log1p", "logsumexp", "logit")})
+_SPECIAL = "expit erf erfc exp2 expm1 log1p logit logsumexp ndtr round sinc xlogy softmax log_softmax"
+TORCH.update({f"special_{name}": TORCH[name] for name in _SPECIAL.split()}, unsafe_chunk=TORCH["chunk"])
 
 RANDOM = [
     "rand",
@@ -401,7 +390,7 @@ DRAWS = "It draws random numbers. Draw them for all steps before the scan, and p
 REMEDIES.update(dict.fromkeys(RANDOM, DRAWS))
 REMEDIES.update(
     dict.fromkeys(
-        ("embedding", "gather", "index_select", "take", "take_along_axis", "one_hot"),
+        ("embedding", "gather", "take", "take_along_axis", "one_hot"),
         "Look the values up for all steps before the scan, and pass them as an input",
     )
 )

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from .callers import is_in_isinstance
 from .graph import Graph, Node, Shape, Symbol, is_compiling, known_when_compiling
 
 Function = Callable[..., Any]
@@ -21,6 +22,12 @@ NUMPY: dict[str, Function] = {}
 OWN: dict[str, Function] = {}
 REMEDIES: dict[str, str] = {}
 _NOT_ARRAYS = int, float, slice, list, tuple, range, numbers.Number, np.generic
+# The keywords by which the libraries take operands, in the order that they have wherever they meet.
+_OPERANDS = (
+    "condition", "input", "tensors", "tensor", "a", "b", "x1", "x2", "mat1", "batch1", "tensor1", "mat2", "batch2",
+    "tensor2", "other", "exponent",
+)  # fmt: skip
+_TORCH_S_ALIASES = dict(axis="dim", keepdims="keepdim")
 CUSTOM_GRADIENT = (
     "it turns gradients off, or calls a torch.autograd.Function, whose backward cannot be traced. Use detach, or "
     "numba_rnn.math.with_gradient_of for a surrogate gradient"
@@ -144,6 +151,10 @@ def name_of(function: Any) -> str:
 
 
 def called(names: dict[str, Function], name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    if keywords:
+        arguments = [*arguments, *[keywords[each] for each in _OPERANDS if each in keywords]]
+        aliases = _TORCH_S_ALIASES if names is TORCH else {}
+        keywords = {aliases.get(each, each): value for each, value in keywords.items() if each not in _OPERANDS}
     if name in names:
         return names[name](*arguments, **keywords)
     in_place = name[:-1] if name.endswith("_") and not name.endswith("__") else ""
@@ -184,6 +195,14 @@ class Traced:
         self.changes: list[int] = [0] if base is None else base.changes  # in place, of the memory that views share
         self.seen = self.changes[0]
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._like()) if is_in_isinstance(sys._getframe(1)) else Traced
+
+    def _like(self) -> Any:
+        """What it stands for, when a step asks for its type."""
+        return self if self.tracer.like is None else self.tracer.like
+
     @property
     def shape(self) -> Shape:
         return tuple([size * self.tracer.batch if i == self.axis else size for i, size in enumerate(self.symbol.shape)])
@@ -211,7 +230,8 @@ class Traced:
         return self.shape if dim is None else self.shape[dim]
 
     T = property(lambda self: OWN["reversed_axes"](self))
-    mT = property(lambda self: TORCH["swapaxes"](self, -1, -2))
+    mT = mH = property(lambda self: TORCH["swapaxes"](self, -1, -2))
+    real = property(lambda self: self)
     data = property(lambda self: TORCH["detach"](self))
 
     def view_as_symbol(self, symbol: Symbol, axis: int | None) -> "Traced":

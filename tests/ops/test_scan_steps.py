@@ -175,6 +175,20 @@ def kalman_filter(new):
 
 
 @body("general loop")
+def kalman_filter_of_two_observations(new):
+    H = new.weight(2, 3)
+
+    def step(state, y):
+        mean, root = state
+        P = root @ root.mT
+        gain = torch.linalg.solve(H @ P @ H.T + torch.eye(2).to(y), H @ P).mT
+        mean = mean + (gain @ (y - mean @ H.T)[..., None])[..., 0]
+        return mean, (mean, root - gain @ H @ root / 2)
+
+    return step, (new.state(3), new.state(3, 3)), new.steps(2)
+
+
+@body("general loop")
 def attention_over_a_shifted_memory(new):
     def step(memory, x):
         weights = torch.einsum("bsd,bd->bs", memory, x).softmax(1)
