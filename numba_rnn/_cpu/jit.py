@@ -22,7 +22,8 @@ allocating_helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfu
 _HELPER = OPTIONS | dict(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 helper = numba.njit(**_HELPER)
 # A user's arithmetic keeps its order, as it does on a GPU.
-ordered_helper = numba.njit(**_HELPER | dict(fastmath={"contract"}))
+_ORDERED = dict(fastmath={"contract"})
+ordered_helper = numba.njit(**_HELPER | _ORDERED)
 # One with no reference counts may not return a view, unless it is pasted into its caller.
 viewing_helper = numba.njit(inline="always", **OPTIONS)
 
@@ -54,7 +55,11 @@ class _ForgivingCache(FunctionCache):
 
 
 def compile_kernel(
-    function: Callable[..., None], variant: Hashable, *parameters: Any, allocates: bool = False
+    function: Callable[..., None],
+    variant: Hashable,
+    *parameters: Any,
+    allocates: bool = False,
+    keeps_order: bool = False,
 ) -> Callable[..., None]:
     """A kernel for `Threads.run`, whose parameters after the range of tasks have the given types."""
     # numba names its cache files after the function, and watches only the function's own file. A name of their own
@@ -62,7 +67,8 @@ def compile_kernel(
     # Overloads are not reached by name, so their source counts too.
     sources = reach_digest(function), *(source_digest(f"{__package__}.{name}") for name in ("primitives", "vectors"))
     function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr((variant, sources)).encode()).hexdigest()[:16]}"
-    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, _nrt=allocates, **OPTIONS)(function)
+    options = OPTIONS | _ORDERED if keeps_order else OPTIONS
+    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, _nrt=allocates, **options)(function)
     with contextlib.suppress(RuntimeError, OSError):  # nowhere to write
         kernel._cache = _ForgivingCache(function)
     with compiling(f"{function.__name__} for the CPU"):

@@ -116,10 +116,10 @@ def cell_lines(step: Step, backward: bool, place: Callable[[str, int], str], wri
     return lines + computing + [f"{target} = {text}" for target, text in zip(places, texts, strict=True)]
 
 
-def defined(source: str, functions: Mapping[str, Any]) -> dict[str, Any]:
+def defined(source: str, functions: Mapping[str, Any], file: str = "<derived step>") -> dict[str, Any]:
     """Runs source that this module wrote, with a meaning for each function that it may call."""
     scope = {"__name__": __name__, "inf": math.inf, "nan": math.nan, **functions}
-    exec(compile(source, "<derived step>", "exec"), scope)
+    exec(compile(source, file, "exec"), scope)
     return scope
 
 

@@ -7,15 +7,15 @@ product, so that the weight is read once for them all.
 import contextlib
 import functools
 import math
-import types as python_types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numba import types
 
-from ...._cpu.jit import array, compile_kernel, helper, ordered_helper
-from ...._cpu.primitives import aligned_rows, copy_row
+from ...._cpu.jit import array, compile_kernel, helper
+from ...._cpu.memory import aligned
+from ...._cpu.primitives import copy_row
 from ...._cpu.products import ROWS, add_product, panel_width
 from ...._steps import source
 from ...._steps.graph import REDUCTIONS, squeezed
@@ -169,8 +169,18 @@ class _Writer(Writer):
             self.line(*(f"{target} = {total}" for target, total in zip(targets, totals, strict=True) if is_local))
 
     def source(self) -> str:
-        loop = self.loop
+        """`order` lists the sequences longest first, so that the members that are still running lead."""
         self.line(f"{', '.join(self.array_names())}, = arrays")
+        with self.block("for task in range(first_task, end_task)"):
+            self.line("lane, group = divmod(task, (len(order) + len(work) - 1) // len(work))")
+            self.line("members = order[group * len(work) :][: len(work)]")
+            self.line("is_new_lane = task == first_task or group == 0")
+            self._write_task()
+        parameters = "first_task, end_task, spans, order, direction, checkpoints, weights, arrays, work, history"
+        return "\n".join([f"def general_loop({parameters}):", *self.lines])
+
+    def _write_task(self) -> None:
+        loop = self.loop
         self.write_lanes("divmod")
         with self.block("for member in range(len(work) * is_new_lane)"):
             self.line("w = work[member]")
@@ -193,8 +203,6 @@ class _Writer(Writer):
         for j, i in enumerate(loop.sums):
             self.copy_out(f"total{j}", "sequence, 0", i, ("total", j))
         self._members.close()
-        parameters = "members, lane, is_new_lane, spans, direction, work, history, checkpoints, weights, arrays"
-        return "\n".join([f"def task({parameters}):", *self.lines])
 
 
 def members_of(loop: Loop) -> int:
@@ -206,29 +214,18 @@ def loop_kernel(given: Loop, acc_dtype: str) -> Callable[..., None]:
     loop, ids = given.in_sums(given.weighted())
     writer, real = _Writer(loop, [ids[i] for i in given.weighted()], acc_dtype), np.dtype(acc_dtype).type
     helpers = dict(real=real, add=add, copy_row=copy_row, multiply=multiply)
-    task = source.defined(writer.source(), FUNCTIONS | helpers)["task"]
-    rows, size, history_shape = members_of(given), writer.size, (SPAN, writer.remade_size)
-
-    def general_loop(
-        first: int, end: int, spans: Any, order: Any, direction: int, checkpoints: Any, weights: Any, arrays: Any
-    ) -> None:
-        """`order` lists the sequences longest first, so that the members that are still running lead."""
-        work = aligned_rows(rows, size, real)
-        history = np.empty(history_shape, real)
-        for each in range(first, end):
-            lane, group = divmod(each, (len(order) + rows - 1) // rows)
-            members = order[group * rows :][:rows]
-            is_new_lane = each == first or group == 0
-            run_task(members, lane, is_new_lane, spans, direction, work, history, checkpoints, weights, arrays)
-
-    scope = globals() | dict(run_task=ordered_helper(task))
-    kernel = python_types.FunctionType(general_loop.__code__, scope, closure=general_loop.__closure__)
+    # numba caches only a function that names a file. A helper that a fixed kernel called would be compiled twice.
+    function = source.defined(writer.source(), FUNCTIONS | helpers, __file__)["general_loop"]
     read, written = (*loop.states, *loop.inputs, *loop.constants), (*loop.outputs, *loop.finals, *loop.sums)
     ranks = [2 + len(loop.lanes) + len(writer.long_shape(i)) for i in (*read, *written)]
     arrays = types.BaseTuple.from_types([array(acc_dtype, rank, j >= len(read)) for j, rank in enumerate(ranks)])
     settings = array("int64", 2), array("int64", 1), types.int64, array(acc_dtype, 3, writable=True)
     weights = types.BaseTuple.from_types([array(acc_dtype, 3)] * len(writer.weighted))
-    return compile_kernel(kernel, (acc_dtype, *ranks), *settings, weights, arrays, allocates=True)
+    scratch = [types.Array(getattr(types, acc_dtype), 2, "C")] * 2
+    kernel = compile_kernel(function, (acc_dtype, *ranks), *settings, weights, arrays, *scratch, keeps_order=True)
+    shapes = (members_of(given), writer.size), (SPAN, writer.remade_size)
+    # A kernel that allocates must count references to every view.
+    return lambda *arguments: kernel(*arguments, *(aligned(shape, acc_dtype) for shape in shapes))
 
 
 def work_of(loop: Loop) -> int:
