@@ -40,18 +40,31 @@ FUNCTIONS: dict[str, Any] = {name: getattr(torch, name) for name in _TORCH_S_OWN
 
 _NEVER_NEGATIVE = "exp", "sigmoid", "softplus", "abs", "relu", "softmax"
 _KEEPING_SIGNS = "__getitem__", "view", "reshape", "unsqueeze", "expand", "expand_as", "to", "float", "pow", "sqrt"
+_COPYING = "to", "type_as", "float", "double", "view", "reshape", "unsqueeze", "expand", "expand_as", "repeat"
+
+
+def _copies_matrices(name: str, arguments: Any, result: torch.Tensor) -> bool:
+    if name == "__getitem__":
+        keys = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
+        is_copy = all(
+            [key is None or key is Ellipsis or (isinstance(key, slice) and key == slice(None)) for key in keys]
+        )
+    else:
+        is_copy = name in _COPYING
+    return is_copy and result.shape[-2:] == arguments[0].shape[-2:]
 
 
 class Watching(TorchFunctionMode):
     """Sees what a step does with no traced operand, which torch computes at once.
 
     Random numbers would be the same at every step, so they are refused. A tensor that cannot be negative is noted in
-    `never_negative`, since it may be a decay.
+    `never_negative`, since it may be a decay. An identity matrix is noted in `identities`, since it may be part of a
+    transition.
     """
 
-    def __init__(self, never_negative: list[Any]) -> None:
+    def __init__(self, never_negative: list[Any], identities: list[Any]) -> None:
         super().__init__()
-        self.never_negative = never_negative
+        self.never_negative, self.identities = never_negative, identities
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         name = name_of(function)
@@ -66,4 +79,9 @@ class Watching(TorchFunctionMode):
                 self.never_negative.append(result)
             elif name.startswith(("__i", "__set")) or name[-2:].count("_") == 1:  # a change in place
                 self.never_negative.clear()
+                self.identities.clear()
+            is_copy = any([arguments[0] is each for each in self.identities if arguments])
+            is_identity = name == "eye" or (is_copy and _copies_matrices(name, arguments, result))
+            if is_identity and result.is_floating_point() and not result.requires_grad:
+                self.identities.append(result)
         return result

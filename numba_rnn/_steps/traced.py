@@ -68,12 +68,16 @@ class Tracer:
         self.differentiates = _is_grad_enabled()
         self.closed_over: list[Any] = []
         self.never_negative: list[Any] = []  # tensors that the step has made from those
+        self.identities: list[Any] = []  # and those that it has made as identity matrices
         self.for_each_sequence: list[Any] = []  # those that have a batch axis, which is here their first
 
     def given(self, kind: str, index: int, array: Any, shape: Sequence[int], axis: int | None) -> "Traced":
         symbol = self.graph.add(Node(kind, (), index, tuple([operator.index(size) for size in shape])))
         symbol = symbol != 0 if is_boolean(array) else symbol
         symbol = abs(symbol) if any([array is each for each in self.never_negative]) else symbol
+        if any([array is each for each in self.identities]) and tuple(shape[-2:]) == tuple(array.shape[-2:]):
+            rows, columns = [self.graph.positions(symbol.shape[-2:], axis) for axis in (0, 1)]
+            symbol = self.graph.real(rows == columns).broadcast(symbol.shape)
         return Traced(self, symbol, None if self.batch == 1 else axis, kind != "parameter")
 
     def lifted(self, value: Any, axis: int | None = None) -> "Traced":

@@ -148,7 +148,7 @@ def _watching(tracer: Tracer) -> Any:
 
     if is_compiling():
         dynamo.prepare()
-    return Watching(tracer.never_negative)
+    return Watching(tracer.never_negative, tracer.identities)
 
 
 def _rehearse(step: Callable[..., Any], given: Given, shapes: list[Any], first: Trace) -> None:

@@ -253,6 +253,37 @@ def delta_rule_as_a_transition(new):
     return on_a_matrix(new, step, (), ())
 
 
+@body("the delta rule, with a decay for each key. It runs in chunks.")
+def kimi_as_its_paper_writes_it(new):
+    def step(h, q, k, v, g, beta):
+        k, beta = F.normalize(k, dim=-1), beta.sigmoid()[..., None, None]
+        identity = torch.eye(5).to(h)[None].expand(len(h), 2, -1, -1)
+        h = (identity - beta * outer(k, k)) @ torch.diag_embed(g.sigmoid()) @ h + beta * outer(k, v)
+        return read(q, h), h
+
+    return on_a_matrix(new, step, (5,), ())
+
+
+@body("a product by a weight")
+def a_transition_that_was_the_identity(new):
+    def step(h, q, k, v):
+        transition = torch.eye(5).to(h)
+        transition[0, 1] = 0.5
+        h = transition @ h + outer(k, v)
+        return read(q, h), h
+
+    return on_a_matrix(new, step)
+
+
+@body("linear attention, with a decay for each key. It runs in chunks.")
+def a_moving_average_of_outer_products(new):
+    def step(h, q, k, v, gate):
+        h = torch.lerp(h, outer(k, v), gate.sigmoid()[..., None])
+        return read(q, h), h
+
+    return on_a_matrix(new, step, (5,))
+
+
 @body("linear attention, with no decay")
 def normalised_attention_that_reads_first(new):
     def step(state, q, k, v):

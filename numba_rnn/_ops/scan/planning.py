@@ -166,7 +166,7 @@ def program_of(options: Options) -> Program:
         if isinstance(each, Recurrence):
             tuned = _attempt(cell.form_of, each, needed, later)
             if isinstance(tuned, Obstacle) and each.has_weight:
-                notes.append(f"Its products do not use tensor cores, since {tuned}.")
+                notes.append(f"It does not fit the quicker loop of a cell, since {tuned}.")
             each = tuned if isinstance(tuned, Form) else loop.form_of(each, needed, later)
         chosen.insert(0, each)
         needed += each.needs

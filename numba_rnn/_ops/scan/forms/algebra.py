@@ -17,6 +17,7 @@ from .recurrence import Obstacle, Recurrence
 KEY, VALUE, READ = "key", "value", "read"  # the last is a key that a sum over the base runs along
 MOST_TERMS = 64
 MOST_UNROLLED = 8  # entries of an axis of writes or reads
+_DELTA = -1  # the id of Kronecker's delta, a factor with two axes. The sum over one of them removes it.
 
 Labels = tuple[Any, ...]  # for a node's axes of more than one entry
 
@@ -55,6 +56,18 @@ def _times(ones: list[Term], others: list[Term]) -> list[Term]:
 
 def _scaled(terms: list[Term], number: float) -> list[Term]:
     return _times(terms, [Term(number)])
+
+
+def _is_diagonal(condition: Symbol) -> bool:
+    sides = [each.operands[0] if each.node.operation == "reshape" else each for each in condition.operands]
+    is_of_positions = all(each.node.operation == "position" for each in sides)
+    return condition.node.operation == "==" and is_of_positions and sides[0].id == sides[1].id
+
+
+def _renamed(term: Term, old: Any, new: Any) -> Term:
+    factors = (each.relabelled(old, new) for each in term.factors)
+    base = (term.base[0], new) if term.base and term.base[1] == old else term.base
+    return Term(term.number, tuple(each for each in factors if each != Factor(_DELTA, (new, new))), base)
 
 
 class Algebra:
@@ -115,10 +128,16 @@ class Algebra:
         if operation == "where" and not self.recurrence.depends(operands[0].id) and is_vector(operands[0]):
             masks = self.graph.real(operands[0]), self.graph.real(~operands[0])
             return _times(of(masks[0]), of(operands[1])) + _times(of(masks[1]), of(operands[2]))
+        if operation == "where" and _is_diagonal(operands[0]) and of(operands[2]) == []:
+            pair = labels_of(operands[0])
+            if VALUE not in pair and len(_sides(pair)) == 2:
+                return _times([Term(1, (Factor(_DELTA, pair),))], of(operands[1]))
         if operation == "product":
             return self.terms(x.as_sum(), labels)
         if operation == "sum":
             return self._summed(operands[0], by_axis, x.node.value)
+        if operation == "reshape" and self.recurrence.depends(x.id):
+            raise Obstacle("it merges or splits the matrix's axes, as a product by a weight does")
         if self.recurrence.depends(x.id):
             raise Obstacle(f"the matrix goes through `{'detach' if operation == 'with_gradient_of' else operation}`")
         raise Obstacle("it uses a whole matrix that is no outer product, as a decay for each entry is")
@@ -136,6 +155,9 @@ class Algebra:
         return [term for n in range(x.shape[axis]) for term in self._summed(x, by_axis | {axis: ("at", n)}, rest)]
 
     def _over(self, term: Term, label: Any, size: int) -> Term:
+        for factor in term.factors:
+            if factor.id == _DELTA and label in factor.labels:
+                return _renamed(term, label, factor.labels[factor.labels[0] == label])
         if term.base and term.base[1] == label:
             return Term(term.number, tuple(each.relabelled(label, READ) for each in term.factors), (term.base[0], READ))
         along = term.on(label)

@@ -164,11 +164,9 @@ class _Analysis:
         if any(term.base and (term.base[0] != before or term.on(VALUE)) for term in terms):
             raise Obstacle("it scales the matrix's columns differently, or reads an earlier matrix")
         decays = [term for term in terms if term.base and term.base[1] == KEY]
-        if len(decays) != 1 or decays[0].number < 0:
-            raise Obstacle(_NEGATIVE)
-        [decay] = decays
+        decay = self._decay(decays)
         writes: dict[Any, _Write] = {}
-        for term in (term for term in terms if term is not decay):
+        for term in (term for term in terms if term not in decays):
             write = writes.setdefault(term.on(KEY), _Write(term.on(KEY), [], []))
             (write.erases if term.base else write.values).append(term)
         erasing = [write for write in writes.values() if write.erases]
@@ -184,6 +182,20 @@ class _Analysis:
                 self._erase(write, decay if logs else None)
         for write in (write for write in writes.values() if not write.erases):
             self._write(write)
+
+    def _decay(self, terms: list[Term]) -> Term:
+        """Two terms are one decay if they are `h - gate * h`, as in an interpolation."""
+        if len(terms) == 2:
+            kept, taken = sorted(terms, key=lambda term: -term.number)
+            if taken.number == -kept.number and (gate := _without(taken.factors, kept.factors)):
+                rest = 1 - self.algebra.product(gate, KEY)
+                labels = (
+                    label for label, size in zip((*self.algebra.heads, KEY), rest.shape, strict=True) if size != 1
+                )
+                terms = [kept._replace(factors=(*kept.factors, Factor(rest.id, tuple(labels))))]
+        if len(terms) != 1 or terms[0].number < 0:
+            raise Obstacle(_NEGATIVE)
+        return terms[0]
 
     def _write(self, write: _Write) -> None:
         substep = self._at(1)
@@ -235,13 +247,18 @@ class _Analysis:
 
 
 def _matrix_nodes(recurrence: Recurrence, needed: Sequence[int]) -> tuple[set[int], list[int]]:
-    """The nodes that depend on the matrix by way of no sum; and the sums and products that end those paths."""
+    """The nodes that hold a whole matrix made from the state; and the sums and products that read those.
+
+    The state times a transition matrix is both.
+    """
     graph, whole, reads = recurrence.graph, set(recurrence.states), []
+    size, core = graph.nodes[recurrence.states[0]].size, set(recurrence.core())
     for i in graph.reached([*needed, *recurrence.updates]):
         if whole.intersection(graph.nodes[i].operands):
-            if graph.nodes[i].operation in ("sum", "product"):
+            is_read = graph.nodes[i].operation in ("sum", "product")
+            if is_read:
                 reads.append(i)
-            else:
+            if not is_read or (i in core and graph.nodes[i].size == size):
                 whole.add(i)
     return whole, reads
 
