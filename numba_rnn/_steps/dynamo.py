@@ -41,9 +41,10 @@ def _route_operators() -> None:
     def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if args and is_traced(args[0]) and self.fn in _METHODS:
             return args[0].call_method(tx, _METHODS[self.fn], list(args[1:]), {})
-        if self.fn is isinstance and not is_ours(tx.f_code):
-            args = [as_tensor(tx, args[0]), *args[1:]]
-        return original(self, tx, args, kwargs)
+        result = original(self, tx, args, kwargs)
+        if self.fn is isinstance and is_traced(args[0]) and not is_ours(tx.f_code) and not result.as_python_constant():
+            return original(self, tx, [as_tensor(tx, args[0]), args[1]], kwargs)
+        return result
 
     handlers[torch.is_tensor] = lambda self, tx, variable: is_tensor(self, tx, as_tensor(tx, variable))
     BuiltinVariable.call_function = call_function  # type: ignore[method-assign]

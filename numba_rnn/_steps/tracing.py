@@ -70,12 +70,20 @@ def trace(step: Callable[..., Any], given: Given) -> Trace:
     while new_shapes != shapes:  # a state of zeros may start smaller than it goes on
         shapes = new_shapes
         found, new_shapes = _traced(step, given, shapes)
-    if not is_compiling() and (key := (getattr(step, "__code__", type(step)), found.text)) not in _rehearsed:
+    if is_compiling():
+        return found
+    key = getattr(step, "__code__", type(step)), found.text
+    if key not in _rehearsed or _is_jit_tracing():
         _rehearse(step, given, shapes, found)
         if len(_rehearsed) > REMEMBERED_STEPS:
             _rehearsed.clear()
         _rehearsed.add(key)
     return found
+
+
+def _is_jit_tracing() -> bool:
+    """`torch.jit.trace` calls a model twice, and fails unless both calls do the same, rehearsal included."""
+    return "torch" in sys.modules and sys.modules["torch"].jit.is_tracing()
 
 
 def _traced(step: Callable[..., Any], given: Given, shapes: list[Any]) -> tuple[Trace, list[Any]]:
