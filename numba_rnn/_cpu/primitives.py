@@ -66,17 +66,33 @@ def _as_contiguous(typing: Any, array: Any) -> Any:
 as_contiguous: Any = _as_contiguous
 
 
-@helper
-def copy_row(target: Any, source: Any) -> None:
-    """`target[:len(source)] = source` for one-dimensional arrays, with vector moves where both are contiguous."""
-    if source.strides[0] == source.itemsize and target.strides[0] == target.itemsize:
-        dense_target = as_contiguous(target)
-        dense_source = as_contiguous(source)
-        for i in range(len(source)):
-            dense_target[i] = dense_source[i]
-    else:
-        for i in range(len(source)):
-            target[i] = source[i]
+@intrinsic
+def _copy_row(typing: Any, target: Any, source: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        rows = [
+            context.make_array(kind)(context, builder, row) for kind, row in zip(signature.args, arguments, strict=True)
+        ]
+        count = builder.extract_value(rows[1].shape, 0)
+        size = cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(source.dtype)))
+        is_dense = cgutils.bool_t(target.dtype == source.dtype)
+        for row in rows:
+            is_dense = builder.and_(is_dense, builder.icmp_signed("==", builder.extract_value(row.strides, 0), size))
+        with builder.if_else(is_dense) as (dense, strided):
+            with dense:
+                cgutils.raw_memmove(builder, rows[0].data, rows[1].data, count, size)
+            with strided, cgutils.for_range(builder, count) as loop:
+                to, at = (
+                    cgutils.get_item_pointer(context, builder, kind, row, [loop.index])
+                    for kind, row in zip(signature.args, rows, strict=True)
+                )
+                builder.store(context.cast(builder, builder.load(at), source.dtype, target.dtype), to)
+
+    return types.void(target, source), codegen
+
+
+# `copy_row(target, source)` is `target[:len(source)] = source` for one-dimensional arrays. Kernels have dozens of
+# these, and one `memmove` compiles much faster than a loop that LLVM vectorises.
+copy_row: Any = _copy_row
 
 
 @helper
