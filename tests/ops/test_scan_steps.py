@@ -378,6 +378,20 @@ def test_a_matrix_is_made_again_from_its_checkpoints(backend):
     new.check(step, new.state(3, 4), new.steps(3), new.steps(4), backend=backend)
 
 
+@pytest.mark.parametrize("backend", ["emulator", CUDA])
+def test_erases_that_read_one_matrix_after_its_decay(backend):
+    new = Arrays(backend, dtype=torch.float32)
+
+    def step(h, q, k, v, g, a, b):
+        h = g.sigmoid()[..., None] * h
+        h = a.sigmoid()[..., None] * h - 0.1 * outer(k, read(a, h)) - 0.1 * outer(b, read(q, h)) + outer(k, v)
+        return read(q, h), h
+
+    body = on_a_matrix(new, step, (5,), (5,), (5,))
+    assert "Algorithm: chunked" in nr.explain(*body, backend=backend)
+    new.check(*body, backend=backend, tolerance=1e-4)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "emulator", CUDA])
 @pytest.mark.parametrize("layout", ["padded", "packed_in_reverse"])
 def test_a_linear_step_in_parallel(backend, layout):

@@ -343,12 +343,11 @@ class _Rule:
         if beta is not None and not (self.is_delta or self.only_scales):
             erase = beta * key if erase is None else None
             value, beta = None if value is None else beta * value, None
-        erase = None if isinstance(erase, int) else erase
+        erase, log_decay = self._padded(None if isinstance(erase, int) else erase), self._padded(log_decay)
         if self.erases_first and not substep.erases_first and erase is not None and log_decay is not None:
             erase = erase * log_decay.apply("exp")
         query = None if substep.query is None else product(substep.query.factors, READ)
-        padded = dict(zip(("q", "k", "erase", "g"), map(self._padded, (query, key, erase, log_decay)), strict=True))
-        return padded | dict(v=value, beta=beta)
+        return dict(q=self._padded(query), k=self._padded(key), erase=erase, g=log_decay, v=value, beta=beta)
 
     def _stacked(self, vectors: list[Any], heads: tuple[int, ...], size: int | None) -> Symbol:
         """(sub-steps, heads, size). In a reversed sequence, the sub-steps are reversed too."""
