@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .graph import Symbol
-from .traced import StepError, Traced, mixes_sequences, tracer_of
+from .traced import BOOLEAN, StepError, Traced, kind_of, mixes_sequences, tracer_of
 
 _UNNAMED = "0123456789"  # the labels of the axes that an ellipsis stands for
 
@@ -102,7 +102,9 @@ def einsum(equation: str, operands: Sequence[Any]) -> Traced:
         one, other = _summed(one, kept + other.labels, sizes), _summed(other, kept + one.labels, sizes)
         factors[0] = _multiplied(one, other, kept, sizes)
     last = _summed(factors[0], result, sizes)
-    return Traced(tracer, last.arranged(result, sizes), result.index(batch) if of_batch else None, last.varies)
+    found = Traced(tracer, last.arranged(result, sizes), result.index(batch) if of_batch else None, last.varies)
+    found = found != 0 if all([kind_of(each) == BOOLEAN for each in operands]) else found
+    return operands[0].view_of(found) if len(operands) == 1 and len(result) == len(terms[0]) else found
 
 
 def matmul(left: Any, right: Any) -> Traced:

@@ -11,10 +11,20 @@ from typing import Any
 
 from .callers import is_ours
 from .graph import known_when_compiling
-from .traced import Traced
+from .traced import WITH_IN_PLACE_FORMS, Traced
 
-_NAMES = "add sub mul truediv floordiv mod pow matmul and or xor lt le gt ge eq ne invert"
-_METHODS = {getattr(operator, f"__{name}__"): f"__{name}__" for name in f"{_NAMES} iadd isub imul itruediv".split()}
+_NAMES = (
+    *WITH_IN_PLACE_FORMS,
+    *[f"i{name}" for name in WITH_IN_PLACE_FORMS],
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "invert",
+)
+_METHODS = {getattr(operator, f"__{name}__"): f"__{name}__" for name in _NAMES}
 
 
 @known_when_compiling

@@ -7,7 +7,7 @@ from typing import Any
 from . import shaping
 from .contraction import linear
 from .graph import Symbol
-from .traced import StepError, Traced, elementwise, tracer_of
+from .traced import BOOLEAN, StepError, Traced, elementwise, tracer_of
 
 Function = Callable[..., Traced]
 
@@ -56,7 +56,8 @@ def as_condition(x: Any) -> Any:
 
 
 def as_real(x: Traced) -> Traced:
-    return elementwise(x.tracer.graph.real, x)
+    x.check_usable()
+    return Traced(x.tracer, x.tracer.graph.real(x.symbol), x.axis, x.varies)
 
 
 def where(condition: Any, a: Any, b: Any) -> Traced:
@@ -73,7 +74,7 @@ def clamp(x: Any, low: Any = None, high: Any = None) -> Traced:
 
 
 def detach(x: Traced) -> Traced:
-    return x if x.symbol.node.is_condition else with_gradient_of(x, 0)
+    return x.view_of(x if x.kind == BOOLEAN else with_gradient_of(x, 0))
 
 
 def sign(x: Traced) -> Traced:
@@ -144,7 +145,8 @@ def first_largest(x: Traced, axis: int, keeps: bool) -> tuple[Traced, Traced]:
     axis = shaping.axis_of(x, axis)
     positions = shaping.positions(x, axis)
     first = smallest(where((x == largest(x, axis, True)) | (x != x), positions, math.inf), axis, True)
-    return total(where(positions == first, x, 0), axis, keeps), first if keeps else shaping.squeeze(first, axis)
+    index = Traced(x.tracer, first.symbol, first.axis, first.varies, is_integer=True)
+    return total(where(positions == first, x, 0), axis, keeps), index if keeps else shaping.squeeze(index, axis)
 
 
 def variance(x: Traced, axes: Any, keeps: bool, correction: float) -> Traced:
@@ -171,8 +173,10 @@ def softmax(x: Traced, axis: int) -> Traced:
 def norm(x: Traced, order: Any, axes: Any, keeps: bool) -> Traced:
     if order == 1:
         return total(abs(x), axes, keeps)
-    if order == math.inf:
-        return largest(abs(x), axes, keeps)
+    if order == 0:
+        return total(as_real(x != 0), axes, keeps)
+    if order in (math.inf, -math.inf):
+        return (largest if order > 0 else smallest)(abs(x), axes, keeps)
     if order not in (2, None, "fro"):
         return total(abs(x) ** order, axes, keeps) ** (1 / order)
     squares = total(x * x, axes, keeps)
@@ -228,7 +232,9 @@ def diagonal(x: Traced, one: int, other: int) -> Traced:
     pair = [shaping.axis_of(x, one), shaping.axis_of(x, other)]
     x = shaping.permute(x, [*[axis for axis in range(x.ndim) if axis not in pair], *pair])
     side = min(x.shape[-2:])
-    return total(where(is_on_diagonal(x[..., :side, :side]), x[..., :side, :side], 0), -1, False)
+    square = x[..., :side, :side]
+    found = total(where(is_on_diagonal(square), square, 0), -1, False)
+    return x.view_of(found != 0 if x.kind == BOOLEAN else found)
 
 
 def _affine(y: Traced, weight: Any, bias: Any) -> Traced:

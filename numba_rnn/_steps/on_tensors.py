@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from .formulas import dropout
 from .spellings import DRAWS, RANDOM
-from .traced import StepError, name_of
+from .traced import WITH_IN_PLACE_FORMS, StepError, Tracer, name_of
 
 
 def _on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,17 +54,38 @@ def _copies_matrices(name: str, arguments: Any, result: torch.Tensor) -> bool:
     return is_copy and result.shape[-2:] == arguments[0].shape[-2:]
 
 
+_ASSIGNING = "__setitem__", "__set__", *[f"__i{name}__" for name in WITH_IN_PLACE_FORMS]
+
+
+def _changed_by(name: str, arguments: Any, keywords: Any) -> Any:
+    """The tensor that this call changes in place, or None."""
+    is_in_place = name in _ASSIGNING or keywords.get("inplace") or (name[-1:] == "_" and name[-2:] != "__")
+    target = arguments[0] if is_in_place and arguments else keywords.get("out")
+    return target if isinstance(target, torch.Tensor) else None
+
+
 class Watching(TorchFunctionMode):
     """Sees what a step does with no traced operand, which torch computes at once.
 
     Random numbers would be the same at every step, so they are refused. A tensor that cannot be negative is noted in
     `never_negative`, since it may be a decay. An identity matrix is noted in `identities`, since it may be part of a
-    transition.
+    transition. Before a tensor changes in place, those that the step has used are copied, as it may be among them.
     """
 
-    def __init__(self, never_negative: list[Any], identities: list[Any]) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self.never_negative, self.identities = never_negative, identities
+        self.tracer, self.never_negative, self.identities = tracer, tracer.never_negative, tracer.identities
+        self.named = len(tracer.closed_over)  # these come first, and the step sees them only as traced arrays
+
+    def _before_changing(self, tensor: torch.Tensor) -> None:
+        self.never_negative.clear()
+        self.identities.clear()
+        tracer = self.tracer
+        tracer.changed.append(tensor)
+        with torch.set_grad_enabled(tracer.differentiates):
+            copies = [each.clone() for each in tracer.closed_over[self.named :]]
+            tracer.closed_over = tracer.closed_over[: self.named] + copies
+            tracer.for_each_sequence = [each.clone() for each in tracer.for_each_sequence]
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         name = name_of(function)
@@ -72,14 +93,14 @@ class Watching(TorchFunctionMode):
             raise StepError(f"`{name}` cannot be traced. {DRAWS}")
         if name == "dropout":
             dropout(*arguments, **(keywords or {}))
+        changed = _changed_by(name, arguments, keywords or {})
+        if changed is not None:
+            self._before_changing(changed)
         result = function(*arguments, **(keywords or {}))
-        if isinstance(result, torch.Tensor) or name == "__setitem__":
+        if isinstance(result, torch.Tensor):
             is_kept = name in _KEEPING_SIGNS and any([arguments[0] is each for each in self.never_negative])
             if name in _NEVER_NEGATIVE or is_kept:
                 self.never_negative.append(result)
-            elif name.startswith(("__i", "__set")) or name[-2:].count("_") == 1:  # a change in place
-                self.never_negative.clear()
-                self.identities.clear()
             is_copy = any([arguments[0] is each for each in self.identities if arguments])
             is_identity = name == "eye" or (is_copy and _copies_matrices(name, arguments, result))
             if is_identity and result.is_floating_point() and not result.requires_grad:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import formulas as f
+from .conversions import whole_if_all_are
 from .formulas import primitive, where
 from .traced import Traced
 
@@ -19,7 +20,7 @@ def _has_sign_bit(x: Traced) -> Traced:
 
 def _copysign(size: Any, sign: Any) -> Traced:
     size, sign = f.lifted(size, sign)
-    return where(_has_sign_bit(sign), -abs(size), abs(size))
+    return f.as_real(where(_has_sign_bit(sign), -abs(size), abs(size)))
 
 
 def _atan2(y: Any, x: Any) -> Traced:
@@ -39,7 +40,7 @@ def _asinh(x: Traced) -> Traced:
 
 
 def _fmod(a: Any, b: Any) -> Traced:
-    return a - b * f.truncate(a / b)
+    return a - b * divide(a, b, "trunc")
 
 
 def _ignoring_nan(function: Function) -> Function:
@@ -78,7 +79,9 @@ def _xlogy(x: Any, y: Any) -> Traced:
 
 def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Traced:
     quotient = primitive("/")(a, b)
-    return quotient if rounding_mode is None else dict(floor=f.floor, trunc=f.truncate)[rounding_mode](quotient)
+    if rounding_mode is None:
+        return quotient
+    return whole_if_all_are(dict(floor=f.floor, trunc=f.truncate)[rounding_mode](quotient), a, b)
 
 
 def _prelu(x: Traced, weight: Any) -> Traced:
@@ -152,6 +155,6 @@ ACTIVATIONS: dict[str, Function] = dict(
     hardshrink=lambda x, lambd=0.5: where(abs(x) <= lambd, 0, x),
     softshrink=lambda x, lambd=0.5: where(abs(x) <= lambd, 0, x - lambd * f.sign(x)),
     tanhshrink=lambda x: x - f.tanh(x),
-    threshold=lambda x, threshold, value: where(x <= threshold, value, x),
+    **dict.fromkeys(("threshold", "_threshold"), lambda x, threshold, value: where(x <= threshold, value, x)),
     dropout=f.dropout,
 )

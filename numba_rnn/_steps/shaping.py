@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .graph import Shape, known_when_compiling
-from .traced import StepError, Traced, is_array, mixes_sequences, tracer_of
+from .traced import BOOLEAN, FLOATING, INTEGER, StepError, Traced, are_whole, is_array, mixes_sequences, tracer_of
 
 
 def axis_of(x: Any, axis: int, more: int = 0) -> int:
@@ -176,7 +176,8 @@ def index(x: Traced, key: Any) -> Traced:
     keys = [each.tolist() if is_array(each) else each for each in keys]
     lists = [each for each in keys if isinstance(each, (list, range))]
     is_mixed = lists and (lists[1:] or any([isinstance(each, (int, np.integer)) for each in keys]))
-    if is_mixed or any([isinstance(entry, (bool, list)) for each in lists for entry in each]):
+    is_mask = any([isinstance(entry, (bool, list)) for each in lists for entry in each])
+    if is_mixed or is_mask or any([isinstance(each, bool) for each in keys]):
         raise StepError("it indexes by a mask or by several arrays. Use where, or one list of constants")
     axis = 0
     for each in keys:
@@ -201,8 +202,8 @@ def concat(parts: Sequence[Any], axis: int) -> Traced:
     if batch_axis == axis or any([each.axis != batch_axis for each in lifted]):
         raise mixes_sequences("it joins arrays along the batch axis, or their batch axes differ")
     symbol = tracer.graph.concat([each.symbol for each in lifted], axis)
-    are_conditions = all([each.symbol.node.is_condition for each in lifted])
-    return Traced(tracer, symbol != 0 if are_conditions else symbol, batch_axis, any([each.varies for each in lifted]))
+    symbol = symbol != 0 if all([each.kind == BOOLEAN for each in lifted]) else symbol
+    return Traced(tracer, symbol, batch_axis, any([each.varies for each in lifted]), is_integer=are_whole(lifted))
 
 
 def stack(parts: Sequence[Any], axis: int) -> Traced:
@@ -215,7 +216,9 @@ def reduce(operation: str, x: Traced, axes: Any, keeps_axes: bool) -> Traced:
     for axis in reduced:
         _within_sequence(x, axis, "reduces over")
     x.check_usable()
-    result = Traced(x.tracer, x.symbol.reduce(operation, reduced), x.axis, x.varies)
+    symbol = x.symbol.reduce(operation, reduced)
+    symbol = symbol != 0 if operation == "max" and x.kind == BOOLEAN else symbol
+    result = Traced(x.tracer, symbol, x.axis, x.varies, is_integer=x.kind != FLOATING)
     return result if keeps_axes else squeeze(result, reduced)
 
 
@@ -232,4 +235,5 @@ def filled(x: Traced, shape: Shape, value: Any) -> Traced:
         x.axis if tuple(shape) == x.shape else 0 if tracer.batch != 1 and shape and shape[0] == tracer.batch else None
     )
     own = tuple([operator.index(size // tracer.batch if i == axis else size) for i, size in enumerate(shape)])
-    return Traced(tracer, tracer.lifted(value).symbol.broadcast(own), axis, axis is not None)
+    entry = tracer.lifted(value)
+    return Traced(tracer, entry.symbol.broadcast(own), axis, axis is not None, is_integer=entry.kind == INTEGER)

@@ -5,32 +5,36 @@ from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
 
+from . import conversions, pointwise, shaping
 from . import formulas as f
-from . import pointwise, shaping
 from .contraction import einsum, linear, matmul, tensordot
+from .conversions import converted, keeping_kind
 from .formulas import primitive, where
 from .shaping import axis_of, listed
-from .traced import NUMPY, OWN, REMEDIES, TORCH, StepError, Traced
+from .traced import BOOLEAN, FLOATING, INTEGER, NUMPY, OWN, REMEDIES, TORCH, StepError, Traced
 
 Function = Callable[..., Any]
 _Extreme = namedtuple("_Extreme", "values indices")
 
 _PRIMITIVES = "exp log log1p expm1 sqrt rsqrt sin cos tanh atan erf floor abs sigmoid logsigmoid softplus silu relu"
-OWN.update({name: primitive(name) for name in (*_PRIMITIVES.split(), "maximum", "minimum", "with_gradient_of")})
+OWN.update({name: primitive(name) for name in (*_PRIMITIVES.split(), "with_gradient_of")})
 OWN.update(zip(("lt", "le", "gt", "ge", "eq", "ne"), map(primitive, ("<", "<=", ">", ">=", "==", "!=")), strict=True))
 OWN.update(
     add=f.arithmetic("+", "|"),
     mul=f.arithmetic("*", "&"),
+    maximum=f.arithmetic("maximum", "|"),
+    minimum=f.arithmetic("minimum", "&"),
     sub=primitive("-"),
     div=pointwise.divide,
     neg=primitive("negative"),
     pow=f.power,
-    floor_divide=lambda a, b: f.floor(a / b),
-    remainder=lambda a, b: a - b * f.floor(a / b),
+    floor_divide=lambda a, b: pointwise.divide(a, b, "floor"),
+    remainder=lambda a, b: a - b * pointwise.divide(a, b, "floor"),
     matmul=matmul,
     bitwise_and=primitive("&"),
     bitwise_or=primitive("|"),
     bitwise_not=primitive("~"),
+    bitwise_xor=lambda a, b: (a | b) & ~(a & b),
     logical_xor=lambda a, b: f.as_condition(a) != f.as_condition(b),
     where=where,
     clamp=f.clamp,
@@ -47,33 +51,24 @@ def _over_axes(reduction: Function) -> Function:
     def function(
         x: Traced,
         dim: Any = None,
-        keepdim: bool = False,
+        keepdim: Any = False,
         *,
         axis: Any = None,
         keepdims: bool = False,
         dtype: Any = None,
     ) -> Any:
-        return reduction(x, axis if dim is None else dim, keepdim or keepdims)
+        if not isinstance(keepdim, int):  # NumPy takes a type in that place
+            keepdim, dtype = False, keepdim
+        return reduction(conversions.to(x, dtype), axis if dim is None else dim, keepdim or keepdims)
 
     return function
 
 
-def _converted(x: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Every floating type is the working type here, which has at least as many digits."""
-    if not isinstance(x, Traced):  # as in `weight.type_as(h)`
-        return x.to(arguments[0].device, arguments[0].dtype)
-    names = [
-        str(getattr(each, "dtype", each)) for each in (*arguments, *keywords.values()) if not isinstance(each, bool)
-    ]
-    if any(["bool" in name for name in names]):
-        return f.as_condition(x)
-    if any(["int" in name for name in names]):
-        return f.as_real(x) if x.symbol.node.is_condition else f.truncate(x)
-    return f.as_real(x) if any(["float" in name for name in names]) else x
-
-
 def _filled_like(value: Any) -> Function:
-    return lambda x, *_, dtype=None, **__: _converted(shaping.filled(x, x.shape, value), dtype)
+    def function(x: Traced, dtype: Any = None, *, shape: Any = None, **_: Any) -> Traced:
+        return conversions.filled(x, x.shape if shape is None else listed([shape]), value, dtype)
+
+    return function
 
 
 def _split_evenly(x: Traced, count: Any, axis: int = 0, dim: int = 0) -> Any:
@@ -81,7 +76,8 @@ def _split_evenly(x: Traced, count: Any, axis: int = 0, dim: int = 0) -> Any:
     size = x.shape[axis + dim]
     if isinstance(count, int):
         return shaping.split(x, axis + dim, [size // count + (i < size % count) for i in range(count)])
-    return shaping.split(x, axis + dim, [end - start for start, end in zip([0, *count], [*count, size], strict=True)])
+    before = (slice(None),) * axis_of(x, axis + dim)
+    return tuple([x[(*before, slice(start, end))] for start, end in zip([0, *count], [*count, size], strict=True)])
 
 
 def _tile(x: Traced, *counts: Any) -> Traced:
@@ -126,11 +122,11 @@ _BOTH.update(
     einsum=lambda equation, *operands, optimize=None: einsum(equation, listed(operands)),
     outer=lambda a, b: einsum("i,j->ij", (a, b)),
     tensordot=lambda a, b, dims=2, axes=None, out=None: tensordot(a, b, dims if axes is None else axes),
-    tril=lambda x, diagonal=0, k=0: where(f.above_diagonal(x) <= diagonal + k, x, 0),
-    triu=lambda x, diagonal=0, k=0: where(f.above_diagonal(x) >= diagonal + k, x, 0),
+    tril=lambda x, diagonal=0, k=0: keeping_kind(x, where(f.above_diagonal(x) <= diagonal + k, x, 0)),
+    triu=lambda x, diagonal=0, k=0: keeping_kind(x, where(f.above_diagonal(x) >= diagonal + k, x, 0)),
     zeros_like=_filled_like(0),
     ones_like=_filled_like(1),
-    full_like=lambda x, fill_value, **keywords: _filled_like(fill_value)(x, **keywords),
+    full_like=lambda x, fill_value, dtype=None, **keywords: _filled_like(fill_value)(x, dtype, **keywords),
     diagonal=lambda x, offset=0, dim1=0, dim2=1, axis1=0, axis2=1: _diagonal(x, offset, dim1 + axis1, dim2 + axis2 - 1),
 )
 
@@ -171,7 +167,7 @@ NUMPY.update(
     _BOTH,
     equal=OWN["eq"],
     invert=OWN["bitwise_not"],
-    bitwise_xor=OWN["logical_xor"],
+    reciprocal=lambda x: keeping_kind(x, 1 / x),
     rint=f.round_half_to_even,
     max=_BOTH["amax"],
     min=_BOTH["amin"],
@@ -180,7 +176,7 @@ NUMPY.update(
     norm=_norm,
     vector_norm=lambda x, axis=None, keepdims=False, ord=2: f.norm(x, ord, axis, keepdims),
     where=lambda condition, a, b: where(f.as_condition(condition), a, b),
-    clip=lambda x, a_min=None, a_max=None, min=None, max=None: f.clamp(f.clamp(x, a_min, a_max), min, max),
+    clip=lambda x, a_min=None, a_max=None, *, min=None, max=None: f.clamp(f.clamp(x, a_min, a_max), min, max),
     dot=_numpy_dot,
     vecdot=lambda a, b, axis=-1: f.total(a * b, axis, False),
     inv=f.inverse,
@@ -194,8 +190,8 @@ NUMPY.update(
     flip=lambda x, axis=None: shaping.flip(x, axis),
     roll=lambda x, shift, axis=None: shaping.roll(x, shift, axis),
     repeat=lambda x, repeats, axis: shaping.repeat(x, axis_of(x, axis), repeats, each_entry=True),
-    astype=_converted,
-    copy=lambda x: Traced(x.tracer, x.tracer.lifted(x).symbol, x.axis, x.varies),
+    astype=lambda x, dtype, copy=True: conversions.to(x.copied() if copy else x, dtype),
+    copy=Traced.copied,
     shape=lambda x: x.shape,
     ndim=lambda x: x.ndim,
 )
@@ -234,7 +230,7 @@ def _pad(x: Traced, pad: Any, mode: str = "constant", value: Any = None) -> Trac
         axis, (before, after) = x.ndim - 1 - i, pad[2 * i : 2 * i + 2]
         x = shaping.narrow(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
         one = shaping.narrow(x, axis, 0, 1) if before > 0 or after > 0 else x
-        sides = [[shaping.filled(one, one.shape, value or 0)] * max(count, 0) for count in (before, after)]
+        sides = [[conversions.filled(one, one.shape, value or 0)] * max(count, 0) for count in (before, after)]
         x = shaping.concat([*sides[0], x, *sides[1]], axis) if before > 0 or after > 0 else x
     return x
 
@@ -261,15 +257,22 @@ def _along_classes(function: Function) -> Function:
 
 
 def _new(value: Any) -> Function:
-    return lambda x, *sizes, size=None, **_: shaping.filled(x, size or listed(sizes), value)
+    return lambda x, *sizes, size=None, dtype=None, **_: conversions.filled(x, size or listed(sizes), value, dtype)
+
+
+def _narrow(x: Traced, dim: int, start: int, length: int) -> Traced:
+    first = start + x.shape[dim] if start < 0 else start
+    if not 0 <= first <= first + length <= x.shape[dim]:
+        raise ValueError(f"axis {dim} of an array of shape {x.shape} does not have {length} entries from {start} on")
+    return shaping.narrow(x, axis_of(x, dim), first, first + length)
 
 
 TORCH.update(
     _BOTH,
     **{name: _may_be_in_place(function) for name, function in pointwise.ACTIVATIONS.items()},
-    **dict.fromkeys(("float", "double", "half", "bfloat16"), f.as_real),
-    **dict.fromkeys(("long", "int"), lambda x: _converted(x, "int")),
-    **dict.fromkeys(("to", "type", "type_as"), _converted),
+    **dict.fromkeys(("float", "double", "half", "bfloat16"), lambda x: converted(x, FLOATING)),
+    **dict.fromkeys(("long", "int"), lambda x: converted(x, INTEGER)),
+    **dict.fromkeys(("to", "type", "type_as"), conversions.to),
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "linalg_matmul"), matmul),
     **dict.fromkeys(("inverse", "linalg_inv"), f.inverse),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _product_and_sum),
@@ -290,8 +293,8 @@ TORCH.update(
     clamp_min=lambda x, min: f.clamp(x, min),
     clamp_max=lambda x, max: f.clamp(x, None, max),
     where=lambda condition, input, other: _where(condition, input, other),
-    masked_fill=lambda x, mask, value: where(mask, value, x),
-    bool=f.as_condition,
+    masked_fill=lambda x, mask, value: keeping_kind(x, where(mask, value, x)),
+    bool=lambda x: converted(x, BOOLEAN),
     max=_extreme(1),
     min=_extreme(-1),
     var=_variance(1, root=False),
@@ -335,21 +338,24 @@ TORCH.update(
     unbind=lambda x, dim=0: tuple([shaping.select(x, dim, i) for i in range(x.shape[dim])]),
     select=lambda x, dim, index: shaping.select(x, dim, index),
     index_select=lambda x, dim, index: shaping.index(x, (slice(None),) * axis_of(x, dim) + (index,)),
-    narrow=lambda x, dim, start, length: x[(slice(None),) * axis_of(x, dim) + (slice(start, start + length or None),)],
+    narrow=_narrow,
     flip=lambda x, *axes, dims=None: shaping.flip(x, dims or listed(axes)),
     roll=lambda x, shifts, dims=None: shaping.roll(x, shifts, dims),
     pad=_pad,
     diag_embed=f.diag_embed,
-    clone=lambda x, **_: NUMPY["copy"](x),
+    clone=lambda x, **_: x.copied(),
+    copy=lambda x, src: keeping_kind(x, src + _filled_like(0)(x)),
+    fill=lambda x, value: _filled_like(value)(x),
+    zero=_filled_like(0),
     contiguous=lambda x: x,
     dim=lambda x: x.ndim,
     ndimension=lambda x: x.ndim,
-    is_floating_point=lambda x: not x.symbol.node.is_condition,
+    is_floating_point=lambda x: x.kind == FLOATING,
     numel=lambda x: math.prod(x.shape),
     new_zeros=_new(0),
     new_ones=_new(1),
-    new_tensor=lambda x, data, **keywords: x.tracer.like.new_tensor(data, **keywords),
-    new_full=lambda x, size, fill_value, **_: shaping.filled(x, size, fill_value),
+    new_tensor=lambda x, data, **keywords: x.tracer.like.new_tensor(data, **{"dtype": x.dtype, **keywords}),
+    new_full=lambda x, size, fill_value, dtype=None, **_: conversions.filled(x, size, fill_value, dtype),
 )
 
 
@@ -362,7 +368,7 @@ def _where(first: Any, second: Any, other: Any) -> Traced:
 # A tensor's operators arrive under their own names.
 _OPERATORS = dict(
     add="add", sub="sub", mul="mul", truediv="div", div="div", pow="pow", matmul="matmul", floordiv="floor_divide",
-    mod="remainder", xor="logical_xor", lt="lt", le="le", gt="gt", ge="ge", eq="eq", ne="ne",
+    mod="remainder", xor="bitwise_xor", lt="lt", le="le", gt="gt", ge="ge", eq="eq", ne="ne",
 ) | {"and": "bitwise_and", "or": "bitwise_or"}  # fmt: skip
 TORCH.update({f"__{name}__": OWN[own] for name, own in _OPERATORS.items()})
 _SPECIAL = "expit erf erfc exp2 expm1 log1p logit logsumexp ndtr round sinc xlogy softmax log_softmax"

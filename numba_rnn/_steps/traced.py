@@ -27,7 +27,16 @@ _OPERANDS = (
     "condition", "input", "tensors", "tensor", "a", "b", "x1", "x2", "mat1", "batch1", "tensor1", "mat2", "batch2",
     "tensor2", "other", "exponent",
 )  # fmt: skip
+WITH_IN_PLACE_FORMS = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"
 _TORCH_S_ALIASES = dict(axis="dim", keepdims="keepdim")
+BOOLEAN, INTEGER, FLOATING = KINDS = "boolean", "integer", "floating"  # each can hold the values of those before it
+_KEEPING_INTEGERS = "+", "-", "*", "where", "maximum", "minimum", "abs", "negative", "relu", "floor", "with_gradient_of"
+_ALIKE_IN_ALL = "is_cuda", "is_cpu", "is_meta", "is_mps", "is_nested", "is_quantized", "is_sparse", "layout"
+_LISTED = "Write it from the operations that the manual's page on scan lists"
+_CHANGES_ANOTHER = (
+    "it changes in place an array that is not this step's own. Write `a = a + b` for `a += b`, and keep what must last "
+    "in the state"
+)
 CUSTOM_GRADIENT = (
     "it turns gradients off, or calls a torch.autograd.Function, whose backward cannot be traced. Use detach, or "
     "numba_rnn.math.with_gradient_of for a surrogate gradient"
@@ -53,8 +62,15 @@ def _is_grad_enabled() -> bool:
     return torch is not None and torch.is_grad_enabled()
 
 
-def is_boolean(array: Any) -> bool:
-    return str(array.dtype) in ("bool", "torch.bool")
+def kind_of(value: Any) -> str:
+    """Of any operand."""
+    if isinstance(value, Traced):
+        return value.kind
+    if is_array(value):
+        name = str(value.dtype)
+        return FLOATING if "float" in name else BOOLEAN if "bool" in name else INTEGER
+    is_flag = isinstance(value, (bool, np.bool_))
+    return BOOLEAN if is_flag else INTEGER if isinstance(value, (int, np.integer)) else FLOATING
 
 
 class Tracer:
@@ -70,15 +86,20 @@ class Tracer:
         self.never_negative: list[Any] = []  # tensors that the step has made from those
         self.identities: list[Any] = []  # and those that it has made as identity matrices
         self.for_each_sequence: list[Any] = []  # those that have a batch axis, which is here their first
+        self.changed: list[Any] = []  # tensors that the step has changed in place
+        self.copies: list[tuple[Any, Any]] | None = None  # if asked for, each array that it has used, as it was then
 
-    def given(self, kind: str, index: int, array: Any, shape: Sequence[int], axis: int | None) -> "Traced":
-        symbol = self.graph.add(Node(kind, (), index, tuple([operator.index(size) for size in shape])))
-        symbol = symbol != 0 if is_boolean(array) else symbol
+    def given(
+        self, role: str, index: int, array: Any, shape: Sequence[int], axis: int | None, kind: str | None = None
+    ) -> "Traced":
+        kind = kind or kind_of(array)
+        symbol = self.graph.add(Node(role, (), index, tuple([operator.index(size) for size in shape])))
+        symbol = symbol != 0 if kind == BOOLEAN else symbol
         symbol = abs(symbol) if any([array is each for each in self.never_negative]) else symbol
         if any([array is each for each in self.identities]) and tuple(shape[-2:]) == tuple(array.shape[-2:]):
             rows, columns = [self.graph.positions(symbol.shape[-2:], axis) for axis in (0, 1)]
             symbol = self.graph.real(rows == columns).broadcast(symbol.shape)
-        return Traced(self, symbol, None if self.batch == 1 else axis, kind != "parameter")
+        return Traced(self, symbol, None if self.batch == 1 else axis, role != "parameter", is_integer=kind == INTEGER)
 
     def lifted(self, value: Any, axis: int | None = None) -> "Traced":
         """Any operand. `axis` is the one of an array that the operation takes for the batch's."""
@@ -88,13 +109,16 @@ class Tracer:
             value.check_usable()
             return value
         if not is_array(value):
-            is_flag = isinstance(value, (bool, np.bool_))
-            return Traced(self, self.graph.condition(value, "") if is_flag else self.graph.real(value), None, False)
+            kind = kind_of(value)
+            symbol = self.graph.condition(value, "") if kind == BOOLEAN else self.graph.real(value)
+            return Traced(self, symbol, None, False, is_integer=kind == INTEGER)
         if self.like is None:
             raise StepError(
                 f"a value of type {type(value).__name__} was used; expected a Python number, or a value made from the "
                 "step's arguments. Arrays go in x or parameters"
             )
+        if self.copies is not None:
+            self.copies.append((value, value.copy()))
         if axis is not None and axis >= 0 and value.shape[axis] != 1 and value.shape[axis] % self.batch == 0:
             shape = *value.shape[:axis], value.shape[axis] // self.batch, *value.shape[axis + 1 :]
             by_sequence = value.reshape((*shape[:axis], self.batch, *shape[axis:]))
@@ -146,7 +170,12 @@ def elementwise(function: Function, *operands: Any) -> "Traced":
     lifted, axis = tracer.aligned(operands)
     symbol = function(*[each.symbol for each in lifted])
     varies = any([each.varies for each in lifted])
-    return Traced(tracer, symbol, None if axis is None else axis + len(symbol.shape), varies)
+    is_integer = symbol.node.operation in _KEEPING_INTEGERS and are_whole(lifted)
+    return Traced(tracer, symbol, None if axis is None else axis + len(symbol.shape), varies, is_integer=is_integer)
+
+
+def are_whole(arrays: Sequence["Traced"]) -> bool:
+    return all([each.kind != FLOATING for each in arrays])
 
 
 @known_when_compiling
@@ -160,13 +189,16 @@ def called(names: dict[str, Function], name: str, arguments: Sequence[Any], keyw
         aliases = _TORCH_S_ALIASES if names is TORCH else {}
         keywords = {aliases.get(each, each): value for each, value in keywords.items() if each not in _OPERANDS}
     if name in names:
-        return names[name](*arguments, **keywords)
+        result = names[name](*arguments, **keywords)
+        # Where a formula hands its argument back, the library may have copied it. A view is safe either way.
+        is_argument = isinstance(result, Traced) and result is arguments[0] and not keywords.get("inplace")
+        return result.view_of(result) if is_argument else result
     in_place = name[:-1] if name.endswith("_") and not name.endswith("__") else ""
     if in_place in names and isinstance(arguments[0], Traced):
         return arguments[0].become(names[in_place](*arguments, **keywords))
     if in_place in names or name.startswith("__i"):
-        raise StepError("it changes an array that it closes over; keep what must last in the state")
-    remedy = REMEDIES.get(in_place or name, "Write it from the operations that the manual's page on scan lists")
+        raise StepError(_CHANGES_ANOTHER)
+    remedy = REMEDIES.get(in_place or name, _LISTED)
     raise StepError(f"`{name}` cannot be traced. {remedy}")
 
 
@@ -177,27 +209,39 @@ def _operator(name: str, swapped: bool = False) -> Function:
     return method
 
 
-def _in_place(name: str) -> Function:
-    def method(self: "Traced", other: Any) -> "Traced":
+def _operators(name: str) -> tuple[Function, Function, Function]:
+    """As in `x + 1`, `1 + x` and `x += 1`."""
+
+    def in_place(self: "Traced", other: Any) -> "Traced":
         result = OWN[name](self, other)
         return result if self.tracer.like is None else self.become(result)  # a unit's value is a number
 
-    return method
+    return _operator(name), _operator(name, swapped=True), in_place
+
+
+class _Memory:
+    """What an array shares with its views."""
+
+    def __init__(self) -> None:
+        self.changes = 0  # in place
+        self.outlasts_step = False
 
 
 class Traced:
     """Stands for an array while a step is traced. It `varies` unless it follows from parameters alone."""
 
     def __init__(
-        self, tracer: Tracer, symbol: Symbol, axis: int | None, varies: bool, base: "Traced | None" = None
-    ) -> None:
+        self, tracer: Tracer, symbol: Symbol, axis: int | None, varies: bool,
+        memory: _Memory | None = None, is_integer: bool = False,
+    ) -> None:  # fmt: skip
         self.tracer = tracer
         self.symbol = symbol
         self.axis = axis
         self.varies = varies
         self.ndim = len(symbol.shape)
-        self.changes: list[int] = [0] if base is None else base.changes  # in place, of the memory that views share
-        self.seen = self.changes[0]
+        self.kind = BOOLEAN if symbol.node.is_condition else INTEGER if is_integer else FLOATING
+        self.memory = _Memory() if memory is None else memory
+        self.seen = self.memory.changes
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -213,17 +257,15 @@ class Traced:
 
     @property
     def dtype(self) -> Any:
-        if not self.symbol.node.is_condition:
-            return self.tracer.like.dtype
-        return (self.tracer.like.reshape(-1)[:0] != 0).dtype
+        like = self.tracer.like
+        if self.kind == FLOATING == kind_of(like):
+            return like.dtype
+        name = {BOOLEAN: "bool", INTEGER: "int64", FLOATING: "float32"}[self.kind]
+        return np.dtype(name) if self.tracer.names is NUMPY else getattr(sys.modules["torch"], name)
 
     @property
     def device(self) -> Any:
         return self.tracer.like.device
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.tracer.like.is_cuda
 
     @property
     def size(self) -> Any:
@@ -240,19 +282,32 @@ class Traced:
 
     def view_as_symbol(self, symbol: Symbol, axis: int | None) -> "Traced":
         self.check_usable()
-        return Traced(self.tracer, symbol, axis, self.varies, base=self)
+        return Traced(self.tracer, symbol, axis, self.varies, self.memory, self.kind == INTEGER)
+
+    def view_of(self, result: "Traced") -> "Traced":
+        """A result computed from this array, which the library gives as a view of it."""
+        return self.view_as_symbol(result.symbol, result.axis)
+
+    def copied(self) -> "Traced":
+        self.check_usable()
+        return Traced(self.tracer, self.symbol, self.axis, self.varies, is_integer=self.kind == INTEGER)
 
     def become(self, result: "Traced") -> "Traced":
-        """An operation in place."""
+        """An operation in place, which keeps the array's type."""
+        if self.memory.outlasts_step:
+            raise StepError(_CHANGES_ANOTHER)
         if result.symbol.shape != self.symbol.shape:
             raise ValueError(f"an operation in place changes the shape from {self.shape} to {result.shape}")
-        self.symbol, self.axis, self.varies = result.symbol, result.axis, result.varies
-        self.changes[0] += 1
-        self.seen = self.changes[0]
+        symbol = result.symbol
+        if result.kind != self.kind:
+            symbol = symbol != 0 if self.kind == BOOLEAN else symbol.graph.real(symbol)
+        self.symbol, self.axis, self.varies = symbol, result.axis, result.varies
+        self.memory.changes += 1
+        self.seen = self.memory.changes
         return self
 
     def check_usable(self) -> None:
-        if self.seen != self.changes[0]:
+        if self.seen != self.memory.changes:
             raise StepError("it uses an array after changing a view of it in place. Write `a = a + b` for `a += b`")
         if self.tracer.differentiates and not _is_grad_enabled():
             raise StepError(CUSTOM_GRADIENT)
@@ -271,26 +326,34 @@ class Traced:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("tracer", "requires_grad"):
             raise AttributeError(name)
-        return lambda *arguments, **keywords: called(self.tracer.names, name, (self, *arguments), keywords)
+        like, names = self.tracer.like, self.tracer.names
+        if like is not None and name not in names:
+            if name in _ALIKE_IN_ALL:
+                return getattr(like, name)
+            if not callable(getattr(type(like), name)):  # which raises if a real array lacks it too
+                raise StepError(f"`{name}` cannot be traced. {_LISTED}")
+        return lambda *arguments, **keywords: called(names, name, (self, *arguments), keywords)
 
-    __add__, __radd__, __iadd__ = _operator("add"), _operator("add", swapped=True), _in_place("add")
-    __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", swapped=True), _in_place("sub")
-    __mul__, __rmul__, __imul__ = _operator("mul"), _operator("mul", swapped=True), _in_place("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _operator("div"), _operator("div", swapped=True), _in_place("div")
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", swapped=True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", swapped=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", swapped=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", swapped=True)
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", swapped=True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", swapped=True)
-    __xor__, __rxor__ = _operator("logical_xor"), _operator("logical_xor", swapped=True)
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("div")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_operator, ("lt", "le", "gt", "ge", "eq", "ne"))
     __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("bitwise_not")
-    __getitem__ = _operator("__getitem__")
     __hash__ = object.__hash__
 
     def __pos__(self) -> "Traced":
-        return self
+        return self.view_of(self)
+
+    def __getitem__(self, key: Any) -> "Traced":
+        return self.view_of(OWN["__getitem__"](self, key))
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -128,6 +128,46 @@ def test_empty_axes_and_no_state(backend, shape):
     )
 
 
+def ticking(state, x, tick):
+    count, fired = state
+    return (count + tick, x + fired), (count + tick, fired + x.sigmoid())
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_integers_stay_whole_beside_a_half_type_and_a_boolean_state_may_become_real(compiles):
+    def run(x, ticks):
+        return nr.scan(ticking, (ticks[:, 0], x[:, 0] > 0), x, ticks, backend="reference")
+
+    torch.compiler.reset()
+    run = torch.compile(run, fullgraph=True, backend="aot_eager") if compiles else run
+    (counts, y), (count, fired) = run(torch.zeros(1, 3, 1, dtype=torch.bfloat16), torch.full((1, 3, 1), 1001))
+    assert counts.ravel().tolist() == [2002, 3003, 4004] and counts.dtype == count.dtype == torch.int64
+    assert y.ravel().tolist() == [0, 0.5, 1] and y.dtype == torch.bfloat16 and fired == 1.5
+    with pytest.raises((ValueError, RuntimeError), match=r"part 0 of the state has an integer of 2\*\*24 or more"):
+        run(torch.zeros(1, 3, 1, dtype=torch.bfloat16), torch.full((1, 3, 1), 2**24 + 1))
+
+
+def test_integers_that_float32_would_round_are_refused_and_float64_takes_them():
+    def elapsed(last, now):
+        return now - last, now
+
+    seconds = 1_700_000_000 + np.array([[0, 1, 3]])
+    with pytest.raises(ValueError, match=r"input 0 has an integer of 2\*\*24 or more.*float64"):
+        nr.scan(elapsed, np.zeros(1, np.float32), seconds, backend="reference")
+    with pytest.raises(ValueError, match="a result has an integer"):
+        nr.scan(lambda n, x: (None, 4097 * n), np.ones(1, int), np.ones((1, 3), np.float32), backend="reference")
+    assert nr.scan(elapsed, seconds[:, 0], seconds.astype(float), backend="reference")[0].tolist() == [[0, 1, 2]]
+
+
+def test_torch_func_takes_integer_inputs():
+    def total(x, ticks):
+        return nr.scan(lambda h, x, tick: (None, h + x * tick), x[:, 0], x, ticks, backend="reference")[1].sum()
+
+    x, ticks = torch.ones(2, 1, 3), torch.arange(6).view(2, 1, 3)
+    assert torch.func.grad(total)(x[0], ticks[0]).tolist() == [[1, 1, 2]]
+    assert torch.vmap(total)(x, ticks).tolist() == [4, 13]
+
+
 def test_padding_may_hold_nan(device):
     model, x = Model().to(device), torch.randn(3, 6, 3, device=device)
     spoilt = x.clone()

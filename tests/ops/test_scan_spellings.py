@@ -11,7 +11,7 @@ import numba_rnn as nr
 
 UNARY = "acos acosh asin asinh atanh deg2rad frac nan_to_num sgn signbit sinc isposinf isneginf"
 BINARY = "atan2 copysign fmod fmax fmin float_power logaddexp2 xlogy"
-# `h` and `x` are (batch, 4), `m` is (batch, 2, 2), and `w` is a weight of (4, 4).
+# `h`, `x` and the integers `n` are (batch, 4), `m` is (batch, 2, 2), and `w` is a weight of (4, 4).
 IN_TORCH = [
     *(f"torch.{name}(h + {int(name == 'acosh')})" for name in UNARY.split()),
     *(f"torch.{name}(h, x)" for name in BINARY.split()),
@@ -27,19 +27,34 @@ IN_TORCH = [
     "F.cosine_similarity(h, x), F.cosine_similarity(m, x[:, None, :2], dim=-1)",
     "m.inverse(), torch.linalg.solve(m, x[:, :2]), torch.linalg.solve(w, h[..., None])",
     "torch.linalg.inv(h[:, :, None] * w * (1 - torch.eye(4)))",  # whose diagonal holds no pivot
+    "h.norm(0, 1), h.norm(-torch.inf, 1), h.narrow(1, 0, 0), h.narrow(1, -3, 2), h.tensor_split([-1, 9], 1)",
+    "F.threshold(h, 0.5, 2), (1 * h).copy_(x), (1 * h).fill_(2), (1 * h).zero_(), (1 * h).gt_(0.5) + (x > 0.5)",
+    "h * (h.is_sparse, h.is_cpu, hasattr(h, 'hidden'), n.is_floating_point(), n.dtype == torch.long).count(True)",
+    "(h > 0.3).type('torch.DoubleTensor') + (x > 0.3).type('torch.DoubleTensor'), (h > 0.3) ^ (x > 0.3)",
+    "(3 * h).to(n), (3 * h).to(n.dtype), (3 * h).long(), (3 * h).detach().cumsum(1, dtype=torch.long), n.double()",
+    "n // 2, n % 3, n.fmod(2), -n, n**2, n.sum(1), n.masked_fill(h > 0.5, 2.5), torch.full_like(n, 0.5)",
+    "h.argmax(1), h.min(1), (h > 0.5).sum(1), torch.where(h > 0.5, 1, 0), torch.cat([n, h > 0.5], 1)",
+    "torch.ones_like(h > 0), torch.zeros_like(h), h.new_ones(3, 2, dtype=bool), h.new_full((3,), 2.5, dtype=int)",
+    "(h > 0.5).maximum(x > 0.5), (h > 0.5).amax(1), (h > 0.5).masked_fill(x > 0.5, 2), F.pad(h > 0.5, (1, 0))",
+    "(m > 0.5).tril(), (m > 0.5).diagonal(0, 1, 2)",
 ]
 IN_NUMPY = [
     "np.arcsin(h), np.arctan2(h, -x), np.cbrt(h - x), np.mod(h, x), np.fabs(h - x), np.around(h, 1)",
     "np.linalg.inv(m), np.linalg.solve(m, w[0, :2]), np.tril(m, k=-1), np.tensordot(h, w, 1), np.vecdot(h, x)",
     "np.sum(a=h, axis=1), h * isinstance(h, np.ndarray)",
+    "(h > 0.3).astype(np.float64) + (x > 0.3).astype('d'), (3 * h).astype(np.intp), (h - x).astype('?')",
+    "h.sum(1, np.float64), np.zeros_like(h, bool), np.ones_like(h, shape=(3, 2)), (h > 0.5) @ (w > 0.5)",
+    "np.reciprocal(n + 9), n / 2, np.split(h, [-1], 1)",
 ]
 
 
 def results(expression, h, x, w, backend):
-    def step(h, x):
-        return eval(expression, dict(torch=torch, F=F, np=np, h=h, x=x, w=w, m=h.reshape(-1, 2, 2))), (h + x) / 2
+    def step(h, x, n):
+        names = dict(torch=torch, F=F, np=np, h=h, x=x, n=n, w=w, m=h.reshape(-1, 2, 2))
+        return eval(expression, names), (h + x) / 2
 
-    found = [1.0 * torch.as_tensor(each) for each in flat(nr.scan(step, h, x, backend=backend))]
+    n = (8 * x - 4).astype(int) if isinstance(h, np.ndarray) else (8 * x - 4).long()
+    found = [torch.as_tensor(each) for each in flat(nr.scan(step, h, x, n, backend=backend))]
     if isinstance(h, np.ndarray):
         return found
     return found, torch.autograd.grad(sum(each.sin().sum() for each in found), (h, x, w), materialize_grads=True)

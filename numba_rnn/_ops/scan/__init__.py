@@ -10,10 +10,10 @@ from typing import Any
 from ..._core.op import Call, public
 from ..._runtime.dispatch import call, tape
 from ..._steps.graph import is_compiling, known_when_compiling
-from ..._steps.tracing import leaves, with_leaves
 from . import arguments, defining_loop
 from .arguments import Layout
 from .contract import op_of
+from .dtypes import dtype_name, returned
 from .explanation import explanation
 from .naming import Naming
 from .program import Options
@@ -70,9 +70,7 @@ def scan(
         results = call(Call(op, op.inputs(*arrays), *checked.layout, options, backend))
         if recorded := tape.get():
             recorded[-1] = recorded[-1]._replace(naming=Naming(checked.given, trace))
-    flags = leaves(trace.output) + leaves(trace.new_state)
-    found = iter([y != 0 if is_boolean else y for y, is_boolean in zip(results[: len(flags)], flags, strict=True)])
-    return with_leaves(trace.output, found), with_leaves(trace.new_state, found)
+    return returned(results, trace, checked.given, options)
 
 
 def explain(
@@ -110,7 +108,7 @@ def _constants(arrays: list[Any], given: list[Any]) -> tuple[bool, ...]:
         from ..._runtime.torch.tensors import is_plain_eager
 
         is_sure = is_plain_eager()
-    is_floating = ["float" in arguments.dtype_name(x) for x in given]
+    is_floating = ["float" in dtype_name(x) for x in given]
     return tuple(
         [
             not own or (is_sure and not getattr(x, "requires_grad", False))

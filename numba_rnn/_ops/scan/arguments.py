@@ -8,8 +8,9 @@ from ..._core.dtypes import REAL
 from ..._runtime.dispatch import BACKENDS
 from ..._runtime.libraries import whereabouts
 from ..._steps.graph import known_when_compiling
-from ..._steps.traced import is_array
+from ..._steps.traced import INTEGER, is_array
 from ..._steps.tracing import Given, Trace, leaves, trace
+from .dtypes import dtype_name, output_dtype, real_arrays
 from .planning import ALGORITHMS
 from .program import Options
 
@@ -29,10 +30,6 @@ class Checked(NamedTuple):
     batch: int
     time: int
     layout: Layout
-
-
-def dtype_name(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")
 
 
 def _common(sizes: list[tuple[str, int]], axis: str) -> int:
@@ -101,27 +98,19 @@ def _autocast_dtype(like: Any) -> str:
     return str(torch.get_autocast_dtype("cuda")).removeprefix("torch.") if torch.is_autocast_enabled("cuda") else ""
 
 
-def converted(array: Any, dtype: str) -> Any:
-    if not hasattr(array, "requires_grad"):
-        return array.astype(dtype)
-    import torch
-
-    return array.to(getattr(torch, dtype))
-
-
 def traced(step: Callable[..., Any], call: Checked, algorithm: str, backend: Any) -> tuple[Trace, list[Any], Options]:
     """With the op's arrays, which are all of floating types."""
     given = call.given
     found = trace(step, given)
-    arrays = found.states + found.inputs + found.parameters
-    acc_dtype = "float64" if any([dtype_name(x) == "float64" for x in arrays]) else "float32"
-    arrays = [x if dtype_name(x) in REAL else converted(x, acc_dtype) for x in arrays]
+    arrays, acc_dtype = real_arrays(found)
     if hasattr(given.like, "requires_grad"):  # torch lets a number on the host join a GPU's tensors
         arrays = [x.to(given.like.device) if hasattr(x, "requires_grad") and x.ndim == 0 else x for x in arrays]
 
     target = _target(given.like, backend)
-    dtype = dtype_name(given.like) if dtype_name(given.like) in REAL and acc_dtype == "float32" else acc_dtype
+    dtype = output_dtype(given, acc_dtype)
     operand = _autocast_dtype(given.like) or dtype
+    if INTEGER in leaves(found.output):  # which a half type would round
+        dtype = acc_dtype
     if target == "cpu" or acc_dtype == "float64" or (target == "old gpu" and operand == "bfloat16"):
         operand = acc_dtype
     is_long = target != "cpu" and call.batch * call.time >= _SHORTEST_PARALLEL * given.seqs

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ..._steps.traced import FLOATING
 from ..._steps.tracing import Given, Trace, leaves, with_leaves
 
 
@@ -12,7 +13,7 @@ def _in_order(name: str, like: Any, cotangent: Any) -> list[Any]:
     if isinstance(like, dict):
         return [leaf for key in sorted(like) for leaf in _in_order(f"{name}[{key!r}]", like[key], cotangent.get(key))]
     if not isinstance(like, (tuple, list)):
-        return [None if like else cotangent]  # a boolean result has none
+        return [cotangent if like == FLOATING else None]
     if not isinstance(cotangent, (tuple, list)) or len(cotangent) != len(like):
         raise TypeError(
             f"{name} is of type {type(cotangent).__name__}; expected {len(like)} parts, as the step returns"

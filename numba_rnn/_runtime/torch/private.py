@@ -18,6 +18,11 @@ def _empty_strided(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor
     return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
 
+def _assert_now(holds: torch.Tensor, message: str) -> None:
+    if not holds:
+        raise ValueError(message)
+
+
 def _has_null_pointer(tensor: torch.Tensor) -> bool:
     try:
         return tensor.data_ptr() == 0
@@ -34,6 +39,7 @@ current_device = _found("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream = _found("_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
 _precision = _found("_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision)
 matmul_precision = functools.partial(_precision, "cuda", "matmul")  # it reflects every way to set the precision
+assert_later = _found("_assert_async", _assert_now)
 
 # Where torch does not say, these assume the worst, and the call takes the general way.
 dispatch_modes = _found("_C._len_torch_dispatch_stack", lambda: 1)

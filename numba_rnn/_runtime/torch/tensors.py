@@ -27,6 +27,15 @@ def is_plain_eager() -> bool:
     return not (is_traced() or private.dispatch_modes() or private.under_transform() or private.may_have_tangents())
 
 
+def require(holds: torch.Tensor, message: str) -> None:
+    """Reading a GPU's tensor would make the host wait, and a tracer's has no value. torch then asserts it later."""
+    if is_plain_eager() and holds.device.type == "cpu":
+        if not holds:
+            raise ValueError(message)
+    elif torch.compiler.is_compiling() or "Vmap" not in private.transforms():  # which has no rule for it
+        private.assert_later(holds, message)
+
+
 def are_ordinary(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Whether their memory holds their values. Otherwise torch's dispatcher must unwrap, resolve or fill them."""
     return all([tensor is None or _is_ordinary(tensor) for tensor in tensors])
