@@ -91,7 +91,7 @@ class Watching(TorchFunctionMode):
         name = name_of(function)
         if name.removesuffix("_") in RANDOM:
             raise StepError(f"`{name}` cannot be traced. {DRAWS}")
-        if name == "dropout":
+        if "dropout" in name:
             dropout(*arguments, **(keywords or {}))
         changed = _changed_by(name, arguments, keywords or {})
         if changed is not None:

@@ -156,5 +156,5 @@ ACTIVATIONS: dict[str, Function] = dict(
     softshrink=lambda x, lambd=0.5: where(abs(x) <= lambd, 0, x - lambd * f.sign(x)),
     tanhshrink=lambda x: x - f.tanh(x),
     **dict.fromkeys(("threshold", "_threshold"), lambda x, threshold, value: where(x <= threshold, value, x)),
-    dropout=f.dropout,
+    **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "alpha_dropout", "feature_alpha_dropout"), f.dropout),
 )

@@ -374,24 +374,11 @@ TORCH.update({f"__{name}__": OWN[own] for name, own in _OPERATORS.items()})
 _SPECIAL = "expit erf erfc exp2 expm1 log1p logit logsumexp ndtr round sinc xlogy softmax log_softmax"
 TORCH.update({f"special_{name}": TORCH[name] for name in _SPECIAL.split()}, unsafe_chunk=TORCH["chunk"])
 
-RANDOM = [
-    "rand",
-    "randn",
-    "randint",
-    "randperm",
-    "normal",
-    "bernoulli",
-    "multinomial",
-    "poisson",
-    "rand_like",
-    "randn_like",
-    "randint_like",
-    "uniform",
-    "exponential",
-    "gumbel_softmax",
-    "rrelu",
-    "alpha_dropout",
-]
+RANDOM = (
+    "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "random", "uniform", "normal",
+    "log_normal", "bernoulli", "binomial", "multinomial", "poisson", "geometric", "exponential", "cauchy",
+    "_standard_gamma", "_sample_dirichlet", "gumbel_softmax", "rrelu",
+)  # fmt: skip
 DRAWS = "It draws random numbers. Draw them for all steps before the scan, and pass them as an input"
 REMEDIES.update(dict.fromkeys(RANDOM, DRAWS))
 REMEDIES.update(

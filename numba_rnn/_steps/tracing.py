@@ -2,17 +2,16 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import dynamo
 from .errors import CAUGHT, explained, return_line
 from .graph import Graph, Node, Shape, as_text, broadcast_shapes, from_text, is_compiling
-from .traced import CUSTOM_GRADIENT, KINDS, StepError, Traced, Tracer, kind_of, mixes_sequences, tracer_of
+from .traced import KINDS, Traced, Tracer, kind_of, mixes_sequences
 from .units import REMEMBERED_STEPS
 
-_rehearsed: set[tuple[Any, str]] = set()
+Part = tuple[Shape, str]  # of the state: its shape for one sequence, and its kind
 
 
 class Given(NamedTuple):
@@ -34,9 +33,7 @@ class Trace(NamedTuple):
     output: Any  # this and the next are nests of each result's kind
     new_state: Any
     changed: list[Any]  # the tensors that the step changes in place, other than traced ones
-
-
-Part = tuple[Shape, str]  # of the state: its shape for one sequence, and its kind
+    parts: list[Part]  # of the new state
 
 
 class Step(NamedTuple):
@@ -70,27 +67,15 @@ def with_leaves(nest: Any, values: Iterator[Any]) -> Any:
 
 def trace(step: Callable[..., Any], given: Given) -> Trace:
     parts = [((1, *part.shape[1:]), kind_of(part)) for part in leaves(given.state)]
-    found, new_parts = _traced(step, given, parts)
-    while new_parts != parts:  # a state of zeros may start smaller than it goes on, or as integers
-        parts = new_parts
-        found, new_parts = _traced(step, given, parts)
-    if is_compiling():
-        return found
-    key = getattr(step, "__code__", type(step)), found.text
-    if key not in _rehearsed or _is_jit_tracing():
-        _rehearse(step, given, parts, found)
-        if len(_rehearsed) > REMEMBERED_STEPS:
-            _rehearsed.clear()
-        _rehearsed.add(key)
+    found = trace_once(step, given, parts)
+    while found.parts != parts:  # a state of zeros may start smaller than it goes on, or as integers
+        parts = found.parts
+        found = trace_once(step, given, parts)
     return found
 
 
-def _is_jit_tracing() -> bool:
-    """`torch.jit.trace` calls a model twice, and fails unless both calls do the same, rehearsal included."""
-    return "torch" in sys.modules and sys.modules["torch"].jit.is_tracing()
-
-
-def _traced(step: Callable[..., Any], given: Given, parts: list[Part], copies: Any = None) -> tuple[Trace, list[Part]]:
+def trace_once(step: Callable[..., Any], given: Given, parts: list[Part], copies: Any = None) -> Trace:
+    """`copies` is a list for `Tracer.copies`."""
     graph = Graph()
     tracer = Tracer(graph, given.seqs, given.like)
     states, inputs = leaves(given.state), leaves(given.inputs)
@@ -127,7 +112,7 @@ def _traced(step: Callable[..., Any], given: Given, parts: list[Part], copies: A
     fixed = tracer.for_each_sequence
     states, inputs = (states + fixed, inputs) if given.packed else (states, inputs + [each[:, None] for each in fixed])
     text = as_text(tuple(nodes), tuple(initial_shapes), *results, len(inputs))
-    return Trace(text, states, inputs, tracer.closed_over, output, new_state, tracer.changed), new_parts
+    return Trace(text, states, inputs, tracer.closed_over, output, new_state, tracer.changed, new_parts)
 
 
 def _results(tracer: Tracer, result: Any, parts: int) -> tuple[list[Traced], list[Traced]]:
@@ -166,61 +151,6 @@ def _watching(tracer: Tracer) -> Any:
     if is_compiling():
         dynamo.prepare()
     return Watching(tracer)
-
-
-def _rehearse(step: Callable[..., Any], given: Given, parts: list[Part], first: Trace) -> None:
-    """One trace stands for every step, so a second must agree with it. This is done once for each new step."""
-    # torch tells which tensors change in place. Of NumPy's and CuPy's arrays, any that the step uses may.
-    is_torch = hasattr(given.like, "requires_grad")
-    if is_torch:
-        copies = [(each, each.detach().clone()) for each in first.changed]
-    else:
-        copies = [(each, each.copy()) for each in leaves(first[1:4]) if not _is_argument(each, given)]
-    with _refusing_custom_gradients():
-        second, _ = _traced(step, given, parts, None if is_torch else copies)
-    if not all(_have_equal_values(*pair) for pair in copies):
-        raise TypeError(
-            f"{return_line(step)}: it changes in place an array that it closes over, or has already used. Write "
-            "`a = a + b` for `a += b`, and keep what must last in the state"
-        )
-    arrays = zip(leaves(first[1:4]), leaves(second[1:4]), strict=False)
-    if first.text != second.text or not all(_are_equal(*pair) for pair in arrays):
-        raise TypeError(
-            f"{return_line(step)}: it does something else when it is called again, so it counts steps or draws random "
-            "numbers. Keep a counter in the state, and pass random numbers as an input"
-        )
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    """Reading a tensor would make a GPU wait, and torch's random numbers are refused where they are drawn."""
-    return one is other or hasattr(one, "requires_grad") or _have_equal_values(one, other)
-
-
-def _have_equal_values(one: Any, other: Any) -> bool:
-    return bool(((one == other) | (one != one)).all())
-
-
-def _is_argument(array: Any, given: Given) -> bool:
-    return any(array is each for each in leaves(given[:3]))
-
-
-@contextlib.contextmanager
-def _refusing_custom_gradients() -> Iterator[None]:
-    """torch has no hook for an autograd function, and one that hands back its argument leaves no other trace."""
-
-    def watch(frame: Any, event: str, _: Any) -> None:
-        is_apply = event == "call" and frame.f_code.co_qualname == "Function.apply"
-        if is_apply and tracer_of(frame.f_locals.get("args", ())) is not None:
-            raise StepError(CUSTOM_GRADIENT)
-
-    is_free = sys.getprofile() is None
-    if is_free:
-        sys.setprofile(watch)
-    try:
-        yield
-    finally:
-        if is_free:
-            sys.setprofile(None)
 
 
 @functools.lru_cache(REMEMBERED_STEPS)

@@ -1,13 +1,16 @@
 """`scan` among torch's tools, on NumPy's arrays, and with the mistakes that people make."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from helpers import KERNEL_BACKENDS, assert_close, same_bits, to_backend, to_host
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import numba_rnn as nr
+from numba_rnn._ops.scan import rehearsal
 from numba_rnn._runtime.torch.graphs import capture
 
 
@@ -72,6 +75,20 @@ def test_checkpointing_autocast_and_torch_func(model_and_x):
     assert_close(torch.func.grad(lambda x: model(x).sin().sum())(x.detach()), expected[1])
     with torch.autocast(x.device.type, torch.bfloat16):
         assert (model(x) - expected[0]).norm() < 2**-5 * expected[0].norm()
+
+
+@pytest.mark.parametrize("is_selective", [False, True])
+def test_a_step_s_first_call_may_be_checkpointed(is_selective, monkeypatch):
+    monkeypatch.setattr(rehearsal, "_rehearsed", set())
+    x, w = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 4), (4, 4)))
+
+    def run(x, backend="reference"):
+        y, _ = nr.scan(lambda h, x: (h, h * w[0].sigmoid() + x @ (w @ w)), x[:, 0], x, backend=backend)
+        return (y @ w).sin().sum()
+
+    keeping_products = dict(context_fn=lambda: create_selective_checkpoint_contexts([torch.ops.aten.mm.default]))
+    losses = checkpoint(run, x, use_reentrant=False, **keeping_products if is_selective else {}), run(x, "loop")
+    torch.testing.assert_close(*(torch.autograd.grad(loss, (x, w)) for loss in losses))
 
 
 def test_the_loop_has_second_derivatives(model_and_x):
@@ -205,6 +222,10 @@ def counting(h, x, seen=[]):  # noqa: B006
         (lambda h, x: (h, h[:, :2]), r"is \(2,\) for each sequence; expected the old one's \(3,\)"),
         (lambda h, x: (h, h @ torch.ones(4, 3)), "do not fit"),
         (counting, "counts steps"),
+        (lambda h, x, t=itertools.count(): (h, h + x * (next(t) % 16 == 15)), "counts steps"),  # noqa: B008
+        (lambda h, x, rows=itertools.cycle(torch.eye(3)): (h, h + next(rows)), "counts steps"),  # noqa: B008
+        (lambda h, x: (h, h + torch.empty(3).cauchy_()), "random numbers"),
+        (lambda h, x: (h, h + F.dropout1d(torch.ones(1, 3))), "random numbers"),
     ],
 )
 def test_a_bad_step_is_shown_its_line_and_the_remedy(step, message):

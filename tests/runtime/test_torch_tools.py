@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import numba_rnn as nr
 from numba_rnn._bench.accuracy import by_name
+from numba_rnn._ops.scan import rehearsal
 from numba_rnn._runtime.torch import private
-from numba_rnn._steps import tracing
 
 
 def of_its_tensors(entry, device="cpu"):
@@ -82,7 +82,7 @@ def test_per_sample_gradients(device, make):
 @pytest.mark.parametrize("tool", ["export", "trace"])
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
 def test_a_saved_program_takes_other_lengths_and_is_differentiable(make, gradients, tool, monkeypatch):
-    monkeypatch.setattr(tracing, "_rehearsed", set())  # as in a program's first call
+    monkeypatch.setattr(rehearsal, "_rehearsed", set())  # as in a program's first call
     layer, example, file = make(8).eval(), (torch.randn(2, 6, 8),), io.BytesIO()
     with torch.set_grad_enabled(gradients):
         if tool == "export":

@@ -7,12 +7,13 @@ from ..._core.checks import as_flag, check_choice
 from ..._core.dtypes import REAL
 from ..._runtime.dispatch import BACKENDS
 from ..._runtime.libraries import whereabouts
-from ..._steps.graph import known_when_compiling
+from ..._steps.graph import is_compiling, known_when_compiling
 from ..._steps.traced import INTEGER, is_array
 from ..._steps.tracing import Given, Trace, leaves, trace
 from .dtypes import dtype_name, output_dtype, real_arrays
 from .planning import ALGORITHMS
 from .program import Options
+from .rehearsal import rehearse_if_new
 
 # On a GPU, so many sequences leave the card idle with fewer units than this. A linear step then splits time.
 _FEW_UNITS = (4, 4096), (32, 512), (256, 64)
@@ -102,6 +103,8 @@ def traced(step: Callable[..., Any], call: Checked, algorithm: str, backend: Any
     """With the op's arrays, which are all of floating types."""
     given = call.given
     found = trace(step, given)
+    if not is_compiling():
+        rehearse_if_new(step, given, found)
     arrays, acc_dtype = real_arrays(found)
     if hasattr(given.like, "requires_grad"):  # torch lets a number on the host join a GPU's tensors
         arrays = [x.to(given.like.device) if hasattr(x, "requires_grad") and x.ndim == 0 else x for x in arrays]

@@ -1,5 +1,6 @@
 """Every private name of torch that numba_rnn uses. Each has a public fallback, so that a rename costs only speed."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -39,6 +40,7 @@ current_device = _found("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream = _found("_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
 _precision = _found("_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision)
 matmul_precision = functools.partial(_precision, "cuda", "matmul")  # it reflects every way to set the precision
+without_dispatch_modes = _found("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
 assert_later = _found("_assert_async", _assert_now)
 
 # Where torch does not say, these assume the worst, and the call takes the general way.

@@ -1,6 +1,7 @@
 """Checks a call's tensors, and says whether their memory can be used as it is."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,20 @@ def is_traced() -> bool:
 def is_plain_eager() -> bool:
     """Whether nothing wants to see each op: no tracer, dispatch mode, torch.func transform or forward mode."""
     return not (is_traced() or private.dispatch_modes() or private.under_transform() or private.may_have_tangents())
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether Python may look at its values now."""
+    is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return is_plain_eager() and not is_captured and _is_ordinary(tensor)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides ops from the caller's dispatch modes and hooks for saved tensors. torch.func allows no such hooks."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+    with private.without_dispatch_modes(), contextlib.nullcontext() if private.under_transform() else hooks:
+        yield
 
 
 def require(holds: torch.Tensor, message: str) -> None:
