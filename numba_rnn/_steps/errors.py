@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .traced import StepError
+from .traced import CUSTOM_GRADIENT, StepError
 
 CAUGHT = TypeError, AttributeError, IndexError, ValueError, RuntimeError
 _OURS = str(Path(__file__).parent)
@@ -26,6 +26,8 @@ def explained(error: Exception, signature: str, about_shapes: str = "") -> Excep
     cause = next((each for each in (error, error.__cause__, error.__context__) if isinstance(each, StepError)), None)
     if cause:
         return TypeError(f"{place}: {cause}")
+    if any(each.name == "apply" and Path(each.filename).match("torch/autograd/function.py") for each in frames):
+        return TypeError(f"{place}: {CUSTOM_GRADIENT}")
     is_ours = frames[-1].filename.startswith(_OURS)
     if isinstance(error, IndexError | ValueError):
         return ValueError(f"{place}: {error}" + ("" if is_ours or not about_shapes else f". {about_shapes}"))

@@ -7,7 +7,7 @@ from typing import Any
 from . import shaping
 from .contraction import linear
 from .graph import Symbol
-from .traced import BOOLEAN, StepError, Traced, elementwise, tracer_of
+from .traced import BOOLEAN, StepError, Traced, elementwise, mixes_sequences, tracer_of
 
 Function = Callable[..., Traced]
 
@@ -261,11 +261,24 @@ def rms_norm(input: Traced, normalized_shape: Any, weight: Any = None, eps: floa
     return _affine(input * rsqrt(mean(input * input, _last_axes(input, normalized_shape), True) + eps), weight, None)
 
 
+def _per_channel(x: Traced, *vectors: Any) -> list[Any]:
+    return [None if each is None else each.reshape((-1, *[1] * (x.ndim - 2))) for each in vectors]
+
+
 def group_norm(input: Traced, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Traced:
     groups = shaping.reshape(input, (input.shape[0], num_groups, -1))
     y = shaping.reshape(layer_norm(groups, groups.shape[2:], eps=eps), input.shape)
-    per_channel = (-1, *[1] * (input.ndim - 2))
-    return _affine(y, *[None if each is None else each.reshape(per_channel) for each in (weight, bias)])
+    return _affine(y, *_per_channel(input, weight, bias))
+
+
+def batch_norm(
+    input: Traced, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None, training: bool = False,
+    momentum: float = 0.1, eps: float = 1e-5,
+) -> Traced:  # fmt: skip
+    if training:
+        raise mixes_sequences("a batch norm in training takes a mean over them. Use a layer norm")
+    centre, spread, weight, bias = _per_channel(input, running_mean, running_var, weight, bias)
+    return _affine((input - centre) * rsqrt(input.tracer.lifted(spread) + eps), weight, bias)
 
 
 def normalize(input: Traced, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None) -> Traced:

@@ -311,6 +311,7 @@ TORCH.update(
     layer_norm=f.layer_norm,
     rms_norm=f.rms_norm,
     group_norm=f.group_norm,
+    batch_norm=f.batch_norm,
     linear=linear,
     linalg_solve=lambda a, b: f.solve(a, b, is_vector=b.ndim == 1 or tuple(b.shape) == tuple(a.shape[:-1])),
     linalg_vecdot=lambda a, b, dim=-1: f.total(a * b, dim, False),
@@ -388,4 +389,3 @@ REMEDIES.update(
     )
 )
 REMEDIES.update(dict.fromkeys(("item", "tolist", "numpy"), "A step has no values yet. Return what you want to see"))
-REMEDIES.update(batch_norm="It mixes sequences. Use a layer norm")

@@ -325,7 +325,7 @@ class Traced:
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("tracer", "requires_grad"):
-            raise AttributeError(name)
+            raise AttributeError(f"a traced array has no `{name}`")
         like, names = self.tracer.like, self.tracer.names
         if like is not None and name not in names:
             if name in _ALIKE_IN_ALL:

@@ -221,6 +221,7 @@ def counting(h, x, seen=[]):  # noqa: B006
         (lambda h, x: (h, (h, x)), "2 parts; expected the initial state's 1"),
         (lambda h, x: (h, h[:, :2]), r"is \(2,\) for each sequence; expected the old one's \(3,\)"),
         (lambda h, x: (h, h @ torch.ones(4, 3)), "do not fit"),
+        (lambda h, x: (h, F.batch_norm(h, None, None, training=True)), "mixes sequences.*layer norm"),
         (counting, "counts steps"),
         (lambda h, x, t=itertools.count(): (h, h + x * (next(t) % 16 == 15)), "counts steps"),  # noqa: B008
         (lambda h, x, rows=itertools.cycle(torch.eye(3)): (h, h + next(rows)), "counts steps"),  # noqa: B008
@@ -229,7 +230,8 @@ def counting(h, x, seen=[]):  # noqa: B006
     ],
 )
 def test_a_bad_step_is_shown_its_line_and_the_remedy(step, message):
-    with pytest.raises((TypeError, ValueError), match=rf"line \d+ of .*test_scan_in_programs.py.*{message}"):
+    # The quoted line holds the expected message too, so this looks past it.
+    with pytest.raises((TypeError, ValueError), match=rf"line \d+ of .*test_scan_in_programs.py, `.*`: .*{message}"):
         nr.scan(step, torch.zeros(2, 3), torch.ones(2, 4, 3))
 
 

@@ -36,6 +36,7 @@ IN_TORCH = [
     "h.argmax(1), h.min(1), (h > 0.5).sum(1), torch.where(h > 0.5, 1, 0), torch.cat([n, h > 0.5], 1)",
     "torch.ones_like(h > 0), torch.zeros_like(h), h.new_ones(3, 2, dtype=bool), h.new_full((3,), 2.5, dtype=int)",
     "(h > 0.5).maximum(x > 0.5), (h > 0.5).amax(1), (h > 0.5).masked_fill(x > 0.5, 2), F.pad(h > 0.5, (1, 0))",
+    "F.batch_norm(h, *w[:2].detach(), w[2], w[3]), F.batch_norm(m, *w[:2, :2].detach()), F.dropout1d(h, 0.5, False)",
     "(m > 0.5).tril(), (m > 0.5).diagonal(0, 1, 2)",
 ]
 IN_NUMPY = [

@@ -143,14 +143,15 @@ def returns_two(state, x, r, p):
         (unpacks_three, ValueError, "`a, b, c = x`: not enough values.*x has 2"),
         (returns_two, ValueError, r"`return h, x\[0\]`: it returns 2 parts; expected .* a tuple of 1"),
         (lambda s, x, r, p: x[0], ValueError, r"returns no tuple.*`return \(h,\)`"),
-        (lambda s, x, r, p: (math.exp(x[0]),), TypeError, "math.exp.*functions of numba_rnn.math"),
+        (lambda s, x, r, p: (math.exp(x[0]),), TypeError, "Python number.*functions of numba_rnn.math"),
         (lambda s, x, r, p: (x[0] * np.ones(3),), TypeError, "type ndarray.*Arrays go in x or parameters"),
         (lambda s, x, r, p: (m.where(x[0], 1, 0),), TypeError, "expected a comparison"),
         (lambda s, x, r, p: (None,), TypeError, "type NoneType"),
     ],
 )
 def test_a_bad_step_is_shown_its_line_and_the_remedy(step, error, message):
-    with pytest.raises(error, match=rf"line \d+ of .*test_steps.py.*{message}"):
+    # A lambda's quoted line holds the expected message too, so this looks past it.
+    with pytest.raises(error, match=rf"line \d+ of .*test_steps.py, (`\(lambda.*`: |(?!`\(lambda)).*{message}"):
         nr.recurrence()(step)(np.ones((1, 1, 2, 3)))
 
 

@@ -36,9 +36,10 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Hides ops from the caller's dispatch modes and hooks for saved tensors. torch.func allows no such hooks."""
-    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
-    with private.without_dispatch_modes(), contextlib.nullcontext() if private.under_transform() else hooks:
+    """Hides ops from the caller's dispatch modes and hooks for saved tensors."""
+    with private.without_dispatch_modes(), contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):  # where hooks are disabled, as in torch.func, the caller has none
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
         yield
 
 
