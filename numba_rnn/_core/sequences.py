@@ -1,5 +1,6 @@
 """The one description of dense, padded, packed and reversed sequences, and its checks."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,10 @@ class Sequences(NamedTuple):
 
     def spans(self, steps: int) -> np.ndarray:
         """On the host, for each sequence: its row, the position of its first step, its length, its first chunk id."""
+        is_dense = self.cu_seqlens is None and self.lengths is None
+        return _dense_spans(self, steps).copy() if is_dense else self._spans(steps)
+
+    def _spans(self, steps: int) -> np.ndarray:
         index = np.arange(self.seqs)
         if self.cu_seqlens is not None:
             edges = self.cu_seqlens.astype(np.int64).clip(0, self.time)
@@ -42,6 +47,9 @@ class Sequences(NamedTuple):
             start = 0 * index
             chunk_id = index * self._replace(seqs=1).chunks(steps)
         return np.stack([row, start + length - 1 if self.reverse else start, length, chunk_id], axis=1, dtype=np.int64)
+
+
+_dense_spans = functools.lru_cache(8)(Sequences._spans)  # generation asks for the same few at every token
 
 
 def describe(batch: int, time: int, cu_seqlens: Spec | None, lengths: Spec | None) -> Sequences:

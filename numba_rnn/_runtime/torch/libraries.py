@@ -24,14 +24,20 @@ def strided(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
     return spec.shape, tuple(strides), getattr(torch, spec.dtype)
 
 
+@functools.lru_cache(maxsize=4096)
+def _as_numpy_sees(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> tuple[dict[str, Any], Any]:
+    """The array interface of a tensor's entries as bytes, but for their address; and their type."""
+    in_bytes = tuple(dtype.itemsize * stride for stride in strides)
+    interface = dict(version=3, typestr=f"|V{dtype.itemsize}", shape=tuple(shape), strides=in_bytes)
+    return interface, numpy_dtype(name_of(dtype))
+
+
 class _Memory:
     """Shows a CPU tensor to NumPy. `Tensor.numpy` would forbid resizing its storage for ever, as FSDP must."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, interface: dict[str, Any]) -> None:
         self.tensor = tensor
-        size = tensor.element_size()
-        layout = dict(shape=tuple(tensor.shape), strides=tuple(size * stride for stride in tensor.stride()))
-        self.__array_interface__ = dict(version=3, typestr=f"|V{size}", data=(tensor.data_ptr(), False), **layout)
+        self.__array_interface__ = dict(interface, data=(tensor.data_ptr(), False))
 
 
 class TorchLibrary(ArrayLibrary):
@@ -44,11 +50,10 @@ class TorchLibrary(ArrayLibrary):
         return tensor.zero_() if zeroed else tensor
 
     def plain(self, array: torch.Tensor) -> Any:
-        return (
-            np.asarray(_Memory(array)).view(numpy_dtype(name_of(array.dtype)))
-            if array.data_ptr()
-            else self.to_host(array)
-        )
+        if not array.data_ptr():
+            return self.to_host(array)
+        interface, dtype = _as_numpy_sees(array.shape, array.stride(), array.dtype)
+        return np.asarray(_Memory(array, interface)).view(dtype)
 
     def signature(self, array: torch.Tensor) -> tuple[Any, ...]:
         return array.shape, array.dtype, array.stride()
