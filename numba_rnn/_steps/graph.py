@@ -60,6 +60,8 @@ def constant(number: Any) -> Any:
 def broadcast_shapes(one: Shape, other: Shape) -> Shape:
     if one == other or not other:
         return one
+    if not one:
+        return other
     if len(one) < len(other):
         one, other = other, one
     padded = (1,) * (len(one) - len(other)) + other
@@ -83,11 +85,10 @@ class Graph:
         return Symbol(self, i)
 
     def add(self, node: Node) -> "Symbol":
-        key = _key(node)
-        if key not in self._ids:
-            self._ids[key] = len(self.nodes)
+        i = self._ids.setdefault(_key(node), len(self.nodes))
+        if i == len(self.nodes):
             self.nodes.append(node)
-        return Symbol(self, self._ids[key])
+        return Symbol(self, i)
 
     def apply(self, operation: str, *operands: Any) -> "Symbol":
         conditions = len(operands) if operation in LOGIC else int(operation == "where")

@@ -52,7 +52,7 @@ def mixes_sequences(how: str) -> StepError:
 
 
 def is_array(value: Any) -> bool:
-    if value is None or value is Ellipsis or isinstance(value, (*_NOT_ARRAYS, Traced)):
+    if value is None or value is Ellipsis or isinstance(value, (Traced, *_NOT_ARRAYS)):
         return False  # torch.compile cannot ask some of these for their attributes
     return isinstance(value, np.ndarray) or (hasattr(value, "ndim") and hasattr(value, "device"))
 
@@ -152,13 +152,9 @@ class Tracer:
 def tracer_of(values: Any) -> Any:
     """That of the first traced array in any nest of lists and tuples, or None."""
     for value in values:
-        found = (
-            tracer_of(value)
-            if isinstance(value, (list, tuple))
-            else value.tracer
-            if isinstance(value, Traced)
-            else None
-        )
+        if isinstance(value, Traced):  # asked first, since any other question about its class is slow
+            return value.tracer
+        found = tracer_of(value) if isinstance(value, (list, tuple)) else None
         if found is not None:
             return found
     return None
