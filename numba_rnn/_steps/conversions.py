@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from . import shaping
-from .formulas import truncate
+from .formulas import as_real, truncate
 from .graph import Shape
-from .traced import BOOLEAN, FLOATING, INTEGER, NUMPY, Traced, kind_of, tracer_of
+from .traced import BOOLEAN, FLOATING, INTEGER, NUMPY, Traced, kind_of
 
 # The words in the names of torch's types, old ones such as `LongTensor` too, and of NumPy's.
 _WORDS = {
@@ -22,8 +22,8 @@ def converted(x: Traced, kind: str) -> Traced:
         return x
     if kind == BOOLEAN:
         return x != 0
-    whole = truncate(x) if x.kind == FLOATING else x.tracer.lifted(x)
-    return Traced(x.tracer, x.tracer.graph.real(whole.symbol), x.axis, x.varies, is_integer=kind == INTEGER)
+    real = truncate(x) if x.kind == FLOATING else as_real(x)
+    return real.as_integer() if kind == INTEGER else real
 
 
 def _kind_named(x: Traced, *arguments: Any) -> str:
@@ -52,10 +52,3 @@ def filled(like: Traced, shape: Shape, value: Any, dtype: Any = None) -> Traced:
 def keeping_kind(x: Any, result: Traced) -> Traced:
     """For a function that puts numbers into `x`."""
     return converted(result, kind_of(x))
-
-
-def whole_if_all_are(result: Traced, *operands: Any) -> Traced:
-    """For a division that rounds, which keeps integers."""
-    if any([kind_of(each) == FLOATING for each in operands]):
-        return result
-    return Traced(tracer_of(operands), result.symbol, result.axis, result.varies, is_integer=True)

@@ -145,7 +145,7 @@ def first_largest(x: Traced, axis: int, keeps: bool) -> tuple[Traced, Traced]:
     axis = shaping.axis_of(x, axis)
     positions = shaping.positions(x, axis)
     first = smallest(where((x == largest(x, axis, True)) | (x != x), positions, math.inf), axis, True)
-    index = Traced(x.tracer, first.symbol, first.axis, first.varies, is_integer=True)
+    index = first.as_integer()
     return total(where(positions == first, x, 0), axis, keeps), index if keeps else shaping.squeeze(index, axis)
 
 

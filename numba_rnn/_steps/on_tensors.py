@@ -74,7 +74,8 @@ class Watching(TorchFunctionMode):
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self.tracer, self.never_negative, self.identities = tracer, tracer.never_negative, tracer.identities
+        self.tracer = tracer
+        self.never_negative, self.identities = tracer.never_negative, tracer.identities
         self.named = len(tracer.closed_over)  # these come first, and the step sees them only as traced arrays
 
     def _before_changing(self, tensor: torch.Tensor) -> None:

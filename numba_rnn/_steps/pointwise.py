@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from . import formulas as f
-from .conversions import whole_if_all_are
 from .formulas import primitive, where
-from .traced import Traced
+from .traced import Traced, are_whole
 
 Function = Callable[..., Any]
 sin, cos, atan = map(primitive, ("sin", "cos", "atan"))
@@ -81,7 +80,8 @@ def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Traced:
     quotient = primitive("/")(a, b)
     if rounding_mode is None:
         return quotient
-    return whole_if_all_are(dict(floor=f.floor, trunc=f.truncate)[rounding_mode](quotient), a, b)
+    rounded = dict(floor=f.floor, trunc=f.truncate)[rounding_mode](quotient)
+    return rounded.as_integer() if are_whole((a, b)) else rounded
 
 
 def _prelu(x: Traced, weight: Any) -> Traced:

@@ -170,8 +170,8 @@ def elementwise(function: Function, *operands: Any) -> "Traced":
     return Traced(tracer, symbol, None if axis is None else axis + len(symbol.shape), varies, is_integer=is_integer)
 
 
-def are_whole(arrays: Sequence["Traced"]) -> bool:
-    return all([each.kind != FLOATING for each in arrays])
+def are_whole(operands: Sequence[Any]) -> bool:
+    return all([kind_of(each) != FLOATING for each in operands])
 
 
 @known_when_compiling
@@ -287,6 +287,10 @@ class Traced:
     def copied(self) -> "Traced":
         self.check_usable()
         return Traced(self.tracer, self.symbol, self.axis, self.varies, is_integer=self.kind == INTEGER)
+
+    def as_integer(self) -> "Traced":
+        """For values that are whole already."""
+        return Traced(self.tracer, self.symbol, self.axis, self.varies, is_integer=True)
 
     def become(self, result: "Traced") -> "Traced":
         """An operation in place, which keeps the array's type."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._runtime.torch.tensors import is_plain_eager
+from .._runtime.torch.tensors import is_being_captured, is_plain_eager
 from ..nn._checks import check_tensor
 
 _ends: Any = WeakTensorKeyDictionary()
@@ -25,7 +25,7 @@ def update_rows(name: str, indices: Tensor, state: Tensor, batch: int, update: C
     check_rank(name, indices, "batch")
     if len(indices) != batch or indices.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} is {tuple(indices.shape)} of {indices.dtype}; expected {batch} integers")
-    if not (indices.is_cuda and torch.cuda.is_current_stream_capturing()) and (indices >= len(state)).any():
+    if not is_being_captured(indices) and (indices >= len(state)).any():
         raise ValueError(f"{name} holds {indices.max()}; expected less than the {len(state)} rows of the state")
     used = indices >= 0
     rows = state[indices.clamp(min=0)]
@@ -60,7 +60,7 @@ def end_of(cu_seqlens: Any, time: int) -> int:
     """Other libraries let the boundaries end early. An unchanged tensor is read once, and never while it is traced."""
     if not isinstance(cu_seqlens, Tensor):
         return min(int(cu_seqlens[-1]), time) if len(cu_seqlens) else time
-    is_capturing = cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing()
+    is_capturing = is_being_captured(cu_seqlens)
     if not is_plain_eager() or cu_seqlens.ndim != 1 or not len(cu_seqlens) or cu_seqlens.is_meta or is_capturing:
         return time
     if cu_seqlens.is_cpu or cu_seqlens.is_inference():

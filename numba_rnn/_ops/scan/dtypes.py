@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._core.dtypes import REAL
+from ..._core.dtypes import REAL, working_type
 from ..._steps.traced import BOOLEAN, INTEGER
 from ..._steps.tracing import Given, Trace, leaves, with_leaves
 from .program import Options
@@ -50,7 +50,7 @@ def real_arrays(trace: Trace) -> tuple[list[Any], str]:
     named = [(x, f"part {j} of the state") for j, x in enumerate(trace.states)]
     named += [(x, f"input {j}") for j, x in enumerate(trace.inputs)]
     named += [(x, "an array that the step closes over") for x in trace.parameters]
-    acc_dtype = "float64" if any([dtype_name(x) == "float64" for x, _ in named]) else "float32"
+    acc_dtype = working_type([dtype_name(x) for x, _ in named if dtype_name(x) in REAL])
     return [_as_real(x, name, acc_dtype) for x, name in named], acc_dtype
 
 

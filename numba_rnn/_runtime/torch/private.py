@@ -19,7 +19,7 @@ def _empty_strided(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor
     return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
 
-def _assert_now(holds: torch.Tensor, message: str) -> None:
+def assert_now(holds: torch.Tensor, message: str) -> None:
     if not holds:
         raise ValueError(message)
 
@@ -41,7 +41,7 @@ current_stream = _found("_C._cuda_getCurrentRawStream", lambda device: torch.cud
 _precision = _found("_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision)
 matmul_precision = functools.partial(_precision, "cuda", "matmul")  # it reflects every way to set the precision
 without_dispatch_modes = _found("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
-assert_later = _found("_assert_async", _assert_now)
+assert_later = _found("_assert_async", assert_now)
 
 # Where torch does not say, these assume the worst, and the call takes the general way.
 dispatch_modes = _found("_C._len_torch_dispatch_stack", lambda: 1)

@@ -28,10 +28,13 @@ def is_plain_eager() -> bool:
     return not (is_traced() or private.dispatch_modes() or private.under_transform() or private.may_have_tangents())
 
 
+def is_being_captured(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def is_readable(tensor: torch.Tensor) -> bool:
     """Whether Python may look at its values now."""
-    is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    return is_plain_eager() and not is_captured and _is_ordinary(tensor)
+    return is_plain_eager() and not is_being_captured(tensor) and _is_ordinary(tensor)
 
 
 @contextlib.contextmanager
@@ -46,8 +49,7 @@ def unobserved() -> Iterator[None]:
 def require(holds: torch.Tensor, message: str) -> None:
     """Reading a GPU's tensor would make the host wait, and a tracer's has no value. torch then asserts it later."""
     if is_plain_eager() and holds.device.type == "cpu":
-        if not holds:
-            raise ValueError(message)
+        private.assert_now(holds, message)
     elif torch.compiler.is_compiling() or "Vmap" not in private.transforms():  # which has no rule for it
         private.assert_later(holds, message)
 
