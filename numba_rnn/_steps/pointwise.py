@@ -50,7 +50,9 @@ def _ignoring_nan(function: Function) -> Function:
     return chosen
 
 
-def _nan_to_num(x: Traced, nan: float | None = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
+def nan_to_num(x: Traced, nan: float | None = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
+    if are_whole([x]):
+        return x.copied()
     largest = next(iter([value for name, value in _LARGEST.items() if name in str(x.dtype)]))
     x = where(x == math.inf, largest if posinf is None else posinf, x)
     x = where(x == -math.inf, -largest if neginf is None else neginf, x)
@@ -125,7 +127,7 @@ BOTH: dict[str, Function] = dict(
     fmax=_ignoring_nan(lambda a, b: where(a >= b, a, b)),
     fmin=_ignoring_nan(lambda a, b: where(a <= b, a, b)),
     heaviside=lambda x, at_zero: f.detach(where(x == 0, at_zero, f.as_real(x > 0))),
-    nan_to_num=_nan_to_num,
+    nan_to_num=nan_to_num,
     isnan=lambda x: x != x,
     isinf=lambda x: abs(x) == math.inf,
     isposinf=lambda x: x == math.inf,

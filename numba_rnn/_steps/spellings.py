@@ -163,8 +163,14 @@ def _numpy_dot(a: Any, b: Any) -> Traced:
     return matmul(a, b)
 
 
+def _numpy_nan_to_num(x: Traced, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
+    result = pointwise.nan_to_num(x, nan, posinf, neginf)
+    return result if copy else x.become(result)
+
+
 NUMPY.update(
     _BOTH,
+    nan_to_num=_numpy_nan_to_num,
     equal=OWN["eq"],
     invert=OWN["bitwise_not"],
     reciprocal=lambda x: keeping_kind(x, 1 / x),

@@ -181,14 +181,16 @@ def name_of(function: Any) -> str:
 
 def called(names: dict[str, Function], name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     if keywords:
+        if keywords.get("out") is not None:
+            raise StepError(f"`{name}` cannot be traced with `out`. Use what it returns, as in `a = a + b`")
         arguments = [*arguments, *[keywords[each] for each in _OPERANDS if each in keywords]]
         aliases = _TORCH_S_ALIASES if names is TORCH else {}
         keywords = {aliases.get(each, each): value for each, value in keywords.items() if each not in _OPERANDS}
     if name in names:
         result = names[name](*arguments, **keywords)
         # Where a formula hands its argument back, the library may have copied it. A view is safe either way.
-        is_argument = isinstance(result, Traced) and result is arguments[0] and not keywords.get("inplace")
-        return result.view_of(result) if is_argument else result
+        is_argument = isinstance(result, Traced) and any([result is each for each in arguments])
+        return result.view_of(result) if is_argument and not keywords.get("inplace") else result
     in_place = name[:-1] if name.endswith("_") and not name.endswith("__") else ""
     if in_place in names and isinstance(arguments[0], Traced):
         return arguments[0].become(names[in_place](*arguments, **keywords))

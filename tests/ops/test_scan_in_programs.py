@@ -222,6 +222,7 @@ def counting(h, x, seen=[]):  # noqa: B006
         (lambda h, x: (h, h[:, :2]), r"is \(2,\) for each sequence; expected the old one's \(3,\)"),
         (lambda h, x: (h, h @ torch.ones(4, 3)), "do not fit"),
         (lambda h, x: (h, F.batch_norm(h, None, None, training=True)), "mixes sequences.*layer norm"),
+        (lambda h, x: (h, F.normalize(h, out=x)), "cannot be traced with `out`"),
         (counting, "counts steps"),
         (lambda h, x, t=itertools.count(): (h, h + x * (next(t) % 16 == 15)), "counts steps"),  # noqa: B008
         (lambda h, x, rows=itertools.cycle(torch.eye(3)): (h, h + next(rows)), "counts steps"),  # noqa: B008

@@ -45,7 +45,8 @@ IN_NUMPY = [
     "np.sum(a=h, axis=1), h * isinstance(h, np.ndarray)",
     "(h > 0.3).astype(np.float64) + (x > 0.3).astype('d'), (3 * h).astype(np.intp), (h - x).astype('?')",
     "h.sum(1, np.float64), np.zeros_like(h, bool), np.ones_like(h, shape=(3, 2)), (h > 0.5) @ (w > 0.5)",
-    "np.reciprocal(n + 9), n / 2, np.split(h, [-1], 1)",
+    "np.reciprocal(n + 9), n / 2, np.split(h, [-1], 1), np.nan_to_num(n), np.linalg.norm(x=h, axis=1)",
+    "np.nan_to_num(h * np.nan, True), np.nan_to_num(h * np.nan, False, 2)",
 ]
 
 
