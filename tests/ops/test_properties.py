@@ -169,15 +169,12 @@ def test_padding_affects_nothing(entry, backend, algorithm, reverse):
         entry, 0, backend, algorithm, batch=2, lengths=lambda rng, time: [time - 1, 7], reverse=lambda *_: reverse
     )
     padding = np.arange(time) >= arguments["lengths"][:, None]
-    judge = other_side(entry, backend, algorithm)
-    clean, (d_y, d_state) = with_cotangents(entry, arguments, *judge)
+    clean, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm)
     for array in flat(dict(output=d_y) | {name: arguments[name] for name in entry.activations}).values():
         array[padding] = np.nan  # in a boolean mask, True
     dirty, gradients = differentiate(entry, arguments, backend, algorithm)
-    found = flat(dirty | gradients(d_y, d_state))
-    assert_close(found, flat(clean))
-    for name, value in found.items():
-        assert judge[0] != backend or np.array_equal(value, flat(clean)[name]), name
+    for name, value in flat(dirty | gradients(d_y, d_state)).items():
+        assert np.array_equal(value, flat(clean)[name]), name
         assert name.partition(".")[0] not in TIMED or not value[padding].any(), name
 
 
