@@ -1,3 +1,4 @@
+import importlib.util
 import subprocess
 import sys
 
@@ -203,3 +204,11 @@ def run_python(code, without=(), **options):
     """Runs `code` in a new process, in which the modules `without` cannot be imported."""
     hide = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n"
     return subprocess.run([sys.executable, "-c", hide + code], capture_output=True, text=True, **options)
+
+
+needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
+
+
+def distinct(launches):
+    """One launch of each variant of each kernel."""
+    return {(factory, repr(variant)): (factory, variant, *rest) for factory, variant, *rest in launches}.values()

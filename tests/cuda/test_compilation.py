@@ -24,8 +24,9 @@ from helpers import (
     SOFTMAX,
     SRU,
     SSD,
+    distinct,
     every_function,
-    run_python,
+    needs_compiler,
     shaped,
 )
 
@@ -42,7 +43,6 @@ from numba_rnn._runtime.libraries import NumPyLibrary
 
 TARGETS = [card for card in CARDS if card != (8, 9)]  # which runs the binaries of 8.6
 both_generations = pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
-needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="no numba-cuda")
 
 
 def nvjitlink_version():
@@ -60,11 +60,6 @@ def expect_more_spills_from_cuda_13_0(request):
 def computes_in_doubles(ptx):
     """Beyond taking a setting as one, and rounding it."""
     return ".f64" in re.sub(r"(param ?|reg |cvt\.rn\.f32)\.f64", "", ptx)
-
-
-def distinct(launches):
-    """One launch of each variant of each kernel."""
-    return {(factory, repr(variant)): (factory, variant, *rest) for factory, variant, *rest in launches}.values()
 
 
 def spilled_bytes(binary):
@@ -354,67 +349,3 @@ def test_headline_kernels_barely_spill(launches, request):
             expect_more_spills_from_cuda_13_0(request)
         spilled = re.findall(r"(\d+) bytes spill stores", compiled(launch, (9, 0))[1].report)
         assert spilled and int(spilled[0]) <= 64, launch[0].__name__
-
-
-@pytest.mark.slow
-@needs_compiler
-def test_compiles_where_numpy_has_no_row_stack():
-    code = """
-import numpy as np
-vars(np).pop("row_stack", None)
-from numba_rnn._cuda.compiler import ptx as compiler
-from numba_rnn._cuda import language
-
-cuda = language.cuda
-def triple(x):
-    x[cuda.threadIdx.x] *= 3
-
-assert ".entry triple" in compiler.compile_ptx(language.Kernel(triple), (np.ones(3),), (7, 5))
-assert not hasattr(np, "row_stack")
-"""
-    result = run_python(code)
-    assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.slow
-@needs_compiler
-def test_several_threads_may_be_the_first_to_compile():
-    code = """
-import sys
-from concurrent.futures import ThreadPoolExecutor
-import numpy as np
-from numba_rnn._cuda.compiler import ptx as compiler
-from numba_rnn._cuda import language
-
-cuda = language.cuda
-def triple(x):
-    x[cuda.threadIdx.x] *= 3
-
-sys.setswitchinterval(1e-5)
-with ThreadPoolExecutor(8) as pool:
-    images = pool.map(lambda _: compiler.compile_image(language.Kernel(triple), (np.ones(3),), (8, 0)), range(8))
-    assert all(image.startswith(b"\\x7fELF") for image in images)
-"""
-    result = run_python(code)
-    assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.slow
-@needs_compiler
-def test_a_call_s_kernels_compile_side_by_side(launches, monkeypatch, tmp_path):
-    from numba_rnn._cuda.driver import images
-
-    seen = distinct(launches(SOFTMAX.arguments(5, 72), op=nr.softmax))
-    jobs = [images.Job(factory, variant, arguments, (8, 0)) for factory, variant, _, arguments in seen]
-    expected, here = [job.compile() for job in jobs], []
-    monkeypatch.setenv("NUMBA_RNN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(images, "flatten", lambda *_: None)  # it takes arrays on a GPU
-    monkeypatch.setattr(images, "_spare_cores", lambda: 1)
-    monkeypatch.setattr(images.Job, "compile", lambda job: here.append(job) or expected[-1])
-    found = images.images_of(jobs)
-    assert len(jobs) == 2 and len(here) == 1 and found[0].startswith(b"\x7fELF") and found[0] != found[1]
-    assert images.images_of(jobs) == found and len(here) == 1
-
-    monkeypatch.setattr(images.Job, "code", lambda job: (job.factory.__name__, repr(job.variant)))  # as after an edit
-    images.images_of(jobs)
-    assert len(here) == 3

@@ -1,0 +1,70 @@
+"""The compiler in a new process, in several threads, and in helper processes."""
+
+import pytest
+from helpers import SOFTMAX, distinct, needs_compiler, run_python
+
+import numba_rnn as nr
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_compiles_where_numpy_has_no_row_stack():
+    code = """
+import numpy as np
+vars(np).pop("row_stack", None)
+from numba_rnn._cuda.compiler import ptx as compiler
+from numba_rnn._cuda import language
+
+cuda = language.cuda
+def triple(x):
+    x[cuda.threadIdx.x] *= 3
+
+assert ".entry triple" in compiler.compile_ptx(language.Kernel(triple), (np.ones(3),), (7, 5))
+assert not hasattr(np, "row_stack")
+"""
+    result = run_python(code)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_several_threads_may_be_the_first_to_compile():
+    code = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+from numba_rnn._cuda.compiler import ptx as compiler
+from numba_rnn._cuda import language
+
+cuda = language.cuda
+def triple(x):
+    x[cuda.threadIdx.x] *= 3
+
+sys.setswitchinterval(1e-5)
+with ThreadPoolExecutor(8) as pool:
+    images = pool.map(lambda _: compiler.compile_image(language.Kernel(triple), (np.ones(3),), (8, 0)), range(8))
+    assert all(image.startswith(b"\\x7fELF") for image in images)
+"""
+    result = run_python(code)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+@needs_compiler
+def test_a_call_s_kernels_compile_side_by_side(launches, monkeypatch, tmp_path):
+    from numba_rnn._cuda.driver import images
+
+    seen = distinct(launches(SOFTMAX.arguments(5, 72), op=nr.softmax))
+    jobs = [images.Job(factory, variant, arguments, (8, 0)) for factory, variant, _, arguments in seen]
+    expected, here = [job.compile() for job in jobs], []
+    monkeypatch.setenv("NUMBA_RNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(images, "flatten", lambda *_: None)  # it takes arrays on a GPU
+    monkeypatch.setattr(images, "_spare_cores", lambda: 1)
+    monkeypatch.setattr(images.Job, "compile", lambda job: here.append(job) or expected[-1])
+    found = images.images_of(jobs)
+    assert len(jobs) == 2 and len(here) == 1 and found[0].startswith(b"\x7fELF") and found[0] != found[1]
+    assert images.images_of(jobs) == found and len(here) == 1
+
+    monkeypatch.setattr(images.Job, "code", lambda job: (job.factory.__name__, repr(job.variant)))  # as after an edit
+    images.images_of(jobs)
+    assert len(here) == 3
