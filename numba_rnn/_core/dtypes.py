@@ -25,7 +25,7 @@ def name_of(dtype: object) -> str:
 def working_type(dtypes: Iterable[str]) -> str:
     """The type of sums and states: float32, made double if any input is, and complex if any input is."""
     given = set(dtypes)
-    double = "float64" in given or "complex128" in given
+    double = int("float64" in given or "complex128" in given)  # torch 2.9 cannot compile an index that is a bool
     return ("float32", "float64")[double] if given.isdisjoint(COMPLEX) else COMPLEX[double]
 
 
