@@ -111,7 +111,7 @@ def _chunks(call: Pass, which: Heads, arrays: Backward, gradients: Gradients, d_
     blocks = call.count * len(which.shares)
     key_blocks = blocks * (1 if projects else variant.key_tiles)
     if call.plan.fuses:
-        fused = GradientsVariant(variant, call.rule.normalize, projects)
+        fused = GradientsVariant(call.copying_variant, call.rule.normalize, projects)
         resident, inverse_scale = min(blocks, device.multiprocessors), 1 / problem.scale if problem.scale else 0.0
         device.launch(fused_gradients_kernel, fused, resident, GROUPS * WARPS, arrays, sequences, inverse_scale)
     else:

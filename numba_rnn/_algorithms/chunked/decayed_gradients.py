@@ -39,7 +39,7 @@ from ..._cuda.tiles.steps import PATCH, own_patch, patches_of
 from .backward import Backward, Work, at_key_tile, find_work, key_tile_of
 from .decays import RUN, decayed_summer, decayed_sums_back, own_run
 from .key_decays import KEYS, LOGS, key_decays
-from .key_gradients import state_multiplier, state_stages
+from .key_gradients import state_multiplier, state_pipeline
 from .mild_gradients import mild_gradients
 from .norms import ALONG, gather_along, reviser
 from .plan import ERASE, LEAVING, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
@@ -90,10 +90,10 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
     shared = SharedMemory(per_warp=False)
     passing, write = shared.array((2, TILE), float32).parts()
     helpers = key_decays(shared)
-    stages = state_stages(variant, shared)
-    multiply_states = state_multiplier(variant, stages, by_key_row=True)
-    queries, keys, decays, pairs, beyond = shared.array((5, TILE, PITCH), float32, over=stages.buffer).parts()
-    old_rows, old_gradients = tiles.array(shared, 2, 2, over=stages.buffer).parts()
+    pipeline = state_pipeline(variant, shared)
+    multiply_states = state_multiplier(variant, pipeline, by_key_row=True)
+    queries, keys, decays, pairs, beyond = shared.array((5, TILE, PITCH), float32, over=pipeline.buffer).parts()
+    old_rows, old_gradients = tiles.array(shared, 2, 2, over=pipeline.buffer).parts()
     revise_earlier_tiles = reviser(variant)
 
     @device_function
@@ -242,7 +242,7 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
             read_singles(written, beyond(), False)
             set_own_rows(arrays.sums[work.chunk_id, key_tile * SUMS_A_TILE + LEAVING, work.share], row_sums(written))
 
-    find_mild_gradients = mild_gradients(settings, shared, helpers, stages.buffer) if halves else _never
+    find_mild_gradients = mild_gradients(settings, shared, helpers, pipeline.buffer) if halves else _never
 
     @device_function
     def find_gradients(work: Work, g: Array, d_g: Array, along: Array) -> None:

@@ -27,7 +27,7 @@ from numpy import float32
 from ..._cuda.language import Array, cuda, device_function, unrolled
 from ..._cuda.tiles.accumulators import FRAGMENT, add_scaled_rows, copy, scale_columns_by_shared, scale_rows, zero
 from ..._cuda.tiles.group import uniform
-from ..._cuda.tiles.registers import registers_of
+from ..._cuda.tiles.registers import Wide, registers_of
 from .factors import state_decayer
 from .plan import ALIKE, ERASE, READ, WRITE, Variant
 
@@ -62,7 +62,7 @@ class Operands(NamedTuple):
 
 
 class _Products(NamedTuple):
-    """Each starts a product, and takes `(result, left operand, work, step)`."""
+    """Each starts a product, and takes `(result, left operand, work, step)`. Those from the state take a tile's too."""
 
     reading: Callable[..., None]  # of the state, by the queries, or on the way back by the keys
     writing: Callable[..., None]  # to the state, by the others
@@ -71,11 +71,26 @@ class _Products(NamedTuple):
     solving: Callable[..., None]
 
 
+@device_function
+def _add_zero(accumulator: Array) -> None:
+    """The assembler then rounds it again for its next product, and does not hold the last rounded copy until then."""
+    for i in unrolled(FRAGMENT[0]):
+        for j in unrolled(4):
+            accumulator[i, j] += float32(0)
+
+
+def _wide_of(variant: Variant, operands: Operands) -> Wide | None:
+    """The assembler cannot keep a state in place for both wide and narrow products, so both steps use the same."""
+    is_by_tile = operands.on_demand or operands.rests.keys
+    return None if is_by_tile else registers_of(variant.tile_type).widening(variant.key_tiles)
+
+
 def _products(variant: Variant, operands: Operands, back: bool, refines: bool) -> _Products:
     registers, staging = registers_of(variant.tile_type), operands.staging
     blocks = operands.on_demand or refines
     start, start_first = registers.mma if blocks else registers.start_mma, registers.start_first_mma
     finish, refine, key_tiles, parts = registers.finish_mma, registers.refine, variant.key_tiles, variant.parts
+    wide: Any = _wide_of(variant, operands)
 
     def multiplier(transposed: bool, is_first: bool = False, matters: bool = True) -> Callable[..., None]:
         """It adds to the result, unless it `is_first`. It is refined only if its rounding `matters`."""
@@ -121,9 +136,10 @@ def _products(variant: Variant, operands: Operands, back: bool, refines: bool) -
         multiply = by_tile(multiplier(True, False, matters), tile_of, True, fill_rest)
 
         @device_function
-        def read(found: Array, state: Array, work: Any, step: int) -> None:
-            multiply_first(found, state[0], work, step, 0)
-            for i in unrolled(1, key_tiles):
+        def read(found: Array, state: Array, work: Any, step: int, i: int) -> None:
+            if i == 0:
+                multiply_first(found, state[i], work, step, i)
+            else:
                 multiply(found, state[i], work, step, i)
 
         return read
@@ -132,11 +148,20 @@ def _products(variant: Variant, operands: Operands, back: bool, refines: bool) -
         multiply = by_tile(multiplier(False, matters=not back), tile_of, False, fill_rest)
 
         @device_function
-        def write(state: Array, values: Array, work: Any, step: int) -> None:
+        def by_tiles(state: Array, values: Array, work: Any, step: int) -> None:
             for i in unrolled(key_tiles):
                 multiply(state[i], values, work, step, i)
 
-        return write
+        @device_function
+        def at_once(state: Array, values: Array, work: Any, step: int) -> None:
+            if refines and not back:
+                wide.refine(state, values, tile_of(work, step, 0), staging())
+            wide.start(state, values, tile_of(work, step, 0))
+            if refines:
+                for i in unrolled(key_tiles):
+                    finish(state[i])
+
+        return at_once if wide else by_tiles
 
     queries, keys, erase_keys, _, mixing, inverse = operands[:6]
     rests = operands.rests
@@ -169,8 +194,10 @@ def _step(variant: Variant, operands: Operands, back: bool, reads: bool, refines
     start_reading, start_writing, start_erasing, start_mixing, start_solving = products
     registers, key_tiles = registers_of(variant.tile_type), variant.key_tiles
     values_at, store = operands.values, operands.store
-    finish, finish_before_state = registers.finish_mma, registers.finishing(key_tiles)
+    finish = registers.finish_mma
+    finish_before_state = registers.finishing(1 if _wide_of(variant, operands) else key_tiles)
     decay = state_decayer(variant)
+    is_crowded = variant.tile_type.roles  # so that registers hold the rounded copy of just one tile of the state
 
     @device_function
     def finish_state(state: Array) -> None:
@@ -178,29 +205,16 @@ def _step(variant: Variant, operands: Operands, back: bool, reads: bool, refines
             finish(state[i])
 
     @device_function
-    def step_forward(state: Array, work: Any, step: int, factors: Array) -> None:
+    def start_new_values(new: Array, held: Array, work: Any, step: int, factors: Array) -> None:
+        """new = (values - held * ERASE) @ inverse"""
         values = cuda.local.array(FRAGMENT, float32)
-        held = cuda.local.array(FRAGMENT, float32)
-        new = cuda.local.array(FRAGMENT, float32)
-        out = cuda.local.array(FRAGMENT, float32)
-
-        finish_state(state)  # it has ended, but the assembler cannot see that from within the loop
-        if reads:
-            start_reading(out, state, work, step)  # out = state @ queries.T
-        start_erasing(held, state, work, step)  # held = state @ erase_keys.T
-        decay(state, factors)
-        finish(held)
-        if reads:
-            finish(out)
         registers.read(values, values_at(work, step, 0), True)
         scale_columns_by_shared(held, factors[ERASE])
         add_scaled_rows(values, held, _MINUS)
+        start_solving(new, values, work, step)
 
-        start_solving(new, values, work, step)  # new = (values - held) @ inverse
-        if reads:
-            scale_columns_by_shared(out, factors[READ])
-        finish(new)
-
+    @device_function
+    def end_forward(state: Array, out: Array, new: Array, work: Any, step: int, factors: Array) -> None:
         if reads:
             start_mixing(out, new, work, step)  # out += new @ mixing.T
         else:
@@ -213,6 +227,48 @@ def _step(variant: Variant, operands: Operands, back: bool, reads: bool, refines
         finish_state(state)
 
     @device_function
+    def step_forward(state: Array, work: Any, step: int, factors: Array) -> None:
+        held = cuda.local.array(FRAGMENT, float32)
+        new = cuda.local.array(FRAGMENT, float32)
+        out = cuda.local.array(FRAGMENT, float32)
+
+        finish_state(state)  # it has ended, but the assembler cannot see that from within the loop
+        for i in unrolled(key_tiles):
+            start_erasing(held, state, work, step, i)  # held = state @ erase_keys.T
+            if reads:
+                start_reading(out, state, work, step, i)  # out = state @ queries.T
+            decay(state[i], factors, i)
+            if i == key_tiles - 1 or (reads and is_crowded):
+                finish(held)
+                if reads:
+                    finish(out)
+        start_new_values(new, held, work, step, factors)
+        if reads:
+            scale_columns_by_shared(out, factors[READ])
+        finish(new)
+        end_forward(state, out, new, work, step, factors)
+
+    @device_function
+    def refined_step_forward(state: Array, work: Any, step: int, factors: Array) -> None:
+        """Its products end at once. It reads the state late, so that it holds no more registers than the other."""
+        held = cuda.local.array(FRAGMENT, float32)
+        new = cuda.local.array(FRAGMENT, float32)
+        out = cuda.local.array(FRAGMENT, float32)
+
+        finish_state(state)
+        for i in unrolled(key_tiles):
+            start_erasing(held, state, work, step, i)
+        start_new_values(new, held, work, step, factors)
+        for i in unrolled(key_tiles):
+            if reads:
+                _add_zero(state[i])
+                start_reading(out, state, work, step, i)
+            decay(state[i], factors, i)
+        if reads:
+            scale_columns_by_shared(out, factors[READ])
+        end_forward(state, out, new, work, step, factors)
+
+    @device_function
     def step_back(d_state: Array, work: Any, step: int, factors: Array) -> None:
         d_out = cuda.local.array(FRAGMENT, float32)
         d_new = cuda.local.array(FRAGMENT, float32)
@@ -220,8 +276,9 @@ def _step(variant: Variant, operands: Operands, back: bool, reads: bool, refines
         erased = cuda.local.array(FRAGMENT, float32)
 
         finish_state(d_state)
-        start_reading(d_new, d_state, work, step)  # d_new = d_state @ keys.T
-        decay(d_state, factors)
+        for i in unrolled(key_tiles):
+            start_reading(d_new, d_state, work, step, i)  # d_new = d_state @ keys.T
+            decay(d_state[i], factors, i)
         finish(d_new)
         scale_columns_by_shared(d_new, factors[WRITE])
         registers.read(d_out, values_at(work, step, 0), True)
@@ -242,7 +299,7 @@ def _step(variant: Variant, operands: Operands, back: bool, reads: bool, refines
         store(work, step, d_values)
         finish_state(d_state)
 
-    return step_back if back else step_forward
+    return step_back if back else refined_step_forward if refines else step_forward
 
 
 def delta_step(variant: Variant, operands: Operands, back: bool, reads: bool) -> Callable[..., None]:

@@ -98,16 +98,15 @@ def chunk_decay(factors: Array) -> Scalar:
 
 @functools.cache
 def state_decayer(variant: Variant) -> Callable[..., None]:
-    key_tiles, per_key, step_factors = variant.key_tiles, variant.per_key, variant.step_factors
+    per_key, step_factors = variant.per_key, variant.step_factors
 
     @device_function
-    def decay(state: Array, factors: Array) -> None:
-        whole = chunk_decay(factors)
-        for i in unrolled(key_tiles):
-            if per_key:
-                scale_columns_by_shared(state[i], factors[step_factors + i])
-            else:
-                scale_rows(state[i], (whole, whole))
+    def decay(tile: Array, factors: Array, i: int) -> None:
+        """Of the state's tile of keys i, over a whole chunk."""
+        if per_key:
+            scale_columns_by_shared(tile, factors[step_factors + i])
+        else:
+            scale_rows(tile, (chunk_decay(factors), chunk_decay(factors)))
 
     return decay
 

@@ -18,7 +18,7 @@ from ..._cuda.language.matrix import KINDS, QUAD, QUADS, pack, per_word, widen
 from ..._cuda.language.primitives import clear, read_vector, shuffle, write_vector
 from ..._cuda.tiles.accumulators import FRAGMENT, TILE, is_above_diagonal, store_shared
 from ..._cuda.tiles.group import THREADS, uniform, warp_in_group
-from ..._cuda.tiles.indices import lane_id
+from ..._cuda.tiles.indices import lane_id, warp_id
 from ..._cuda.tiles.operands import TileType, tiles_of
 from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.squares import ACROSS, SIDE, SPLIT, VALUES, is_above_in_square, squares_of
@@ -28,16 +28,16 @@ _CORNER_PITCH = SIDE + 4
 _ALIKE = float32(0.5)  # an entry of M. Unrelated keys of 128 values stay below it.
 
 
-def inverter(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[..., None], Callable[..., None]]:
+def inverter(tile_type: TileType, shared: SharedMemory, groups: int = 1) -> tuple[Callable[..., None], ...]:
     """`begin(inverse, system, factors)` and then `finish(inverse)`, with a barrier of the group before each.
 
     The accumulator `system` has M above its diagonal. `inverse` is a tile for each part, where each warp writes its own
-    rows. The factors' `ALIKE` is set too.
+    rows. The factors' `ALIKE` is set too. In a half type, the block's first `groups` may each invert.
     """
-    return (_in_halves if per_word(tile_type.operand) == 2 else _in_singles)(tile_type, shared)
+    return _in_halves(tile_type, shared, groups) if per_word(tile_type.operand) == 2 else _in_singles(tile_type, shared)
 
 
-def _in_halves(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[..., None], Callable[..., None]]:
+def _in_halves(tile_type: TileType, shared: SharedMemory, groups: int) -> tuple[Callable[..., None], ...]:
     """By squares. With D[i] the inverse of the square on the diagonal, a warp finds its own row i from left to right:
 
     inverse[i, i] = D[i];    inverse[i, j] = -(sum over i <= m < j of inverse[i, m] @ M[m, j]) @ D[j]
@@ -47,7 +47,7 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[...,
     kind = KINDS[tile_type.operand]
     squares, registers = squares_of(tile_type), registers_of(tile_type)
     sync, row_shape = registers.sync, (ACROSS, *SPLIT)
-    corners = shared.array((TILE, _CORNER_PITCH), float32)
+    corners = shared.array((groups * TILE, _CORNER_PITCH), float32)
 
     @device_function
     def invert_corner(known: Array, warp: int) -> None:
@@ -60,7 +60,7 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[...,
         for t in unrolled(SIDE):
             x[t] = float32(int32(t) == int32(row))
         for j in unrolled(SIDE - 1):
-            read_vector(weights, corners(), (warp * SIDE + j, 0), SIDE)
+            read_vector(weights, corners(), (warp_id() * SIDE + j, 0), SIDE)
             for t in unrolled(SIDE):
                 if t > j:
                     x[t] -= x[j] * weights[t]
@@ -76,7 +76,7 @@ def _in_halves(tile_type: TileType, shared: SharedMemory) -> tuple[Callable[...,
         warp = uniform(int32(warp_in_group()))
         largest = float32(0)
         words = cuda.local.array(SPLIT, uint32)
-        row, column = warp * SIDE + lane_id() // QUAD, lane_id() % QUAD * 2
+        row, column = warp_id() * SIDE + lane_id() // QUAD, lane_id() % QUAD * 2
         for j in unrolled(ACROSS):
             square = system[2 * j : 2 * j + 2]
             if int32(j) == warp:

@@ -21,11 +21,12 @@ from ..._cuda.tiles.accumulators import (
     set_own_rows,
     zero,
 )
+from ..._cuda.tiles.chunks import unless
 from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import divmod32
 from ..._cuda.tiles.operands import tiles_of
+from ..._cuda.tiles.pipeline import Pipeline, Source
 from ..._cuda.tiles.registers import registers_of
-from ..._cuda.tiles.stages import Source, Stages
 from .backward import (
     Backward,
     Work,
@@ -40,12 +41,12 @@ from .backward import (
     key_tile_of,
 )
 from .norms import ALONG, gather_along, reviser
-from .plan import ENTERING, ERASE, READ, SUMS_A_TILE, WRITE, Variant, unless, whole_tile
+from .plan import ENTERING, ERASE, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
 
 STAGES = 2
 
 
-def state_stages(variant: Variant, shared: SharedMemory, across_keys: bool = False) -> Stages:
+def state_pipeline(variant: Variant, shared: SharedMemory, across_keys: bool = False) -> Pipeline:
     """Each step has a tile of values, and of the state and its gradient: (values, keys).
 
     A block that goes `across_keys` finds the tiles of values still there, if each has a stage of its own.
@@ -68,9 +69,9 @@ def state_stages(variant: Variant, shared: SharedMemory, across_keys: bool = Fal
         once(find_d_values, int(variant.delta)),
     )
     factors = Source(find_factors, variant.step_factors)
-    stages = Stages(variant.tile_type, shared, sources, factors, variant.room, STAGES)
-    stays = across_keys and stages.count >= variant.value_tiles
-    return stages
+    pipeline = Pipeline(variant.tile_type, shared, sources, factors, most=STAGES, room=variant.room)
+    stays = across_keys and pipeline.count >= variant.value_tiles
+    return pipeline
 
 
 @device_function
@@ -79,10 +80,10 @@ def add_pair(sums: Array, values: tuple[Scalar, Scalar], factors: tuple[Scalar, 
     sums[1] += values[1] * factors[1]
 
 
-def state_multiplier(variant: Variant, stages: Stages, by_key_row: bool) -> Callable[..., Array]:
+def state_multiplier(variant: Variant, pipeline: Pipeline, by_key_row: bool) -> Callable[..., Array]:
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
-    delta, value_tiles, advance = variant.delta, variant.value_tiles, stages.advance
-    d_out_at, state_at, new_values_at, d_state_at, d_values_at = stages.readers
+    delta, value_tiles, advance = variant.delta, variant.value_tiles, pipeline.advance
+    d_out_at, state_at, new_values_at, d_state_at, d_values_at = pipeline.readers
 
     @viewing_function
     def multiply_states(
@@ -120,10 +121,10 @@ def key_gradients_kernel(settings: tuple[Variant, bool]) -> Kernel:
     shared = SharedMemory(per_warp=False)
     rows_of_both = tiles.array(shared, 2)
     queries, keys = rows_of_both.parts()
-    stages = state_stages(variant, shared, across_keys=normalized)
-    multiply_states, buffer = state_multiplier(variant, stages, by_key_row=False), stages.buffer
+    pipeline = state_pipeline(variant, shared, across_keys=normalized)
+    multiply_states, buffer = state_multiplier(variant, pipeline, by_key_row=False), pipeline.buffer
     revise_earlier_tiles = reviser(variant)
-    spare = (1, 3) if stages.count else (0, 1)  # the states' tiles
+    spare = (1, 3) if pipeline.count else (0, 1)  # the states' tiles
     ones = float32(1), float32(1)
 
     @device_function

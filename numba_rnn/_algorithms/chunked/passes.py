@@ -7,6 +7,7 @@ from ..._core.dtypes import name_of
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Device
 from ..._cuda.language.matrix import stored_type
+from ..._cuda.language.tma import is_mappable
 from ..._cuda.language.views import in_vectors, permuted, sliced, unflattened
 from ..._cuda.tiles.accumulators import TILE
 from ..._cuda.tiles.group import WARPS
@@ -38,6 +39,7 @@ class Plan(NamedTuple):
     shape: Shape
     variant: Variant
     fuses: bool
+    tma: bool  # whether the kernels that can, copy by TMA
     span: int | None  # of a segment, if time is split
 
 
@@ -52,9 +54,11 @@ def plan_of(device: Device, rule: Rule, problem: Problem, sequences: Sequences, 
     tiles = ceil_div(keys, TILE), ceil_div(values, TILE)
     options = rule.delta, shape.per_key, problem.skip is not None, problem.erase is not None, rule.erase_first
     variant = Variant(tile_type._replace(roles=fuses), device.shared_bytes, *tiles, *options)
+    mappable = all(is_mappable(each, device.address(each)) for each in given)
+    tma = tile_type.warpgroup and tile_type.aligned and mappable and not sequences.reverse
     may_split = not rule.delta or keys <= transitions.MOST_KEYS
     span = transitions.span_of(min(device.multiprocessors, MOST_MULTIPROCESSORS), sequences, batch, shape.bands)
-    return Plan(shape, variant, fuses, span if may_split else None)
+    return Plan(shape, variant, fuses, tma, span if may_split else None)
 
 
 class Pass:
@@ -65,6 +69,7 @@ class Pass:
     ) -> None:
         self.device, self.rule, self.problem, self.sequences, self.plan = device, rule, problem, sequences, plan
         self.shape, self.variant = plan.shape, plan.variant
+        self.copying_variant = plan.variant._replace(tile_type=plan.variant.tile_type._replace(tma=plan.tma))
         self.count = sequences.chunks(TILE)
         self.stored = stored_type(self.variant.tile_type.operand)
         self.no_tiles = device.scratch((0, 0, 0, 0), self.stored)
@@ -168,7 +173,7 @@ class Pass:
 
     def launch(self, walk: Walk, back: bool = False, beside: bool = False) -> None:
         """With `beside`, it runs at the same time as the walk that was launched last."""
-        device, sequences, variant = self.device, self.sequences, self.variant
+        device, sequences, variant = self.device, self.sequences, self.copying_variant
         bands = sequences.chunks(walk.span) * walk.values.shape[2] * walk.bands
         reads = self.rule.delta and (walk.reads or back)  # its way back has no shorter form
         walk = walk._replace(reads=walk.reads or reads)

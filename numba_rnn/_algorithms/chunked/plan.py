@@ -67,9 +67,3 @@ def whole_tile(array: Array, chunk_id: int, head: int, wanted: bool) -> GlobalTi
     """Of an array of (chunks, 64, heads, 64)."""
     rows: Any = int32(TILE if wanted else 0)
     return GlobalTile(array, Chunk(0, 0, rows, chunk_id, 0, 1), head, 0)
-
-
-@device_function
-def unless(skipped: bool, chunk: Chunk) -> Chunk:
-    steps: Any = int32(0 if skipped else chunk.steps)
-    return Chunk(chunk.sequence, chunk.first_step, steps, chunk.row, chunk.origin, chunk.direction)

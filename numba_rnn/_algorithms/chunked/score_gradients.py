@@ -32,8 +32,8 @@ from ..._cuda.tiles.accumulators import (
 )
 from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.operands import TileType, tiles_of
+from ..._cuda.tiles.pipeline import Pipeline, Source
 from ..._cuda.tiles.registers import registers_of
-from ..._cuda.tiles.stages import Source, Stages
 from .backward import Backward, Work, find_d_out, find_d_values, find_factors, find_new_values, find_work
 from .factors import pair_decayer
 from .plan import BETA, D_BETA_WITHIN, D_GATE_WITHIN, KEY_SCALE, QUERY_SCALE, Variant, whole_tile
@@ -80,10 +80,10 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
     scores_tile, paths_tile = tiles.array(shared, 2).parts()
     staging = paths_tile if per_word(tile_type.operand) == 2 else tiles.array(shared)  # products of halves need none
     sources = Source(find_d_out), Source(find_new_values), Source(find_d_values, int(delta))
-    stages = Stages(tile_type, shared, sources, Source(find_factors, variant.step_factors), room, STAGES)
-    advance = stages.advance
+    pipeline = Pipeline(tile_type, shared, sources, Source(find_factors, variant.step_factors), most=STAGES, room=room)
+    advance = pipeline.advance
     add_gate_paths = gate_paths_adder(tile_type, paths_tile, staging)
-    d_out_at, new_values_at, d_values_at = stages.readers
+    d_out_at, new_values_at, d_values_at = pipeline.readers
 
     @device_function
     def finish_head(

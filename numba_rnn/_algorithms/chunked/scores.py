@@ -28,16 +28,15 @@ from ..._cuda.tiles.accumulators import (
     set_own_rows,
     zero,
 )
-from ..._cuda.tiles.chunks import Chunk, chunk_by_id
+from ..._cuda.tiles.chunks import Chunk, chunk_by_id, unless
 from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32
 from ..._cuda.tiles.operands import tiles_of
-from ..._cuda.tiles.pipeline import Pipeline
+from ..._cuda.tiles.pipeline import Pipeline, Source, fetch_vectors
 from ..._cuda.tiles.registers import registers_of
-from ..._cuda.tiles.stages import fetch_vectors
 from .factors import pair_decayer
 from .inverse import inverter
-from .plan import BETA, ERASE, KEY_SCALE, QUERY_SCALE, READ, WRITE, Variant, unless
+from .plan import BETA, ERASE, KEY_SCALE, QUERY_SCALE, READ, WRITE, Variant
 from .problem import NORM_EPSILON
 
 
@@ -149,20 +148,31 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
     return start, finish_for_delta if variant.delta else finish_plainly, staging
 
 
+class _Rows(NamedTuple):
+    q: Array
+    k: Array
+    chunk: Chunk
+    key_head: int
+
+
+@device_function
+def _find_queries(rows: _Rows, step: int, _: int) -> GlobalTile:
+    return GlobalTile(rows.q, rows.chunk, rows.key_head, step * TILE)
+
+
+@device_function
+def _find_keys(rows: _Rows, step: int, _: int) -> GlobalTile:
+    return GlobalTile(rows.k, rows.chunk, rows.key_head, step * TILE)
+
+
 def scores_kernel(variant: Variant) -> Kernel:
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     delta = variant.delta
     shared = SharedMemory(per_warp=False)
     start, finish, free = finisher(variant, shared)
-    pipeline = Pipeline(tiles, shared, variant.tile_type.stages(1), over=free)
-
-    @device_function
-    def fetch(pair: Any, step: int, queries: Array, keys: Array) -> None:
-        q, k, chunk, key_head = pair
-        tiles.load(queries, GlobalTile(q, chunk, key_head, step * TILE))
-        tiles.load(keys, GlobalTile(k, chunk, key_head, step * TILE))
-
-    advance = pipeline.loop(fetch)
+    sources = Source(_find_queries), Source(_find_keys)
+    pipeline = Pipeline(variant.tile_type, shared, sources, most=variant.tile_type.stages(1), over=free)
+    advance, (queries_at, keys_at) = pipeline.advance, pipeline.readers
 
     def chunk_scores(scoring: Scoring, sequences: Sequences) -> None:
         """A block owns a chunk of one key head, or under the delta rule of one head."""
@@ -172,7 +182,7 @@ def scores_kernel(variant: Variant) -> Kernel:
         if chunk.steps == 0:
             return
         start(scoring, chunk_id, head)
-        pair = scoring.q, scoring.k, chunk, div32(head, div32(heads, scoring.q.shape[2]))
+        pair = _Rows(scoring.q, scoring.k, chunk, div32(head, div32(heads, scoring.q.shape[2])))
         scores = cuda.local.array(FRAGMENT, float32)
         among_keys = cuda.local.array(FRAGMENT, float32)
         rows = cuda.local.array(FRAGMENT, float32)
@@ -182,7 +192,8 @@ def scores_kernel(variant: Variant) -> Kernel:
         clear(squares, 4)
         steps = ceil_div(scoring.q.shape[3], TILE)
         for step in range(steps):
-            queries, keys = advance(pair, step, steps)
+            advance(pair, step, steps)
+            queries, keys = queries_at(pair, step, 0), keys_at(pair, step, 0)
             tiles.mma(scores, queries, keys, transpose_right=True)
             if delta:
                 tiles.mma(among_keys, keys, keys, transpose_right=True)

@@ -4,6 +4,7 @@ A segment is a whole sequence, unless time is split. Then a first walk *summaris
 the summaries into the state that each segment starts from, and a second walk does the real work.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,10 +25,10 @@ from ..._cuda.tiles.accumulators import (
     store_whole_rows,
     tile_at,
 )
-from ..._cuda.tiles.chunks import Chunk, chunk_by_id, first_chunk_id, nth_chunk, whole_sequence
+from ..._cuda.tiles.chunks import Chunk, chunk_by_id, first_chunk_id, nth_chunk, unless, whole_sequence
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32
 from ..._cuda.tiles.registers import registers_of
-from .plan import Variant, unless
+from .plan import Variant
 
 
 class Undecayed(NamedTuple):
@@ -97,6 +98,13 @@ def find_work(walk: Walk, sequences: Sequences, index: int, back: bool) -> Work:
 
 
 @device_function
+def with_arrays(work: Work, arrays: Any) -> Work:
+    """With just some of the walk's arrays. What takes fewer compiles faster."""
+    _, segment, segment_id, first_id, chunks, head, key_head, top, opens, closes = work
+    return Work(arrays, segment, segment_id, first_id, chunks, head, key_head, top, opens, closes)
+
+
+@device_function
 def place(work: Work, step: int, back: bool) -> tuple[Chunk, int]:
     """The chunk that a step is at, and its id."""
     n = work.chunks - 1 - step if back else step
@@ -107,6 +115,36 @@ def place(work: Work, step: int, back: bool) -> tuple[Chunk, int]:
 def result_of(work: Work, step: int, back: bool) -> GlobalTile:
     chunk = unless(work.walk.out.shape[0] == 0, place(work, step, back)[0])
     return GlobalTile(work.walk.out, chunk, work.head, work.top)
+
+
+class Finders(NamedTuple):
+    """Each gives a step's part of one of the walk's arrays, as a `pipeline.Source` does."""
+
+    queries: Callable[..., GlobalTile]
+    keys: Callable[..., GlobalTile]
+    values: Callable[..., GlobalTile]
+    factors: Callable[..., tuple[Array, int, int]]
+
+
+@functools.cache
+def finders_of(back: bool) -> Finders:
+    @device_function
+    def queries(work: Work, step: int, i: int) -> GlobalTile:
+        return GlobalTile(work.walk.queries, place(work, step, back)[0], work.key_head, i * TILE)
+
+    @device_function
+    def keys(work: Work, step: int, i: int) -> GlobalTile:
+        return GlobalTile(work.walk.keys, place(work, step, back)[0], work.key_head, i * TILE)
+
+    @device_function
+    def values(work: Work, step: int, _: int) -> GlobalTile:
+        return GlobalTile(work.walk.values, place(work, step, back)[0], work.head, work.top)
+
+    @device_function
+    def factors(work: Work, step: int) -> tuple[Array, int, int]:
+        return work.walk.factors, place(work, step, back)[1], work.head
+
+    return Finders(queries, keys, values, factors)
 
 
 def ends_of(variant: Variant, back: bool) -> tuple[Callable[..., None], Callable[..., None]]:

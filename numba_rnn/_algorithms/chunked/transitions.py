@@ -29,8 +29,8 @@ from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32, lane_id, warp_id
 from ..._cuda.tiles.lanes import WARP_LEVELS
 from ..._cuda.tiles.operands import tiles_of
+from ..._cuda.tiles.pipeline import Pipeline, Source
 from ..._cuda.tiles.registers import registers_of
-from ..._cuda.tiles.stages import Source, Stages
 from .factors import chunk_decay
 from .plan import Variant
 
@@ -128,9 +128,10 @@ def matrices_kernel(settings: tuple[Variant, bool]) -> Kernel:
         top, column = i // (parts * key_tiles) * TILE, i % (parts * key_tiles) * TILE
         return tile_at(work.transitions, work.first_segment + direction * step, top, work.head, column)
 
-    stages = Stages(variant.tile_type, shared, [Source(find_tile, parts * key_tiles**2)], None, variant.room, 3)
-    advance, [tile_of] = stages.advance, stages.readers
-    start_mma = registers.start_mma if stages.count else registers.mma
+    sources = [Source(find_tile, parts * key_tiles**2)]
+    pipeline = Pipeline(variant.tile_type, shared, sources, most=3, room=variant.room)
+    advance, [tile_of] = pipeline.advance, pipeline.readers
+    start_mma = registers.start_mma if pipeline.count else registers.mma
 
     @device_function
     def start_product(image: Array, state: Array, work: _Work, step: int) -> None:

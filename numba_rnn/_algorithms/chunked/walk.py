@@ -24,18 +24,21 @@ from ..._cuda.tiles.accumulators import (
     tile_at,
     zero,
 )
+from ..._cuda.tiles.chunks import unless
 from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import div32
 from ..._cuda.tiles.operands import tiles_of
+from ..._cuda.tiles.pipeline import Pipeline, Source
 from ..._cuda.tiles.registers import registers_of
-from ..._cuda.tiles.stages import Source, Stages
 from .delta_steps import Operands, Rests, delta_step
 from .factors import pair_decayer, state_decayer
 from .key_decays import key_decays, rest_filler
-from .plan import BETA, READ, WRITE, Variant, unless
-from .segments import Walk, Work, ends_of, find_work, place, result_of
+from .plan import BETA, READ, WRITE, Variant
+from .segments import Walk, Work, ends_of, find_work, finders_of, place, result_of
 
 STAGES = 2
+_ROUNDED_TILES = 2  # of the state, that registers hold beside it. A wider one is read a tile at a time.
+_MAPPED = "queries", "keys", "erase_keys", "values", "z", "mixings", "inverses"
 
 
 class WalkVariant(NamedTuple):
@@ -59,21 +62,36 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
     shared = SharedMemory(per_warp=False)
     staging = tiles_of(tile_type).array(shared)
     rests = _rests(settings, shared) if delta and variant.parts == 2 else Rests()
-    stages = _staged(settings, shared)
-    advance = stages.advance
-    queries, keys, erase_keys, values_at, z_at, mixing_at, inverse_at = stages.readers
+    pipeline = _pipeline_of(settings, shared)
+    advance = pipeline.advance
+    queries, keys, erase_keys, values_at, z_at, mixing_at, inverse_at = pipeline.readers
     erase_keys = erase_keys if per_key else keys
 
     # A tile that is loaded on demand gives way to the next one at once.
-    start_mma, finish_mma = registers.start_mma if stages.count else registers.mma, registers.finish_mma
+    start_mma, finish_mma = registers.start_mma if pipeline.count else registers.mma, registers.finish_mma
 
     # Going back, the queries write and the keys read.
     readers, writers = (keys, queries) if back else (queries, keys)
+
+    wide: Any = registers.widening(key_tiles) if pipeline.count else None
+
+    @device_function
+    def add_by_tiles(state: Array, values: Array, work: Work, step: int) -> None:
+        for i in unrolled(key_tiles):
+            start_mma(state[i], values, writers(work, step, i), staging(), False)
+
+    @device_function
+    def add_at_once(state: Array, values: Array, work: Work, step: int) -> None:
+        wide.start(state, values, writers(work, step, 0))
+
+    start_adding = add_at_once if wide else add_by_tiles
 
     @device_function
     def start_reading(found: Array, state: Array, work: Work, step: int) -> None:
         zero(found)
         for i in unrolled(key_tiles):
+            if i and key_tiles > _ROUNDED_TILES:
+                finish_mma(found)
             start_mma(found, state[i], readers(work, step, i), staging(), True)
 
     @device_function
@@ -81,8 +99,7 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
         scaled = cuda.local.array(FRAGMENT, float32)
         copy(scaled, values)
         scale_columns_by_shared(scaled, factors)
-        for i in unrolled(key_tiles):
-            start_mma(state[i], scaled, writers(work, step, i), staging(), False)
+        start_adding(state, scaled, work, step)
 
     @device_function
     def finish_writing(state: Array) -> None:
@@ -118,6 +135,7 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
     def plain_step(state: Array, work: Work, step: int, factors: Array, skip: Any) -> None:
         values = cuda.local.array(FRAGMENT, float32)
         out = cuda.local.array(FRAGMENT, float32)
+        finish_writing(state)  # it has ended, but the assembler cannot see that from within the loop
         registers.read(values, values_at(work, step, 0), True)
         if work.walk.reads:
             read_and_mix(out, state, values, work, step, factors)  # out = state @ readers.T + values @ mixing.T
@@ -127,14 +145,15 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
                 z = cuda.local.array(FRAGMENT, float32)
                 registers.read(z, z_at(work, step, 0), True)
                 _gate(out, z)
-        decay(state, factors)
+        for i in unrolled(key_tiles):
+            decay(state[i], factors, i)
         start_writing(state, values, work, step, factors[READ if back else WRITE])  # state += values @ writers
         if work.walk.reads:
             store_steps(work, step, out)
         finish_writing(state)
 
     tiles = queries, keys, erase_keys, values_at, mixing_at, inverse_at, staging
-    operands = Operands(*tiles, store_steps, rests, on_demand=not stages.count)
+    operands = Operands(*tiles, store_steps, rests, on_demand=not pipeline.count)
     erasing_step = delta_step(variant, operands, back, reads) if delta else _no_step
 
     def chunk_walk(walk: Walk, sequences: Sequences, beside: bool) -> None:
@@ -163,7 +182,7 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
             wait_for_previous_kernel()
 
     chunk_walk.__name__ += "_back" * back
-    return Kernel(chunk_walk, shared, WARPS, min_blocks=blocks, overlaps=back)
+    return Kernel(chunk_walk, shared, WARPS, min_blocks=blocks, overlaps=back, mapped=_MAPPED if tile_type.tma else ())
 
 
 def _rests(settings: WalkVariant, shared: SharedMemory) -> Rests:
@@ -200,11 +219,11 @@ def _rests(settings: WalkVariant, shared: SharedMemory) -> Rests:
     )
 
 
-def _staged(settings: WalkVariant, shared: SharedMemory) -> Stages:
+def _pipeline_of(settings: WalkVariant, shared: SharedMemory) -> Pipeline:
     """What a step loads."""
     variant, back, gated, _, blocks, _ = settings
     tile_type, room, key_tiles, _, delta, per_key, *_ = variant
-    premixed = variant.premixed
+    premixed, find = variant.premixed, finders_of(back)
 
     @device_function
     def queries(work: Work, step: int, i: int) -> GlobalTile:
@@ -212,16 +231,8 @@ def _staged(settings: WalkVariant, shared: SharedMemory) -> Stages:
         return GlobalTile(work.walk.queries, chunk, work.key_head, i * TILE)
 
     @device_function
-    def keys(work: Work, step: int, i: int) -> GlobalTile:
-        return GlobalTile(work.walk.keys, place(work, step, back)[0], work.key_head, i * TILE)
-
-    @device_function
     def erase_keys(work: Work, step: int, i: int) -> GlobalTile:
         return GlobalTile(work.walk.erase_keys, place(work, step, back)[0], work.key_head, i * TILE)
-
-    @device_function
-    def values(work: Work, step: int, _: int) -> GlobalTile:
-        return GlobalTile(work.walk.values, place(work, step, back)[0], work.head, work.top)
 
     @device_function
     def z(work: Work, step: int, _: int) -> GlobalTile:
@@ -236,20 +247,17 @@ def _staged(settings: WalkVariant, shared: SharedMemory) -> Stages:
     def inverse(work: Work, step: int, part: int) -> GlobalTile:
         return GlobalTile(work.walk.inverses, place(work, step, back)[0], work.head, part * TILE)
 
-    @device_function
-    def factors(work: Work, step: int) -> tuple[Array, int, int]:
-        return work.walk.factors, place(work, step, back)[1], work.head
-
     sources = [
         Source(queries, key_tiles, optional=not back),
-        Source(keys, key_tiles),
+        Source(find.keys, key_tiles),
         Source(erase_keys, key_tiles * (delta and per_key)),
-        Source(values),
+        Source(find.values),
         Source(z, int(gated)),
         Source(mixing, optional=True),
         Source(inverse, variant.parts * delta),
     ]
-    return Stages(tile_type, shared, sources, Source(factors, variant.factors), room, STAGES, blocks)
+    vectors = Source(find.factors, variant.factors)
+    return Pipeline(tile_type, shared, sources, vectors, most=STAGES, room=room, blocks=blocks)
 
 
 @device_function

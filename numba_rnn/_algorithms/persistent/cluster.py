@@ -11,8 +11,9 @@ from typing import Any
 from numpy import float32, int32, uint16, uint32
 
 from ..._cuda.language import Array, Scalar, SharedMemory, cuda, device_function, unrolled
-from ..._cuda.language.clusters import cluster_sync, mbarrier_expect, mbarrier_init, mbarrier_wait, st_async
+from ..._cuda.language.clusters import cluster_sync, st_async
 from ..._cuda.language.matrix import KINDS, QUAD, QUADS, pack, per_word
+from ..._cuda.language.mbarriers import mbarrier_expect, mbarrier_init, mbarrier_wait
 from ..._cuda.language.primitives import clear, read_vector, shuffle, write_vector
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32, lane_id, warp_id
 from .cluster_plan import Cluster
@@ -101,7 +102,7 @@ def cluster_product(cluster: Cluster) -> Product:
         """For all that is sent to this block in that phase. The first phase is 1."""
         if cuda.threadIdx.x == 0:
             mbarrier_expect(barriers(), phase & 1, space.batch * row_bytes)
-        mbarrier_wait(barriers(), phase & 1, (phase - 1) >> 1 & 1)
+        mbarrier_wait(barriers(), phase & 1, (phase - 1) >> 1 & 1, remote=1)
 
     @device_function
     def send_sums(sums: Array, space: Workspace, phase: int, member: int, split: int, strip: int) -> None:

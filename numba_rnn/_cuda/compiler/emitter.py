@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -17,6 +18,7 @@ F64 = ir.DoubleType()
 # A half is fetched into a whole register: the assembler packs 16-bit ones in pairs, and waits for memory to do so.
 _HALF_BITS = {half: types.Integer(f"{half}_bits", 32, False) for half in (types.float16, types.bfloat16)}
 _HALF_PAIRS = {half: types.Integer(f"{half}_pair", 32, False) for half in _HALF_BITS}
+_ARRAY_FIELDS = "meminfo", "data", "shape", "strides"
 _CONSTRAINTS = {I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
 _SUFFIXES = {I16: "b16", I32: "b32", I64: "b64", F32: "f32", F64: "f64"}
 
@@ -31,6 +33,13 @@ class Emitter:
         self.builder = builder
         self.types = signature.args
         self.arguments = arguments
+        given = zip(self.types, arguments, strict=True)
+        self._arrays = [self._fields(*each) if isinstance(each[0], types.Array) else None for each in given]
+
+    def _fields(self, kind: Type, array: Value) -> Any:
+        """numba's own proxy would copy the whole structure to the stack at each use."""
+        model = self.context.data_model_manager[kind]
+        return SimpleNamespace(**{name: model.get(self.builder, array, name) for name in _ARRAY_FIELDS})
 
     def ptx(self, text: str, result: ir.Type, *operands: Value, ordered: bool = False, preset: bool = False) -> Value:
         """One instruction. With `preset`, the result register starts as the last operand."""
@@ -51,9 +60,10 @@ class Emitter:
         )
 
     def fence(self, text: str, *operands: Value) -> None:
-        """An instruction that no access to memory may be moved across. Its operands have 32 bits."""
+        """An instruction that no access to memory may be moved across."""
         kind = ir.FunctionType(VOID, [operand.type for operand in operands])
-        self.builder.asm(kind, text, ",".join(["r"] * len(operands) + ["~{memory}"]), operands, True)
+        constraints = [_CONSTRAINTS[operand.type] for operand in operands]
+        self.builder.asm(kind, text, ",".join([*constraints, "~{memory}"]), operands, True)
 
     def guarded(self, text: str, valid: Value | None, result: ir.Type, *operands: Value) -> Value:
         """One memory instruction, skipped (and giving 0) if `valid` is false."""
@@ -74,7 +84,7 @@ class Emitter:
         return self.context.cast(self.builder, self.arguments[position], self.types[position], wanted)
 
     def array(self, position: int) -> Any:
-        return self.context.make_array(self.types[position])(self.context, self.builder, self.arguments[position])
+        return self._arrays[position]
 
     def element(self, position: int, i: int) -> Value:
         """A pointer to element `i` of a local array, counted as if it were flat."""

@@ -12,6 +12,7 @@ from ..language import WARP, Kernel, SharedArray, is_numba_code
 from ..language.binding import is_kernel_code, is_namespace, rebound, rebound_namespace
 from ..language.emulated import EmulatedCuda
 from ..language.primitives import fresh_thread_index, thread_index
+from ..language.tma import MAP_BYTES, MAPS
 from . import numba_cuda
 from .assembler import Capability, UnknownCardError, assemble
 
@@ -59,6 +60,9 @@ def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capabili
     # numba's name for the kernel spells out every argument's type; profilers read better with the function's own.
     [mangled] = re.findall(r"\.entry (\w+)", ptx)
     ptx = ptx.replace(mangled, entry_name(kernel))
+    if kernel.mapped:  # numba has no type for such a parameter
+        opening = f".entry {entry_name(kernel)}("
+        ptx = ptx.replace(opening, f"{opening}.param .align 64 .b8 {MAPS}[{MAP_BYTES * len(kernel.mapped)}],")
     return ptx.replace(".target sm_90", ".target sm_90a") if "wgmma." in ptx else ptx
 
 
@@ -126,10 +130,12 @@ def _callable(value: Any, target: _Target) -> Any:
         cluster_lowering,
         field_lowering,
         matrix_lowering,
+        mbarrier_lowering,
         memory_lowering,
         patch_lowering,
         shared_lowering,
         sync_lowering,
+        tma_lowering,
         warpgroup_lowering,
     )
     from .emitter import with_signature_of
@@ -146,6 +152,8 @@ def _callable(value: Any, target: _Target) -> Any:
             matrix_lowering,
             field_lowering,
             cluster_lowering,
+            mbarrier_lowering,
+            tma_lowering,
             warpgroup_lowering,
         )
         lowering = next(vars(module)[value.__name__] for module in modules if value.__name__ in vars(module))

@@ -7,6 +7,8 @@ import numpy as np
 
 from ..language import Array
 
+SPARE_WORD = -4  # from an array's address. On the host numba counts its references there, and on a GPU it has no use.
+
 
 def flatten(arguments: tuple[Any, ...], words: list[int], kinds: list[Any], arrays: dict[int, Array]) -> None:
     """Appends the arguments to `words` as a numba kernel takes them, and to `kinds` what decides their types.

@@ -13,21 +13,21 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..._core.checks import Spec
-from ..._core.optional import require
 from ..compiler import ptx as compiler
 from ..language import WARP, Array, Index, Kernel, KernelFactory
 from .arguments import flatten
+from .bindings import checked, driver
 from .cublas import Product
 from .images import Job, images_of
-
-driver = require("cuda.bindings.driver", 'backend="cuda"')
+from .tensor_maps import TensorMaps
 
 OLDEST_CAPABILITY = (7, 5)
 _HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of that, "end"; and the size
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _LARGE_CLUSTERS = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-_MISMATCHES = {"CUDA_ERROR_UNSUPPORTED_PTX_VERSION", "CUDA_ERROR_NO_BINARY_FOR_GPU", "CUDA_ERROR_INVALID_IMAGE"}
 _LARGEST_CLUSTER = 16
 _ALREADY_CURRENT = contextlib.nullcontext()
 # cuBLAS divides a deep product among blocks only if it has room for their partial sums.
@@ -41,21 +41,21 @@ class Context:
     """One GPU, and the kernels loaded on it."""
 
     def __init__(self, index: int) -> None:
-        _checked(driver.cuInit(0))
-        handle = _checked(driver.cuDeviceGet(index))
+        checked(driver.cuInit(0))
+        handle = checked(driver.cuDeviceGet(index))
 
         def attribute(name: str) -> int:
             code = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return _checked(driver.cuDeviceGetAttribute(code, handle))
+            return checked(driver.cuDeviceGetAttribute(code, handle))
 
-        self.name = _checked(driver.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
+        self.name = checked(driver.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
         self.capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         if self.capability < OLDEST_CAPABILITY:
             found = "{}.{}".format(*self.capability)
             raise ValueError(f'backend="cuda" needs compute capability 7.5 or later, but {self.name} has {found}')
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.handle = _checked(driver.cuDevicePrimaryCtxRetain(handle))
+        self.handle = checked(driver.cuDevicePrimaryCtxRetain(handle))
         self.kernels: dict[Hashable, tuple[Any, Kernel]] = {}
 
     def current(self) -> contextlib.AbstractContextManager[None]:
@@ -64,7 +64,7 @@ class Context:
 
     @contextlib.contextmanager
     def _pushed(self) -> Iterator[None]:
-        _checked(driver.cuCtxPushCurrent(self.handle))
+        checked(driver.cuCtxPushCurrent(self.handle))
         try:
             yield
         finally:
@@ -76,7 +76,7 @@ class Context:
             refused, green = driver.cuStreamGetGreenCtx(stream)
             if not refused and int(green):
                 kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
-                return _checked(driver.cuGreenCtxGetDevResource(green, kind)).sm.smCount
+                return checked(driver.cuGreenCtxGetDevResource(green, kind)).sm.smCount
         return self.multiprocessors
 
     def load(self, factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...]) -> tuple[Any, Kernel]:
@@ -85,12 +85,12 @@ class Context:
         return self.load_image(factory(variant), image)
 
     def load_image(self, kernel: Kernel, image: bytes) -> tuple[Any, Kernel]:
-        module = _checked(driver.cuModuleLoadData(image))
-        function = _checked(driver.cuModuleGetFunction(module, compiler.entry_name(kernel).encode()))
+        module = checked(driver.cuModuleLoadData(image))
+        function = checked(driver.cuModuleGetFunction(module, compiler.entry_name(kernel).encode()))
         most = min(kernel.shared_bytes(kernel.max_warps), self.shared_bytes)
-        _checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, most))
+        checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, most))
         if kernel.cluster > 1:
-            _checked(driver.cuFuncSetAttribute(function, _LARGE_CLUSTERS, 1))
+            checked(driver.cuFuncSetAttribute(function, _LARGE_CLUSTERS, 1))
         return function, kernel
 
 
@@ -108,7 +108,7 @@ def _resident_clusters(context: Context) -> dict[int, int]:
     if context.capability >= (9, 0):
         with context.current():
             function, _ = context.load(_idle_kernel, None, ())
-            _checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, context.shared_bytes))
+            checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, context.shared_bytes))
             for members in range(2, _LARGEST_CLUSTER + 1):
                 config = _configuration(members, WARP, context.shared_bytes, 0, members)
                 refused, count = driver.cuOccupancyMaxActiveClusters(function, config)
@@ -129,26 +129,30 @@ class Launch(NamedTuple):
     cooperative: bool
     overlaps: bool
     cluster: int
+    maps: TensorMaps | None
     words: "array.array[int]"  # the header of cuLaunchKernel's `extra` list, then the arguments
 
     def send(self, words: "array.array[int]", stream: int) -> None:
         address, count = words.buffer_info()
-        function, blocks, threads, shared_bytes, cooperative, overlaps, cluster, _ = self
-        if cooperative:  # the driver then starts all blocks together, but wants a pointer to each argument
-            pointers = array.array("q", range(address + 8 * len(_HEADER), address + 8 * count, 8))
-            shape = blocks, 1, 1, threads, 1, 1
-            _checked(
-                driver.cuLaunchCooperativeKernel(function, *shape, shared_bytes, stream, pointers.buffer_info()[0])
-            )
-            return
-        words[1] = address + 8 * len(_HEADER)
-        words[3] = address + 8 * 5
-        words[5] = 8 * (count - len(_HEADER))
-        if overlaps or cluster > 1:
-            config = _configuration(blocks, threads, shared_bytes, stream, cluster)
-            _checked(driver.cuLaunchKernelEx(config, function, 0, address))
+        function, blocks, threads, shared_bytes, cooperative, overlaps, cluster, maps, _ = self
+        first = address + 8 * len(_HEADER)
+        if cooperative or maps:  # the driver then wants a pointer to each argument
+            encoded = maps.encoded(words) if maps else None
+            pointers = np.arange(first - 8 * bool(maps), address + 8 * count, 8)
+            if encoded is not None:
+                pointers[0] = encoded.buffer_info()[0]
+            arguments = pointers.ctypes.data, 0
         else:
-            _checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, address))
+            words[1], words[3], words[5] = first, address + 8 * 5, 8 * (count - len(_HEADER))
+            arguments = 0, address
+        if cooperative:
+            shape = blocks, 1, 1, threads, 1, 1
+            checked(driver.cuLaunchCooperativeKernel(function, *shape, shared_bytes, stream, arguments[0]))
+        elif overlaps or cluster > 1:
+            config = _configuration(blocks, threads, shared_bytes, stream, cluster)
+            checked(driver.cuLaunchKernelEx(config, function, *arguments))
+        else:
+            checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, *arguments))
 
 
 @functools.lru_cache(maxsize=256)
@@ -261,21 +265,22 @@ class Gpu:
             for (key, job), image in zip(missing.items(), images_of(list(missing.values())), strict=True):
                 context.kernels.setdefault(key, context.load_image(job.factory(job.variant), image))
             for each, arrays in self._queue:
-                launch: Any = self._launch_of(each) if isinstance(each, _Queued) else each
+                launch: Any = self._launch_of(each, arrays) if isinstance(each, _Queued) else each
                 launch.send(launch.words, self.stream)
                 self._launches.append((launch, arrays))
         self._queue.clear()
 
-    def _launch_of(self, queued: _Queued) -> Launch:
-        key, _, blocks, warps, words = queued
+    def _launch_of(self, queued: _Queued, arrays: dict[int, Array]) -> Launch:
+        key, job, blocks, warps, words = queued
         function, kernel = self._context.kernels[key]
         shape = blocks, warps * WARP, kernel.shared_bytes(warps)
         if kernel.cooperative:
-            each = _checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, *shape[1:]))
+            each = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, *shape[1:]))
             if blocks > (room := each * self.multiprocessors):
                 raise RuntimeError(f"a cooperative kernel needs {blocks} blocks at once, but the GPU holds {room}")
         overlaps = kernel.overlaps and self._context.capability >= (9, 0)
-        return Launch(function, *shape, kernel.cooperative, overlaps, kernel.cluster, array.array("q", words))
+        maps = TensorMaps.of(kernel, job.arguments, arrays, words) if kernel.mapped else None
+        return Launch(function, *shape, kernel.cooperative, overlaps, kernel.cluster, maps, array.array("q", words))
 
     def launch_grid(self, kernel: Kernel, blocks: Index, threads: Index, dynamic_bytes: int, arguments: Any) -> None:
         """A user's kernel: up to three axes of any size, and scalars of any width. It is not replayed."""
@@ -293,8 +298,8 @@ class Gpu:
             if key not in kernels:
                 kernels[key] = self._context.load(lambda _: kernel, None, arguments)
             function, _ = kernels[key]
-            _checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, shared_bytes))
-            _checked(driver.cuLaunchKernel(function, *shape, shared_bytes, self.stream, pointers.buffer_info()[0], 0))
+            checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, shared_bytes))
+            checked(driver.cuLaunchKernel(function, *shape, shared_bytes, self.stream, pointers.buffer_info()[0], 0))
 
     def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
         needed = _DEEP_WORKSPACE_BYTES if left.shape[1] > _DEEP else _WORKSPACE_BYTES
@@ -322,11 +327,3 @@ class Gpu:
                     pointers.append((word, i, launch.words[word] - start))
             launches.append((launch, pointers))
         return Replay(self._context, [request for request, _ in self._scratch], launches)
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        is_mismatch = result[0].name in _MISMATCHES
-        advice = ". `numba-rnn check` says which of the CUDA packages to change." if is_mismatch else ""
-        raise RuntimeError(f"The CUDA driver reported {result[0].name}{advice}")
-    return result[-1]

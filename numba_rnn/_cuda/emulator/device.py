@@ -70,6 +70,8 @@ class Emulator:
         """As `launch`, with up to three axes of any size."""
         names = kernel.function.__code__.co_varnames if self.trace and not self.trace.shared_only else ()
         arguments = tuple(guarded(value, names[i] if i < len(names) else None) for i, value in enumerate(given))
+        for array in kernel.mapped_arrays(arguments):
+            array.is_mapped = True
         launch = Launch(Dim3(*blocks), Dim3(*threads), kernel.shared, dynamic_bytes, self.trace)
         grid = (Block(index, position, launch) for index, position in enumerate(launch.grid.indices()))
         if kernel.cooperative:

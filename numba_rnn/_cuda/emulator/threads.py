@@ -18,6 +18,7 @@ import numpy as np
 from ..._core.optional import require
 from ..language import VECTOR_BYTES, WARP, Index, SharedArray, SharedMemory
 from ..language.emulated import ALL_LANES, KernelError, emulation, poisoned
+from ..language.mbarriers import Mbarrier
 from .memory import CheckedArray, TracedArray
 from .tracing import SHARED, Access, Trace
 
@@ -77,6 +78,7 @@ class Thread:
         self.waits_at: Any = None  # a `Site`
         self.offer: Any = None
         self.copies: list[list[tuple[np.ndarray, np.ndarray]]] = [[]]  # groups of those that have yet to arrive
+        self.stores: list[tuple[np.ndarray, np.ndarray]] = []  # by TMA, which have yet to read their tiles
         if block.trace:
             self.passed: Counter[str] = Counter()  # barriers and warp operations of each kind
             self.visits: Counter[Hashable] = Counter()  # to each access in the source, since the last of those
@@ -153,6 +155,7 @@ class Block:
         self.trace = launch.trace
         self.votes: dict[int, list[bool]] = defaultdict(list)
         self.barriers: dict[int, tuple[set[int], int]] = {}  # named ones: who has come, and how many must
+        self.mbarriers: dict[int, Mbarrier] = {}  # by their offsets
         self.scheduler: Any = None
         self.may_go_on: Callable[[], bool] = lambda: True
         self.cluster = [self]
@@ -205,7 +208,11 @@ class Block:
         other = self.cluster[member]
         if other.has_ended or self.launch.shared not in other._memory:
             raise IndexError(f"it writes to block {other.index}, which is not running")
-        return np.ndarray(values.shape, values.dtype, other._memory[self.launch.shared], self.offset_of(values))
+        return other.like_at(values, self.offset_of(values))
+
+    def like_at(self, values: np.ndarray, offset: int) -> np.ndarray:
+        """The part of this block's `SharedMemory` that has the shape and type of `values`, from that byte on."""
+        return np.ndarray(values.shape, values.dtype, self._memory[self.launch.shared], offset)
 
     def offset_of(self, values: np.ndarray) -> int:
         """In this block's `SharedMemory`, in bytes."""
@@ -216,7 +223,8 @@ class Block:
             raise KernelError(f"{name} waits for other blocks, but is not a cooperative kernel")
         if not condition():
             if self.scheduler is None:
-                raise KernelError(f"{name}, block {self.index}: barriers {sorted(self.barriers)} never open")
+                named = f"barriers {sorted(self.barriers)}" if self.barriers else "mbarriers"
+                raise KernelError(f"{name}, block {self.index}: {named} never open")
             self.may_go_on = condition
             self.scheduler.switch(greenlet.getcurrent())
 
@@ -233,6 +241,8 @@ class Block:
             if self._common_site(threads) is None:
                 if self.barriers:
                     raise KernelError(f"{function.__name__} ends with warps counted at barrier {min(self.barriers)}")
+                if any(thread.stores for thread in threads):
+                    raise KernelError(f"{function.__name__} ends before TMA has read the tiles that it stores")
                 self.has_ended = True
                 if self.trace and self.trace.shared_only:
                     self.trace.refuse_races(function.__name__)

@@ -116,6 +116,11 @@ class Kernel(NamedTuple):
     cooperative: bool = False  # its blocks wait for each other, so all must be resident: at most one a multiprocessor
     overlaps: bool = False  # it may start before the kernel ahead of it ends, and calls `wait_for_previous_kernel`
     cluster: int = 1  # this many adjacent blocks run together; see `clusters`
+    mapped: tuple[str, ...] = ()  # the fields of its first argument that TMA copies; see `tma`
+
+    def mapped_arrays(self, arguments: tuple[Any, ...]) -> list[Array]:
+        arrays = [getattr(arguments[0], name) for name in self.mapped]
+        return [array for array in arrays if array is not None and array.size]
 
     def shared_bytes(self, warps: int) -> int:
         return self.shared.bytes * (warps if self.shared.per_warp else 1)

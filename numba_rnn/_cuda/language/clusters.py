@@ -1,12 +1,10 @@
 """The primitives of thread block clusters, from compute capability 9.0 on. `cluster_lowering` has the instructions.
 
-The blocks of a cluster run at the same time, and can write each other's shared memory. An *mbarrier* is a pair of
-int32 there. One of its *phases* ends when a thread has said how many bytes to expect, and that many have arrived.
+The blocks of a cluster run at the same time, and can write each other's shared memory. An mbarrier counts the bytes.
 """
 
 from . import Array, Constant, Index, emulation, primitive
-
-_PHASE, _BYTES = range(2)  # of an emulated mbarrier. The first counts in halves: it is odd once the bytes are known.
+from .mbarriers import emulated
 
 
 @primitive
@@ -20,25 +18,6 @@ def cluster_sync() -> None:
 
 
 @primitive
-def mbarrier_init(barriers: Array, which: int) -> None:
-    """One thread sets up `barriers[which]`."""
-    barriers[which] = 0
-
-
-@primitive
-def mbarrier_expect(barriers: Array, which: int, amount: int) -> None:
-    """One thread says how many bytes end the present phase. Some may have arrived already."""
-    barriers[which, _PHASE] += 1
-    _count(barriers.values[which], amount)
-
-
-@primitive
-def mbarrier_wait(barriers: Array, which: int, parity: int) -> None:
-    """Waits until the phase of that parity has ended, and then sees its bytes. All lanes must make the call."""
-    emulation.thread.meet("wait", lambda: barriers[which, _PHASE] // 2 % 2 != parity)
-
-
-@primitive
 def st_async(
     shared: Array, index: Index, size: Constant, values: Array, member: int, barriers: Array, which: int
 ) -> None:
@@ -46,12 +25,4 @@ def st_async(
     block = emulation.thread.block
     target = block.as_in_member(member, shared.vector(index, size, True))
     target[:] = values.reshape(-1)[:size]
-    _count(block.as_in_member(member, barriers.values[which]), -target.nbytes)
-
-
-def _count(barrier: Array, amount: int) -> None:
-    if barrier[_PHASE] < 0:
-        raise IndexError("it uses an mbarrier that has not been set up")
-    barrier[_BYTES] += amount
-    if barrier[_PHASE] % 2 and not barrier[_BYTES]:
-        barrier[_PHASE] += 1
+    emulated(barriers, which, member).count(expected_bytes=-target.nbytes)

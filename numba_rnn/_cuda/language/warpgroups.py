@@ -10,37 +10,41 @@ import numpy as np
 from . import WARP, Array, Constant, Index, emulation, primitive
 from .matrix import QUAD, QUADS, numbers_in
 
+SIDE = 64
 TILE_ALIGNMENT = 1024
-_ROWS = np.arange(64)[:, None]
-_UNSWIZZLED = _ROWS, np.arange(32) ^ _ROWS % 8 * 4
+MOST_WIDTH = 4  # tiles of one product
+_ROWS = np.arange(SIDE)[:, None]
+_SWIZZLED = _ROWS, np.arange(SIDE // 2) ^ _ROWS % 8 * 4
 
 
 @primitive
 def wgmma(
     kind: Constant, accumulator: Array, left: Array, right: Array,
-    transpose_left: Constant = 0, transpose_right: Constant = 0, adds: Constant = 1,
+    transpose_left: Constant = 0, transpose_right: Constant = 0, adds: Constant = 1, width: Constant = 1,
 ) -> None:  # fmt: skip
     """Starts adding the product of two tiles to `accumulator`, or to 0 unless it `adds`. A whole warpgroup calls it.
 
     Until `wgmma_wait`, the tiles must stay as they are, and only more products may use the accumulator.
 
-    `left` is a tile, or a local array of 16 words: this lane's four fragments. `right` is a tile.
+    `left` is a tile, or a local array of 16 words: this lane's four fragments. `right` is a tile. A *wide* product
+    takes `width` adjacent tiles from that one on, and has an accumulator for each.
     """
     thread = emulation.thread
     offers = thread.meet("wgmma", left.copy() if left.ndim == 1 else None)
     if len(offers) == WARP:  # the first lane to go on computes for all
         if left.ndim == 1:
             fragments = numbers_in(kind, np.array(offers)).reshape(QUADS, QUAD, QUADS, 2, 2)
-            rows = fragments.transpose(3, 0, 2, 1, 4).reshape(16, 64)
+            rows = fragments.transpose(3, 0, 2, 1, 4).reshape(16, SIDE)
         else:
-            rows = _matrix(kind, left, transpose_left)[thread.index // WARP % 4 * 16 :][:16]
-        product = (rows @ _matrix(kind, right, transpose_right)).reshape(2, QUADS, QUADS, QUAD, 2)
-        offers.append(product.transpose(1, 3, 2, 0, 4).reshape(WARP, QUADS, 4))
-    key = accumulator.ctypes.data
+            rows = _matrix(kind, tile_values(left), transpose_left)[thread.index // WARP % 4 * 16 :][:16]
+        products = np.array([rows @ _matrix(kind, tile_values(right, i), transpose_right) for i in range(width)])
+        by_lane = products.reshape(width, 2, QUADS, QUADS, QUAD, 2).transpose(2, 4, 0, 3, 1, 5)
+        offers.append(by_lane.reshape(WARP, width, QUADS, 4))
     thread.started += 1
-    before = thread.products.get(key, (accumulator,))[0] if adds else 0
-    thread.products[key] = before + offers[WARP][thread.lane], thread.started
-    accumulator[...] = np.nan
+    for sums, product in zip(accumulator.reshape(width, QUADS, 4), offers[WARP][thread.lane], strict=True):
+        before = thread.products.get(sums.ctypes.data, (sums,))[0] if adds else 0
+        thread.products[sums.ctypes.data] = before + product, thread.started
+        sums[...] = np.nan
 
 
 @primitive
@@ -83,11 +87,23 @@ def stmatrix(shared: Array, index: Index, words: Array, transposed: Constant = 0
 
 @primitive
 def wgmma_fence() -> None:
-    """Comes between a thread's writes to a tile and the barrier after which `wgmma` reads it."""
+    """Comes between a thread's writes to a tile and the barrier after which `wgmma` or TMA uses it."""
 
 
-def _matrix(kind: int, tile: Array, transposed: int) -> np.ndarray:
-    if emulation.thread.block.offset_of(tile.values) % TILE_ALIGNMENT:
+def tile_values(tile: Array, later: int = 0) -> np.ndarray:
+    """The memory of a tile, or of the one so many tiles after it."""
+    block, values = emulation.thread.block, tile.values
+    offset = block.offset_of(values) + later * values.nbytes
+    if offset % TILE_ALIGNMENT:
         raise IndexError(f"a tile of wgmma is not aligned to {TILE_ALIGNMENT} bytes")
-    matrix = numbers_in(kind, tile.values[_UNSWIZZLED])
+    return block.like_at(values, offset)
+
+
+def swizzled_words(words: np.ndarray) -> np.ndarray:
+    """Doing it twice undoes it."""
+    return words[_SWIZZLED]
+
+
+def _matrix(kind: int, tile: np.ndarray, transposed: int) -> np.ndarray:
+    matrix = numbers_in(kind, swizzled_words(tile))
     return matrix.T if transposed else matrix

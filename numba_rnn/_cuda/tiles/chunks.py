@@ -64,6 +64,13 @@ def nth_chunk(whole: Chunk, n: int, steps: int) -> Chunk:
 
 
 @device_function
+def unless(skipped: bool, chunk: Chunk) -> Chunk:
+    """The chunk, or if it is `skipped`, an empty one."""
+    steps: Any = int32(0 if skipped else chunk.steps)
+    return Chunk(chunk.sequence, chunk.first_step, steps, chunk.row, chunk.origin, chunk.direction)
+
+
+@device_function
 def backwards(chunk: Chunk) -> Chunk:
     """The same positions, from the last to the first."""
     last = chunk.origin + chunk.direction * (chunk.steps - 1)

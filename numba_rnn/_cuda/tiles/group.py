@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from numpy import int32
+
 from ..language import WARP, cuda, device_function
 from ..language.primitives import shuffle, thread_index
 from ..language.warpgroups import barrier_sync
 
 WARPS = 4
 THREADS = WARPS * WARP
-MOST_GROUPS = 3
+MOST_GROUPS = 4
 FIRST_FREE_BARRIER = 1 + MOST_GROUPS  # the block has barrier 0, and each group has one
+_LEADER = 2  # the first and the last warp have most to do in a triangular tile
 
 
 @device_function
@@ -31,6 +34,12 @@ def thread_in_group() -> int:
 @device_function
 def warp_in_group() -> int:
     return thread_index() >> 5 & (WARPS - 1)
+
+
+@device_function
+def is_leader() -> bool:
+    """Whether this warp starts its group's copies by TMA."""
+    return uniform(int32(warp_in_group())) == _LEADER
 
 
 @device_function

@@ -34,7 +34,7 @@ from ..language.matrix import (
     stored_type,
     to_tf32,
 )
-from ..language.primitives import cp_async, load_patch, read_vector, store_patch, unpack, write_vector
+from ..language.primitives import cp_async, load_patch, unpack, write_vector
 from ..language.views import in_vectors
 from ..language.warpgroups import TILE_ALIGNMENT, wgmma, wgmma_wait
 from .accumulators import (
@@ -48,7 +48,6 @@ from .accumulators import (
     fragment_column,
     fragment_row,
     index_in,
-    store_shared,
     zero,
 )
 from .group import THREADS, thread_in_group, warp_in_group
@@ -65,6 +64,7 @@ class TileType(NamedTuple):
     roles: bool = False  # whether the block has several groups
     splits: bool = False  # whether products in float32 are three in TF32, of split operands
     vectors: bool = False  # whether arrays of another type than the operands' are aligned
+    tma: bool = False  # whether the pipeline and `Registers.send` copy by TMA, which needs steps that run forward
 
     @classmethod
     def of(cls, device: Device, dtype: str, arrays: Sequence[Array], warpgroup: bool = False) -> "TileType":
@@ -100,7 +100,6 @@ class Tiles(NamedTuple):
     dtype: type
     load: Callable[..., None]
     mma: Callable[..., None]
-    store: Callable[..., None]
     alignment: int
 
     def array(self, shared: SharedMemory, *counts: int, over: SharedArray | None = None) -> SharedArray:
@@ -118,7 +117,6 @@ def tiles_of(tile_type: TileType) -> Tiles:
         dtype=uint32 if per == 2 else float32,
         load=_loader(tile_type),
         mma=(_by_warpgroup if tile_type.warpgroup else product)(KINDS.get(tile_type.operand, 0)),
-        store=storer(tile_type.vector),
         alignment=TILE_ALIGNMENT if tile_type.warpgroup else VECTOR_BYTES,
     )
 
@@ -127,6 +125,15 @@ def tiles_of(tile_type: TileType) -> Tiles:
 def word_at(row: int, word: int, swizzled: bool) -> int:
     """Where a word of a row of a tile lies."""
     return word ^ (row & 7) << 2 if swizzled else word
+
+
+@device_function
+def quarters(top: int, left: int, down_first: bool, swizzled: bool) -> tuple[int, int]:
+    """`ldmatrix` reads the quarters of a square; each lane points at one row of one of them."""
+    lane = lane_id()
+    row = top + (lane % 16 if down_first else lane // 16 * 8 + lane % 8)
+    word = left // 2 + (lane // 16 if down_first else lane // 8 % 2) * 4
+    return row, word_at(lane, word, swizzled)
 
 
 def _loader(tile_type: TileType) -> Callable[..., None]:
@@ -167,29 +174,6 @@ def _loader(tile_type: TileType) -> Callable[..., None]:
     return load
 
 
-def storer(vector: Constant) -> Callable[..., None]:
-    """For arrays that divide into aligned pieces of `vector` values."""
-
-    @device_function
-    def store(target: GlobalTile, accumulator: Array, staging: Array) -> None:
-        """Writes whole rows at a time, by way of this warp's rows of `staging`, a float32 tile in shared memory."""
-        values = cuda.local.array((4, VECTOR), float32)
-        row = warp_in_group() * WARP_ROWS + lane_id() // 8
-        column = lane_id() % 8 * VECTOR
-        store_shared(staging, accumulator)
-        cuda.syncwarp()
-        for i in range(4):
-            read_vector(values[i], staging, (row + 4 * i, column), VECTOR)
-        cuda.syncwarp()
-        index = index_in(target, row, column)
-        down = 4 * target.rows.direction
-        rows = (target.rows.steps - row + 3) >> 2
-        columns = columns_from(target, column)
-        store_patch(target.array, index, values, down, rows, columns, height=4, width=VECTOR, vector=vector)
-
-    return store
-
-
 # Each of these gives `accumulator += left @ right`, where either operand may be transposed first.
 
 
@@ -211,29 +195,37 @@ def _by_warpgroup(kind: Constant) -> Callable[..., None]:
     return product
 
 
+@functools.cache
+def slice_multiplier(kind: Constant) -> Callable[..., None]:
+    @device_function
+    def multiply_slice(accumulator: Array, left: Array, right: Array, depth: int, transpose_right: bool) -> None:
+        """A warp adds the product over 16 of the depth. `left` is a square of halves in its registers."""
+        right_fragments = cuda.local.array((4, 4), uint32)
+        for i in unrolled(4):
+            if transpose_right:
+                ldmatrix(right_fragments[i], right, quarters(16 * i, depth, False, False))
+            else:
+                ldmatrix(right_fragments[i], right, quarters(depth, 16 * i, True, False), transposed=1)
+        mma(kind, accumulator, left, right_fragments, columns=8)
+
+    return multiply_slice
+
+
 def _in_halves(kind: Constant) -> Callable[..., None]:
+    multiply_slice = slice_multiplier(kind)
+
     @device_function
     def product(
         accumulator: Array, left: Array, right: Array, transpose_left: bool = False, transpose_right: bool = False
     ) -> None:
-        left_fragment = cuda.local.array(4, uint32)
-        right_fragments = cuda.local.array((4, 4), uint32)
+        square = cuda.local.array(4, uint32)
         top = warp_in_group() * WARP_ROWS
-        lane = lane_id()
-        # `ldmatrix` reads the quarters of 16 by 16 values; each lane points at one row of one of them.
-        down_first = lane % 16, lane // 16 * 4
-        across_first = lane // 16 * 8 + lane % 8, lane // 8 % 2 * 4
         for depth in unrolled(0, TILE, 16):
             if transpose_left:
-                ldmatrix(left_fragment, left, (depth + across_first[0], top // 2 + across_first[1]), transposed=1)
+                ldmatrix(square, left, quarters(depth, top, False, False), transposed=1)
             else:
-                ldmatrix(left_fragment, left, (top + down_first[0], depth // 2 + down_first[1]))
-            for i in range(4):
-                if transpose_right:
-                    ldmatrix(right_fragments[i], right, (16 * i + across_first[0], depth // 2 + across_first[1]))
-                else:
-                    ldmatrix(right_fragments[i], right, (depth + down_first[0], 8 * i + down_first[1]), transposed=1)
-            mma(kind, accumulator, left_fragment, right_fragments, columns=8)
+                ldmatrix(square, left, quarters(top, depth, True, False))
+            multiply_slice(accumulator, square, right, depth, transpose_right)
 
     return product
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from numpy import float32, int32, uint32
 
 from ..language import Array, cuda, device_function, unrolled
-from ..language.matrix import KINDS, QUAD, QUADS, ldmatrix, mma, movmatrix, pack, per_word, widen
+from ..language.matrix import KINDS, QUAD, QUADS, ldmatrix, movmatrix, pack, per_word, widen
 from ..language.primitives import cp_async_commit, cp_async_wait, read_vector, store_patch, store_words, write_vector
-from ..language.warpgroups import stmatrix, wgmma, wgmma_fence, wgmma_wait
+from ..language.tma import tma_store, tma_wait
+from ..language.warpgroups import MOST_WIDTH, stmatrix, wgmma, wgmma_fence, wgmma_wait
 from .accumulators import (
     FRAGMENT,
     TILE,
@@ -24,12 +25,18 @@ from .accumulators import (
     index_in,
     zero,
 )
-from .group import sync_block, sync_own_group, warp_in_group
+from .group import is_leader, sync_block, sync_own_group, warp_in_group
 from .indices import lane_id
-from .operands import VECTOR, TileType, add_rest_of_tf32, tiles_of, word_at
-from .squares import quarters
+from .operands import VECTOR, TileType, add_rest_of_tf32, quarters, slice_multiplier, tiles_of, word_at
 
 WORDS = 16  # that hold a fragment of halves
+
+
+class Wide(NamedTuple):
+    """One product with several adjacent tiles, each with its own accumulator. Both run until `finish_mma`."""
+
+    start: Callable[..., None]  # (accumulators, left accumulator, first tile)
+    refine: Callable[..., None]  # (accumulators, left accumulator, first tile, staging)
 
 
 class Registers(NamedTuple):
@@ -42,10 +49,13 @@ class Registers(NamedTuple):
     start_first_mma: Callable[..., None]  # the same, which takes the accumulator for 0
     finish_mma: Callable[..., None]  # (accumulator)
     finishing: Callable[[int], Callable[..., None]]  # gives a `finish_mma` that lets so many later products run on
+    widening: Callable[[int], Wide | None]  # for so many tiles, where the card has such products
     refine: Callable[..., None]  # as `mma`, but it adds what that loses by rounding; not for true float32
     rest_of: Callable[..., None]  # (rest, accumulator): what rounding to a half loses
     save: Callable[..., None]  # (global tile, tile), of which each warp copies its own rows
     store: Callable[..., None]  # (global tile, accumulator, staging, transposed=False)
+    send: Callable[..., None]  # as `save`, after `barrier`. The copy may run on beside the code.
+    finish_sending: Callable[[], None]  # after it the group may fetch into those tiles, and after `sync` write to them
     sync: Callable[[], None]  # a barrier of the group
     barrier: Callable[[], None]  # after which products may read what was written before it
     wait: Callable[[], None]  # that barrier, after all of the group's copies have arrived
@@ -69,6 +79,21 @@ def registers_of(tile_type: TileType) -> Registers:
         return finish_mma
 
     finish_mma = finishing(0)
+
+    @functools.cache
+    def widening(width: int) -> Wide | None:
+        @device_function
+        def start(accumulators: Array, left: Array, first_tile: Array) -> None:
+            words = cuda.local.array(WORDS, uint32)
+            pack(kind, words, left, 32)
+            wgmma(kind, accumulators, words, first_tile, width=width)
+
+        @device_function
+        def start_refining(accumulators: Array, left: Array, first_tile: Array, staging: Array) -> None:
+            stage_rest(staging, left)
+            wgmma(kind, accumulators, staging, first_tile, width=width)
+
+        return Wide(start, start_refining) if warpgroup and width <= MOST_WIDTH else None
 
     @device_function
     def product(accumulator: Array, left: Array, right: Array, staging: Array, transpose_right: bool = False) -> None:
@@ -100,14 +125,21 @@ def registers_of(tile_type: TileType) -> Registers:
                 rest[i, j] = accumulator[i, j] - rest[i, j]
 
     @device_function
-    def refine_halves(accumulator: Array, left: Array, right: Array, staging: Array, transpose_right: bool) -> None:
+    def stage_rest(staging: Array, left: Array) -> None:
+        """Hopper takes it from shared memory, since registers are scarce there."""
         rest = cuda.local.array(FRAGMENT, float32)
         rest_of_halves(rest, left)
-        if warpgroup:  # by way of shared memory, since registers are scarce here
-            write(staging, rest, False)
-            barrier()
+        write(staging, rest, False)
+        barrier()
+
+    @device_function
+    def refine_halves(accumulator: Array, left: Array, right: Array, staging: Array, transpose_right: bool) -> None:
+        if warpgroup:
+            stage_rest(staging, left)
             tile_product(accumulator, staging, right, False, transpose_right)
         else:
+            rest = cuda.local.array(FRAGMENT, float32)
+            rest_of_halves(rest, left)
             product(accumulator, rest, right, staging, transpose_right)
 
     @device_function
@@ -166,15 +198,25 @@ def registers_of(tile_type: TileType) -> Registers:
             sync()
         save(target, staging)
 
+    @device_function
+    def send_by_tma(target: GlobalTile, tile: Array) -> None:
+        if is_leader() and target.rows.steps > 0:
+            tma_store(target.array, index_in(target, 0, 0), target.rows.steps, tile)
+
+    @device_function
+    def wait_for_tma() -> None:
+        tma_wait()
+
+    sending = (send_by_tma, wait_for_tma) if tile_type.tma else (save, sync)
     start_first = start_anew if warpgroup else start_from_zero
     refine = refine_halves if halves else refine_tf32
-    products = product, start_mma, start_first, finish_mma, finishing, refine, rest_of_halves
-    return Registers(read, write, write_piece, read_piece, *products, save, store, sync, barrier, wait)
+    products = product, start_mma, start_first, finish_mma, finishing, widening, refine, rest_of_halves
+    return Registers(read, write, write_piece, read_piece, *products, save, store, *sending, sync, barrier, wait)
 
 
 def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
     kind = KINDS[tile_type.operand]
-    swizzled = tile_type.warpgroup
+    swizzled, multiply_slice = tile_type.warpgroup, slice_multiplier(kind)
 
     @device_function
     def read(accumulator: Array, tile: Array, transposed: bool = False) -> None:
@@ -235,15 +277,9 @@ def _of_halves(tile_type: TileType) -> tuple[Callable[..., None], ...]:
     @device_function
     def by_warp(accumulator: Array, left: Array, right: Array, _: Array, transpose_right: bool = False) -> None:
         words = cuda.local.array((4, 4), uint32)
-        right_fragments = cuda.local.array((4, 4), uint32)
         pack(kind, words, left, 32)
         for depth in unrolled(0, TILE, 16):
-            for i in unrolled(4):
-                if transpose_right:
-                    ldmatrix(right_fragments[i], right, quarters(16 * i, depth, False, swizzled))
-                else:
-                    ldmatrix(right_fragments[i], right, quarters(depth, 16 * i, True, swizzled), transposed=1)
-            mma(kind, accumulator, words[depth // 16], right_fragments, columns=8)
+            multiply_slice(accumulator, words[depth // 16], right, depth, transpose_right)
 
     write, product = (write_matrices, by_warpgroup) if tile_type.warpgroup else (write_words, by_warp)
     return read, write, write_piece, read_piece, product

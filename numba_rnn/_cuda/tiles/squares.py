@@ -16,7 +16,7 @@ from ..language.primitives import clear, shuffle
 from ..language.warpgroups import stmatrix
 from .group import warp_in_group
 from .indices import lane_id
-from .operands import TileType, word_at
+from .operands import TileType, quarters
 
 SIDE = 16
 ACROSS = 4  # of a tile
@@ -31,15 +31,6 @@ class Squares(NamedTuple):
     multiply_split: Callable[..., None]  # (values, split left, two tiles, down, across), which adds
     dot_rows: Callable[..., tuple[Scalar, Scalar]]  # (two tiles, two tiles): the dot products of this lane's two rows
     square_rows: Callable[..., tuple[Scalar, Scalar]]  # the same, given the same tiles twice
-
-
-@device_function
-def quarters(top: int, left: int, down_first: bool, swizzled: bool) -> tuple[int, int]:
-    """`ldmatrix` reads the quarters of a square; each lane points at one row of one of them."""
-    lane = lane_id()
-    row = top + (lane % 16 if down_first else lane // 16 * 8 + lane % 8)
-    word = left // 2 + (lane // 16 if down_first else lane // 8 % 2) * 4
-    return row, word_at(lane, word, swizzled)
 
 
 @device_function

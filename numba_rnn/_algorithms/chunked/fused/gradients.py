@@ -19,9 +19,18 @@ from typing import Any, NamedTuple
 from numpy import float32, int32, uint32
 
 from ...._core.sequences import Sequences
-from ...._cuda.language import Array, Kernel, SharedArray, SharedMemory, cuda, device_function, unrolled
+from ...._cuda.language import (
+    Array,
+    Kernel,
+    SharedArray,
+    SharedMemory,
+    cuda,
+    device_function,
+    unrolled,
+    viewing_function,
+)
 from ...._cuda.language.matrix import BFLOAT16
-from ...._cuda.language.primitives import cp_async_commit, cp_async_wait, exp2
+from ...._cuda.language.primitives import exp2
 from ...._cuda.language.warpgroups import barrier_sync, set_registers, wgmma, wgmma_fence, wgmma_wait
 from ...._cuda.tiles.accumulators import (
     FRAGMENT,
@@ -41,9 +50,10 @@ from ...._cuda.tiles.chunks import Chunk, chunk_by_id
 from ...._cuda.tiles.group import FIRST_FREE_BARRIER, THREADS, WARPS, group_id, uniform
 from ...._cuda.tiles.indices import div32, divmod32
 from ...._cuda.tiles.operands import tiles_of
+from ...._cuda.tiles.pipeline import Pipeline, Source
 from ...._cuda.tiles.registers import registers_of
+from ...._cuda.tiles.ring import stage_of
 from ...._cuda.tiles.squares import ACROSS, squares_of
-from ...._cuda.tiles.stages import fetch_vectors, stage_of
 from ..backward import Backward
 from ..plan import (
     BETA,
@@ -61,13 +71,13 @@ from ..plan import (
     Variant,
 )
 from ..score_gradients import gate_paths_adder
-from .intra_chunk import KEYS, QUERIES, normalizers, of_row, read_columns, start_products
+from .intra_chunk import normalizers, of_row, read_columns, start_products
 
 GROUPS = 3
 _SCORES_REGISTERS, _KEYS_REGISTERS = 184, 160
 _ALL, _KEY_GROUPS = FIRST_FREE_BARRIER, FIRST_FREE_BARRIER + 1
-_D_OUT, _NEW, _D_VALUES = range(3)
 _D_SCORES, _D_SYSTEM, _PATHS = range(3)
+_MAPPED = "q", "k", "d_out", "new_values", "d_values", "states", "d_states", "d_q", "d_k"
 
 
 class GradientsVariant(NamedTuple):
@@ -77,10 +87,9 @@ class GradientsVariant(NamedTuple):
 
 
 class _Tiles(NamedTuple):
-    rows: SharedArray  # this and the factors have two stages
-    factors: SharedArray
-    steps: SharedArray  # the output's cotangent, the new values and the values' gradient, in two tiles each
-    states: SharedArray  # for each tile of keys: the state and its gradient, in two tiles of values each
+    rows: Pipeline  # the queries, keys and factors, in two stages
+    steps: Pipeline  # the output's cotangent, the new values and the values' gradient, in one
+    states: Pipeline  # the state and its gradient. Each tile of keys has a stage, and its own turns.
     made: SharedArray
 
 
@@ -110,6 +119,56 @@ def _chunk_of(item: _Item) -> Chunk:
     return Chunk(0, 0, item.steps, item.row, item.origin, item.direction)
 
 
+def _tiles_of(variant: Variant, shared: SharedMemory) -> _Tiles:
+    """A source's work is an item and the arrays."""
+
+    def of_steps(name: str, is_key: bool = False) -> Source:
+        field = Backward._fields.index(name)
+
+        @device_function
+        def find(work: tuple[Backward, _Item], turn: int, i: int) -> GlobalTile:
+            arrays, item = work
+            return GlobalTile(arrays[field], _chunk_of(item), item.key_head if is_key else item.head, i * TILE)
+
+        return Source(find, 2)
+
+    def of_states(name: str) -> Source:
+        field = Backward._fields.index(name)
+
+        @device_function
+        def find(work: tuple[Backward, _Item], turn: int, i: int) -> GlobalTile:
+            arrays, item = work
+            return tile_at(arrays[field], item.chunk_id, i * TILE, item.head, (turn & 1) * TILE)
+
+        return Source(find, 2)
+
+    @device_function
+    def find_factors(work: tuple[Backward, _Item], turn: int) -> tuple[Array, int, int]:
+        return work[0].factors, work[1].chunk_id, work[1].head
+
+    tile_type, factors = variant.tile_type, Source(find_factors, variant.step_factors)
+    return _Tiles(
+        made=tiles_of(tile_type).array(shared, 3),
+        rows=Pipeline(tile_type, shared, (of_steps("q", True), of_steps("k", True)), factors, most=2),
+        steps=Pipeline(tile_type, shared, (of_steps("d_out"), of_steps("new_values"), of_steps("d_values")), most=1),
+        states=Pipeline(tile_type, shared, (of_states("states"), of_states("d_states")), most=2),
+    )
+
+
+def _pairs_of(pipeline: Pipeline) -> list[Callable[..., Array]]:
+    """For each source, a function of the turn that gives its two tiles."""
+    buffer, stages, sources = pipeline.buffer, pipeline.count, len(pipeline.readers)
+
+    def pair_reader(source: int) -> Callable[..., Array]:
+        @viewing_function
+        def pair(turn: int) -> Array:
+            return buffer()[uint32(2 * (stage_of(turn, stages) * sources + source)) :]
+
+        return pair
+
+    return [*map(pair_reader, range(sources))]
+
+
 @device_function
 def _sync_all() -> None:
     barrier_sync(_ALL, GROUPS * THREADS)
@@ -122,39 +181,35 @@ def _start_reading(found: Array, steps: Array, state: Array) -> None:
 
 
 def _scores_role(settings: GradientsVariant, tiles: _Tiles) -> tuple[Callable[..., None], ...]:
-    """What it loads early and late, and its work on a chunk."""
+    """What it loads, and its work on a chunk before and after the large tiles are free."""
     variant, normalizes, _ = settings
-    rows, factors, steps, _, made = tiles
-    load, registers = tiles_of(variant.tile_type).load, registers_of(variant.tile_type)
-    vectors = variant.step_factors
+    rows, steps, _, made = tiles
+    registers, factors = registers_of(variant.tile_type), rows.vectors
+    (queries, keys), (d_out, new, d_values) = _pairs_of(rows), _pairs_of(steps)
     add_gate_paths = gate_paths_adder(variant.tile_type, made.parts()[_PATHS], made.parts()[_PATHS])
+    fetch_rows, fetch_steps, acquire_rows, acquire_steps = rows.fetch, steps.fetch, rows.acquire, steps.acquire
 
     @device_function
-    def fetch_early(arrays: Backward, item: _Item, stage: int) -> None:
-        fetch_vectors(factors()[stage], arrays.factors, item.chunk_id, item.head, vectors)
+    def fetch(work: tuple[Backward, _Item], turn: int) -> None:
+        fetch_steps(work, turn)
+        fetch_rows(work, turn)
 
     @device_function
-    def fetch_late(arrays: Backward, item: _Item) -> None:
-        for i in unrolled(2):
-            load(steps()[_D_OUT, i], GlobalTile(arrays.d_out, _chunk_of(item), item.head, i * TILE))
-            load(steps()[_NEW, i], GlobalTile(arrays.new_values, _chunk_of(item), item.head, i * TILE))
-            load(steps()[_D_VALUES, i], GlobalTile(arrays.d_values, _chunk_of(item), item.head, i * TILE))
-
-    @device_function
-    def start(found: Array, stage: int) -> None:
+    def start(found: Array, turn: int) -> None:
         d_scores, d_system, scores, system = found[0], found[1], found[2], found[3]
-        own = rows()[stage]
-        start_products(d_scores, steps()[_NEW], steps()[_D_OUT])
-        start_products(d_system, steps()[_NEW], steps()[_D_VALUES])
-        start_products(scores, own[KEYS:], own[QUERIES:])
-        start_products(system, own[KEYS:], own[KEYS:])
+        acquire_rows(turn)
+        acquire_steps(turn)
+        start_products(d_scores, new(turn), d_out(turn))
+        start_products(d_system, new(turn), d_values(turn))
+        start_products(scores, keys(turn), queries(turn))
+        start_products(system, keys(turn), keys(turn))
         wgmma_wait(d_scores, 4)
         wgmma_wait(d_system, 4)
 
     @device_function
-    def finish(found: Array, arrays: Backward, item: _Item, stage: int, inverse_scale: float) -> None:
+    def finish(found: Array, arrays: Backward, item: _Item, turn: int, inverse_scale: float) -> None:
         d_scores, d_system, paths, system = found[0], found[1], found[2], found[3]
-        own = factors()[stage]
+        own = factors()[stage_of(turn, 2)]
         columns = cuda.local.array((3, 2, 2), float32)
         logs, query_scales, key_scales = columns[0], columns[1], columns[2]
         row_logs, betas, scales = own_rows(own[HIGH]), own_rows(own[BETA]), own_rows(own[KEY_SCALE])
@@ -186,48 +241,46 @@ def _scores_role(settings: GradientsVariant, tiles: _Tiles) -> tuple[Callable[..
         scale_rows(paths, betas)
         add_gate_paths(sums, paths)
 
-    return fetch_early, fetch_late, start, finish
+    return fetch, start, finish
 
 
 def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) -> tuple[Callable[..., None], ...]:
     """As `_scores_role`."""
     variant, normalizes, projects = settings
-    rows, factors, steps, states, made = tiles
-    load, registers = tiles_of(variant.tile_type).load, registers_of(variant.tile_type)
+    rows, steps, states, made = tiles
+    registers, factors = registers_of(variant.tile_type), rows.vectors
+    (all_queries, all_keys), (d_out, new, d_values) = _pairs_of(rows), _pairs_of(steps)
+    state_at, d_state_at = _pairs_of(states)
+    acquire_rows, acquire_steps, acquire_states, fetch = rows.acquire, steps.acquire, states.acquire, states.fetch
     normalize_queries, normalize_keys = normalizers(variant.tile_type)
     along = shared.array((2, 2, TILE), float32)  # the product of q or k with its gradient, in each tile of keys
     dot_rows = squares_of(variant.tile_type).dot_rows
 
     @device_function
     def own_tile() -> Any:
-        return uint32(group_id() - 1)
+        return uniform(int32(group_id())) >> 1
 
     @device_function
-    def fetch_early(arrays: Backward, item: _Item, stage: int) -> None:
-        column = (group_id() - 1) * TILE
-        load(rows()[stage, uint32(QUERIES + own_tile())], GlobalTile(arrays.q, _chunk_of(item), item.key_head, column))
-        load(rows()[stage, uint32(KEYS + own_tile())], GlobalTile(arrays.k, _chunk_of(item), item.key_head, column))
+    def fetch_states(work: tuple[Backward, _Item], turn: int) -> None:
+        fetch(work, 2 * turn + own_tile())
 
     @device_function
-    def fetch_late(arrays: Backward, item: _Item) -> None:
-        column = (group_id() - 1) * TILE
-        for i in unrolled(2):
-            load(states()[own_tile(), 0, i], tile_at(arrays.states, item.chunk_id, i * TILE, item.head, column))
-            load(states()[own_tile(), 1, i], tile_at(arrays.d_states, item.chunk_id, i * TILE, item.head, column))
-
-    @device_function
-    def start(found: Array, stage: int) -> None:
+    def start(found: Array, turn: int) -> None:
         d_q, d_k, erased, passing = found[0], found[1], found[2], found[3, 0]
-        own = states()[own_tile()]
-        _start_reading(d_q, steps()[_D_OUT], own[0])  # d_q = d_out @ S
-        _start_reading(d_k, steps()[_NEW], own[1])  # d_k = new @ d_S
-        _start_reading(erased, steps()[_D_VALUES], own[0])  # erased = d_values @ S
-        passing[0], passing[1] = dot_rows(own[0], own[1])
+        state, d_state = state_at(2 * turn + own_tile()), d_state_at(2 * turn + own_tile())
+        acquire_rows(turn)
         if normalizes:
             if own_tile():
-                normalize_keys(factors()[stage], rows()[stage])
+                normalize_keys(factors()[stage_of(turn, 2)], all_keys(turn))
             else:
-                normalize_queries(factors()[stage], rows()[stage])
+                normalize_queries(factors()[stage_of(turn, 2)], all_queries(turn))
+        acquire_steps(turn)
+        acquire_states(2 * turn + own_tile())
+        _start_reading(d_q, d_out(turn), state)  # d_q = d_out @ S
+        _start_reading(d_k, new(turn), d_state)  # d_k = new @ d_S
+        _start_reading(erased, d_values(turn), state)  # erased = d_values @ S
+        passing[0], passing[1] = dot_rows(state, d_state)
+        registers.finish_sending()
         for i in unrolled(3):
             wgmma_wait(found[i])
 
@@ -253,10 +306,10 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
         add_scaled_rows(gradient, values, (-left[0] - right[0], -left[1] - right[1]))
 
     @device_function
-    def finish(found: Array, arrays: Backward, item: _Item, stage: int, inverse_scale: float) -> None:
+    def finish(found: Array, arrays: Backward, item: _Item, turn: int, inverse_scale: float) -> None:
         d_q, d_k, erased, passing = found[0], found[1], found[2], found[3, 0]
-        queries, keys = rows()[stage, uint32(QUERIES + own_tile())], rows()[stage, uint32(KEYS + own_tile())]
-        own = factors()[stage]
+        queries, keys = all_queries(turn)[own_tile()], all_keys(turn)[own_tile()]
+        own = factors()[stage_of(turn, 2)]
         read, write, erase = own_rows(own[READ]), own_rows(own[WRITE]), own_rows(own[ERASE])
         key_scales = own_rows(own[KEY_SCALE])
         scale_rows(d_q, read)
@@ -283,60 +336,63 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
             project(d_q, queries, 0)
             project(d_k, keys, 1)
         registers.sync()
-        column = (group_id() - 1) * TILE
-        registers.store(GlobalTile(arrays.d_q, _chunk_of(item), item.head, column), d_q, queries, False)
-        registers.store(GlobalTile(arrays.d_k, _chunk_of(item), item.head, column), d_k, keys, False)
+        registers.write(queries, d_q, False)
+        registers.write(keys, d_k, False)
+        registers.barrier()
+        column = own_tile() * TILE
+        registers.send(GlobalTile(arrays.d_q, _chunk_of(item), item.head, column), queries)
+        registers.send(GlobalTile(arrays.d_k, _chunk_of(item), item.head, column), keys)
 
-    return fetch_early, fetch_late, start, finish
+    return fetch_states, start, finish
 
 
 def _loop(role: tuple[Callable[..., None], ...]) -> Callable[..., None]:
-    fetch_early, fetch_late, start, finish = role
+    fetch, start, finish = role
     found_shape = 4, *FRAGMENT
 
     @device_function
     def go_through_chunks(arrays: Backward, sequences: Sequences, inverse_scale: float) -> None:
-        """A chunk with no steps has no states, so it is passed over."""
+        """A chunk with no steps has no states, so it gets no turn."""
         found = cuda.local.array(found_shape, float32)
-        turns = div32(arrays.sums.shape[0] * arrays.sums.shape[2] - cuda.blockIdx.x - 1, cuda.gridDim.x) + 1
+        items = div32(arrays.sums.shape[0] * arrays.sums.shape[2] - cuda.blockIdx.x - 1, cuda.gridDim.x) + 1
         coming = _item_at(arrays, sequences, 0)
-        for turn in range(-1, turns):
-            item, coming = coming, _item_at(arrays, sequences, turn + 1)
-            works, fetches = turn >= 0 and item.steps > 0, turn + 1 < turns and coming.steps > 0
-            cp_async_wait(0)
-            wgmma_fence()
-            _sync_all()
-            if fetches:
-                fetch_early(arrays, coming, stage_of(turn + 1, 2))
+        turn = int32(0)
+        for n in range(-1, items):
+            item, coming = coming, _item_at(arrays, sequences, n + 1)
+            works, fetches = n >= 0 and item.steps > 0, n + 1 < items and coming.steps > 0
             if works:
-                start(found, stage_of(turn, 2))
+                start(found, turn)
                 _sync_all()
                 if fetches:
-                    fetch_late(arrays, coming)
-                cp_async_commit()
-                finish(found, arrays, item, stage_of(turn, 2), inverse_scale)
+                    fetch((arrays, coming), turn + 1)
+                finish(found, arrays, item, turn, inverse_scale)
+                turn = int32(turn + 1)
             elif fetches:
-                fetch_late(arrays, coming)
-                cp_async_commit()
+                fetch((arrays, coming), turn)
 
     return go_through_chunks
 
 
 def fused_gradients_kernel(settings: GradientsVariant) -> Kernel:
-    variant = settings.variant
+    tile_type = settings.variant.tile_type
     shared = SharedMemory(per_warp=False)
-    array = tiles_of(variant.tile_type).array
-    rows, steps, states, made = array(shared, 2, 4), array(shared, 3, 2), array(shared, 2, 2, 2), array(shared, 3)
-    tiles = _Tiles(rows, shared.array((2, variant.step_factors, TILE), float32), steps, states, made)
+    tiles = _tiles_of(settings.variant, shared)
+    open_rows, open_steps, open_states = tiles.rows.open, tiles.steps.open, tiles.states.open
     for_scores, for_keys = _loop(_scores_role(settings, tiles)), _loop(_keys_role(settings, tiles, shared))
+    finish_sending = registers_of(tile_type).finish_sending
 
     def fused_gradients(arrays: Backward, sequences: Sequences, inverse_scale: float) -> None:
         """A block takes chunks of any heads in turn."""
+        open_rows()
+        open_steps()
+        open_states()
+        cuda.syncthreads()
         if uniform(int32(group_id())) == 0:
             set_registers(_SCORES_REGISTERS, more=1)
             for_scores(arrays, sequences, inverse_scale)
         else:
             set_registers(_KEYS_REGISTERS, more=0)
             for_keys(arrays, sequences, inverse_scale)
+            finish_sending()
 
-    return Kernel(fused_gradients, shared, GROUPS * WARPS)
+    return Kernel(fused_gradients, shared, GROUPS * WARPS, mapped=_MAPPED if tile_type.tma else ())

@@ -3,10 +3,11 @@
     mixing[t, j] = q[t] @ k[j] * decay(j to t) * beta[j],  for j <= t
     system[j, t] = k[j] @ k[t] * decay(j to t) * beta[j],  for j < t
 
-The first lies below the diagonal and the second above, so the warp with most to invert has the least to mix.
+A chunk's queries, or its keys, are a pair of tiles.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from numpy import float32, int32, uint32
 
@@ -23,20 +24,17 @@ from ..inverse import inverter
 from ..plan import BETA, ERASE, HIGH, KEY_SCALE, QUERY_SCALE, READ, WRITE
 from ..problem import NORM_EPSILON
 
-QUERIES, KEYS = 0, 2  # where the two tiles of each lie among a chunk's four
-MIXING, INVERSE = 0, 2  # and the two parts of each of these, among the four that are made of them
-
 
 def normalizers(tile_type: TileType) -> tuple[Callable[..., None], Callable[..., None]]:
     """For the queries and for the keys, `normalize(factors, rows)` puts their norms into the factors."""
     square_rows = squares_of(tile_type).square_rows
 
-    def normalizer(first_tile: int, vectors: tuple[int, ...]) -> Callable[..., None]:
+    def normalizer(vectors: tuple[int, ...]) -> Callable[..., None]:
         count = len(vectors)
 
         @device_function
         def normalize(factors: Array, rows: Array) -> None:
-            upper, lower = square_rows(rows[first_tile:], rows[first_tile:])
+            upper, lower = square_rows(rows, rows)
             place = lane_id() % QUAD
             if place < 2:  # each takes one of its quad's two rows
                 scale = rsqrt((lower if place else upper) + float32(NORM_EPSILON))
@@ -45,7 +43,7 @@ def normalizers(tile_type: TileType) -> tuple[Callable[..., None], Callable[...,
 
         return normalize
 
-    return normalizer(QUERIES, (QUERY_SCALE, READ)), normalizer(KEYS, (KEY_SCALE, WRITE, ERASE))
+    return normalizer((QUERY_SCALE, READ)), normalizer((KEY_SCALE, WRITE, ERASE))
 
 
 @device_function
@@ -67,17 +65,21 @@ def start_products(products: Array, left: Array, right: Array) -> None:
     wgmma(BFLOAT16, products, left[1], right[1], transpose_right=1)
 
 
-def _mixing_writer(tile_type: TileType, normalizes: bool, parts: int) -> Callable[..., None]:
-    """The first part is the rounded matrix, and the second its rest."""
+def mixing_maker(tile_type: TileType, normalizes: bool, parts: int) -> Callable[..., None]:
+    """`mix(tiles, queries, keys, factors)`. The first part is the rounded matrix, and the second its rest."""
     squares = squares_of(tile_type)
 
     @device_function
-    def write_mixing(tiles: Array, scores: Array, factors: Array, warp: int) -> None:
+    def mix(tiles: Array, queries: Array, keys: Array, factors: Array) -> None:
+        scores = cuda.local.array(FRAGMENT, float32)
         columns = cuda.local.array((3, 2, 2), float32)
         logs, betas, key_scales = columns[0], columns[1], columns[2]
         mixing = cuda.local.array(VALUES, float32)
         words = cuda.local.array(SPLIT, uint32)
+        warp = uniform(int32(warp_in_group()))
+        start_products(scores, queries, keys)  # scores = queries @ keys.T
         row_logs, query_scales = own_rows(factors[HIGH]), own_rows(factors[QUERY_SCALE])
+        wgmma_wait(scores)
         for square in unrolled(ACROSS):
             clear(words, 8)
             if int32(square) <= warp:
@@ -94,21 +96,23 @@ def _mixing_writer(tile_type: TileType, normalizes: bool, parts: int) -> Callabl
             for part in unrolled(parts):
                 squares.write(tiles[part], warp, square, words[part])
 
-    return write_mixing
+    return mix
 
 
-def preparer(tile_type: TileType, shared: SharedMemory, mixing_parts: int, normalizes: bool) -> Callable[..., None]:
-    """`prepare(made, rows, factors)`, between two barriers of the group."""
-    write_mixing, mixes = _mixing_writer(tile_type, normalizes, mixing_parts), mixing_parts > 0
-    begin_inverse, finish_inverse = inverter(tile_type, shared)
+def inverse_maker(tile_type: TileType, shared: SharedMemory, normalizes: bool, groups: int) -> tuple[Any, Any]:
+    """`find_system(system, keys, factors)` and then `invert(tiles, system, factors)`, for the first `groups`."""
+    begin_inverse, finish_inverse = inverter(tile_type, shared, groups)
 
     @device_function
-    def weigh_system(system: Array, factors: Array, warp: int) -> None:
+    def find_system(system: Array, keys: Array, factors: Array) -> None:
         """The inverse reads nothing on or below the diagonal, so that needs no mask."""
+        warp = uniform(int32(warp_in_group()))
+        start_products(system, keys, keys)  # system = keys @ keys.T
         columns = cuda.local.array((2, 2, 2), float32)
         logs, key_scales = columns[0], columns[1]
         row_logs, betas, scales = own_rows(factors[HIGH]), own_rows(factors[BETA]), own_rows(factors[KEY_SCALE])
         written = (betas[0] * scales[0], betas[1] * scales[1]) if normalizes else betas
+        wgmma_wait(system)
         for square in unrolled(ACROSS):
             if int32(square) >= warp:
                 read_columns(logs, factors[HIGH], square)
@@ -119,20 +123,9 @@ def preparer(tile_type: TileType, shared: SharedMemory, mixing_parts: int, norma
                         system[2 * square + i, j] *= weight * key_scales[i, j % 2] if normalizes else weight
 
     @device_function
-    def prepare(made: Array, rows: Array, factors: Array) -> None:
-        scores = cuda.local.array(FRAGMENT, float32)
-        system = cuda.local.array(FRAGMENT, float32)
-        warp = uniform(int32(warp_in_group()))
-        start_products(system, rows[KEYS:], rows[KEYS:])  # system = keys @ keys.T
-        wgmma_wait(system)
-        weigh_system(system, factors, warp)
-        begin_inverse(made[INVERSE:], system, factors)
-        if mixes:
-            start_products(scores, rows[QUERIES:], rows[KEYS:])  # scores = queries @ keys.T
+    def invert(tiles: Array, system: Array, factors: Array) -> None:
+        begin_inverse(tiles, system, factors)
         sync_own_group()
-        if mixes:
-            wgmma_wait(scores)
-            write_mixing(made[MIXING:], scores, factors, warp)
-        finish_inverse(made[INVERSE:])
+        finish_inverse(tiles)
 
-    return prepare
+    return find_system, invert

@@ -1,7 +1,7 @@
-"""The walk as a pipeline. One group prepares each chunk, and two *carriers* follow it with the state.
+"""The walk as a pipeline of four groups. Two *preparers* work ahead on the chunks, and two *carriers* follow them.
 
-All three meet once a step. In step n the carriers start loading chunk n + 2 and then use chunk n, while the other group
-prepares chunk n + 1. That one is the slowest, which is why the carriers do the loading and find the norms.
+A walk that reads the state needs two matrices of each chunk, so one preparer inverts and the other mixes. One that does
+not needs only the inverse, so they take turns at that. No barrier stops all four: each waits for just what it needs.
 """
 
 from collections.abc import Callable
@@ -21,22 +21,23 @@ from ...._cuda.language import (
     unrolled,
     viewing_function,
 )
-from ...._cuda.language.primitives import cp_async_commit, cp_async_wait, wait_for_previous_kernel
-from ...._cuda.language.warpgroups import barrier_sync, set_registers, wgmma_fence
+from ...._cuda.language.primitives import wait_for_previous_kernel
+from ...._cuda.language.warpgroups import set_registers, wgmma_fence
 from ...._cuda.tiles.accumulators import FRAGMENT, TILE, GlobalTile, tile_at
-from ...._cuda.tiles.group import FIRST_FREE_BARRIER, THREADS, WARPS, group_id, uniform
+from ...._cuda.tiles.group import WARPS, group_id, sync_own_group, uniform
 from ...._cuda.tiles.operands import tiles_of
+from ...._cuda.tiles.pipeline import Pipeline, Source
 from ...._cuda.tiles.registers import registers_of
-from ...._cuda.tiles.stages import fetch_vectors, stage_of
+from ...._cuda.tiles.ring import Ring, ring_of, stage_of
 from ..delta_steps import Operands, Rests, delta_step
-from ..plan import Variant
-from ..segments import Walk, Work, ends_of, find_work, place, result_of
-from .intra_chunk import INVERSE, KEYS, MIXING, QUERIES, normalizers, preparer
+from ..plan import ALIKE, Variant
+from ..segments import Walk, Work, ends_of, find_work, finders_of, place, result_of, with_arrays
+from .intra_chunk import inverse_maker, mixing_maker, normalizers
 
-CARRIERS = 2
-GROUPS = CARRIERS + 1
-_PREPARER_REGISTERS, _CARRIER_REGISTERS = 88, 208
-_ROW_STAGES, _MADE_STAGES = 3, 2
+PREPARERS = CARRIERS = 2
+GROUPS = PREPARERS + CARRIERS
+_INVERTER_REGISTERS, _MIXER_REGISTERS = 88, 72
+_INVERSE, _MIXING = 0, 2  # where the parts of each lie among the tiles that are made of a chunk
 
 
 class FusedVariant(NamedTuple):
@@ -46,157 +47,281 @@ class FusedVariant(NamedTuple):
     normalizes: bool
 
 
-class _Stages(NamedTuple):
-    rows: SharedArray
+class _Chunks(NamedTuple):
+    """What the groups hand each other."""
+
+    rows: Pipeline  # the queries, keys and factors
     made: SharedArray
-    factors: SharedArray
+    normalized: Ring
+    prepared: Ring
+    carried: Ring  # after which a chunk's stages are free
+
+
+class _Rows(NamedTuple):
+    queries: Array
+    keys: Array
+    factors: Array
+
+
+class _Values(NamedTuple):
+    values: Array
+    out: Array
+
+
+@device_function
+def _own_group() -> Any:
+    return uniform(int32(group_id()))
 
 
 @device_function
 def _own_work(walk: Walk, sequences: Sequences, back: bool) -> Work:
-    """The preparer's is that of the first carrier."""
-    return find_work(walk, sequences, CARRIERS * cuda.blockIdx.x + (uniform(int32(group_id())) >> 1), back)
+    """A preparer's is that of a carrier."""
+    return find_work(walk, sequences, CARRIERS * cuda.blockIdx.x + (_own_group() & 1), back)
 
 
-@device_function
-def _carrier_of(work: Work) -> Any:
-    return uint32(work.top >> 6 & 1)
-
-
-@device_function
-def _meet() -> None:
-    barrier_sync(FIRST_FREE_BARRIER, GROUPS * THREADS)
-
-
-def _preparing(settings: FusedVariant, shared: SharedMemory, stages: _Stages) -> Callable[..., None]:
-    variant, back, reads, normalizes = settings
-    rows, made, factors = stages
-    prepare = preparer(variant.tile_type, shared, 1 if back else 2 * reads, normalizes)
-
-    @device_function
-    def prepare_chunks(walk: Walk, sequences: Sequences) -> None:
-        chunks = _own_work(walk, sequences, back).chunks
-        for step in range(-2, chunks):
-            _meet()
-            n = step + 1
-            if 0 <= n < chunks:
-                wgmma_fence()
-                own = rows()[stage_of(n, _ROW_STAGES)], factors()[stage_of(n, _ROW_STAGES)]
-                prepare(made()[stage_of(n, _MADE_STAGES)], own[0], own[1])
-                wgmma_fence()
-
-    return prepare_chunks
-
-
-def _carrying(settings: FusedVariant, shared: SharedMemory, stages: _Stages) -> Callable[..., None]:
-    variant, back, reads, normalizes = settings
-    rows, made, factors = stages
-    tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
-    all_values = tiles.array(shared, CARRIERS, 2)
-    all_staging = tiles.array(shared, CARRIERS)
-    load_state, store_state = ends_of(variant, back)
-    state_shape = 2, *FRAGMENT
-    keeps_states, vectors = back or not reads, variant.step_factors
+def _inverting_and_mixing(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
+    """The mixer has less to do, so it also loads the next chunk and finds its norms."""
+    variant, _, _, normalizes = settings
+    rows, made, normalized, prepared, carried = chunks
+    fetch, acquire, factors, (queries, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
+    stages, made_stages = rows.count, made.shape[0]
+    find_system, invert = inverse_maker(variant.tile_type, shared, normalizes, groups=1)
+    mix = mixing_maker(variant.tile_type, normalizes, parts=made.shape[1] - _MIXING)
     normalize_queries, normalize_keys = normalizers(variant.tile_type)
 
-    def reader(array: SharedArray, count: int, first: int) -> Callable[..., Array]:
-        @viewing_function
-        def tile(work: Work, step: int, i: int) -> Array:
-            return array()[stage_of(step, count), uint32(first + i)]
+    @device_function
+    def wait_for_rows(n: int) -> None:
+        acquire(n)
+        if normalizes:
+            normalized.wait(n)
 
-        return tile
+    @device_function
+    def invert_chunks(work: Work) -> None:
+        system = cuda.local.array(FRAGMENT, float32)
+        for n in range(work.chunks):
+            wait_for_rows(n)
+            find_system(system, (keys(work, n, 0), keys(work, n, 1)), factors()[stage_of(n, stages)])
+            if n >= made_stages:
+                carried.wait(n - made_stages)
+            invert(made()[stage_of(n, made_stages)], system, factors()[stage_of(n, stages)])
+            wgmma_fence()
+            prepared.arrive(n)
+
+    @device_function
+    def mix_chunks(work: Work) -> None:
+        for n in range(-1, work.chunks):
+            if n >= made_stages:
+                carried.wait(n - made_stages)
+            if n + 1 < work.chunks:
+                fetch(work, n + 1)
+            if n >= 0:
+                wait_for_rows(n)
+                pair = (queries(work, n, 0), queries(work, n, 1)), (keys(work, n, 0), keys(work, n, 1))
+                mix(made()[stage_of(n, made_stages), _MIXING:], pair[0], pair[1], factors()[stage_of(n, stages)])
+                wgmma_fence()
+                prepared.arrive(n)
+            if normalizes and n + 1 < work.chunks:
+                acquire(n + 1)
+                own = factors()[stage_of(n + 1, stages)]
+                normalize_queries(own, (queries(work, n + 1, 0), queries(work, n + 1, 1)))
+                normalize_keys(own, (keys(work, n + 1, 0), keys(work, n + 1, 1)))
+                normalized.arrive(n + 1)
+
+    return invert_chunks, mix_chunks
+
+
+def _inverting_in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
+    variant, _, _, normalizes = settings
+    rows, made, _, prepared, carried = chunks
+    fetch, acquire, factors, (_, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
+    stages, made_stages = rows.count, made.shape[0]
+    find_system, invert = inverse_maker(variant.tile_type, shared, normalizes, groups=PREPARERS)
+    _, normalize_keys = normalizers(variant.tile_type)
+
+    @device_function
+    def invert_chunks(work: Work) -> None:
+        system = cuda.local.array(FRAGMENT, float32)
+        for n in range(_own_group() - PREPARERS, work.chunks, PREPARERS):
+            if n >= made_stages:
+                carried.wait(n - made_stages)
+            if n + PREPARERS < work.chunks:
+                fetch(work, n + PREPARERS)
+            if n >= 0:
+                acquire(n)
+                own_keys, own_factors = (keys(work, n, 0), keys(work, n, 1)), factors()[stage_of(n, stages)]
+                if normalizes:
+                    normalize_keys(own_factors, own_keys)
+                    sync_own_group()
+                find_system(system, own_keys, own_factors)
+                invert(made()[stage_of(n, made_stages)], system, own_factors)
+                wgmma_fence()
+                prepared.arrive(n)
+
+    return invert_chunks
+
+
+def _preparing(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
+    back, reads = settings.back, settings.reads
+    invert, mix = _inverting_and_mixing(settings, shared, chunks) if reads else (None, None)
+    invert_in_turns: Any = None if reads else _inverting_in_turns(settings, shared, chunks)
+
+    @device_function
+    def rows_of(walk: Walk, sequences: Sequences) -> Work:
+        return with_arrays(_own_work(walk, sequences, back), _Rows(walk.queries, walk.keys, walk.factors))
+
+    @device_function
+    def by_roles(walk: Walk, sequences: Sequences) -> None:
+        if _own_group() == 0:
+            set_registers(_INVERTER_REGISTERS, more=0)
+            invert(rows_of(walk, sequences))
+        else:
+            set_registers(_MIXER_REGISTERS, more=0)
+            mix(rows_of(walk, sequences))
+
+    @device_function
+    def in_turns(walk: Walk, sequences: Sequences) -> None:
+        set_registers(_INVERTER_REGISTERS, more=0)
+        invert_in_turns(rows_of(walk, sequences))
+
+    return by_roles if reads else in_turns
+
+
+def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
+    """What the block calls first, and a carrier's loop."""
+    variant, back, reads, _ = settings
+    rows, made, _, prepared, carried = chunks
+    tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
+    factors, stages, made_stages = rows.vectors, rows.count, made.shape[0]
+    keeps_states = back or not reads
+    all_staging = tiles.array(shared, CARRIERS, 2 if keeps_states else 1)
+    load_state, store_state = ends_of(variant, back)
+    state_shape = 2, *FRAGMENT
+    find_values = finders_of(back).values
+
+    @device_function
+    def find_own_values(work: Work, turn: int, i: int) -> GlobalTile:
+        return find_values(work, turn >> 1, i)
+
+    # The carriers' steps take turns in one pipeline, so that each has two of its stages.
+    values = Pipeline(variant.tile_type, shared, [Source(find_own_values)], most=2 * CARRIERS)
+    fetch, acquire, [values_at] = values.fetch, values.acquire, values.readers
+
+    @device_function
+    def turn_of(work: Work, step: int) -> int:
+        return CARRIERS * step + (work.top >> 6 & 1)
 
     @viewing_function
-    def values_at(work: Work, step: int, _: int) -> Array:
-        return all_values()[_carrier_of(work), stage_of(step, 2)]
-
-    @viewing_function
-    def staging() -> Array:
-        return all_staging()[uint32(uniform(int32(group_id())) - 1)]
+    def take_values(work: Work, step: int, _: int) -> Array:
+        """By now the last result has left the other stage."""
+        registers.finish_sending()
+        if step + 1 < work.chunks:
+            fetch(work, turn_of(work, step + 1))
+        acquire(turn_of(work, step))
+        return values_at(work, turn_of(work, step), 0)
 
     @device_function
     def store_result(work: Work, step: int, result: Array) -> None:
         """By way of the values' tile, where each warp overwrites just what it has read."""
+        tile = values_at(work, turn_of(work, step), 0)
         if work.walk.out.shape[0]:
-            registers.write(values_at(work, step, 0), result, True)
-            registers.sync()
-            registers.save(result_of(work, step, back), values_at(work, step, 0))
+            registers.write(tile, result, True)
+        registers.barrier()
+        registers.send(result_of(work, step, back), tile)
 
-    queries, keys = reader(rows, _ROW_STAGES, QUERIES), reader(rows, _ROW_STAGES, KEYS)
-    matrices = reader(made, _MADE_STAGES, MIXING), reader(made, _MADE_STAGES, INVERSE)
-    operands = Operands(queries, keys, keys, values_at, *matrices, staging, store_result, Rests(), on_demand=False)
+    def made_reader(first: int) -> Callable[..., Array]:
+        @viewing_function
+        def tile(work: Work, step: int, i: int) -> Array:
+            return made()[stage_of(step, made_stages), uint32(first + i)]
+
+        return tile
+
+    @viewing_function
+    def staging(i: int = 0) -> Array:
+        return all_staging()[uint32(_own_group() & 1), uint32(i)]
+
+    queries, keys = rows.readers
+    matrices = made_reader(_MIXING), made_reader(_INVERSE)
+    operands = Operands(queries, keys, keys, take_values, *matrices, staging, store_result, Rests(), on_demand=False)
     take_step: Any = delta_step(variant, operands, back, reads)
 
     @device_function
-    def fetch(work: Work, step: int) -> None:
-        """Each carrier loads its own values, and one tile of the keys and of the queries."""
-        walk, carrier = work.walk, _carrier_of(work)
-        if 0 <= step + 1 < work.chunks:
-            chunk = place(work, step + 1, back)[0]
-            tiles.load(values_at(work, step + 1, 0), GlobalTile(walk.values, chunk, work.head, work.top))
-        if step + 2 < work.chunks:
-            chunk, column = place(work, step + 2, back)[0], work.top & TILE
-            tiles.load(keys(work, step + 2, carrier), GlobalTile(walk.keys, chunk, work.key_head, column))
-            if reads:
-                tiles.load(queries(work, step + 2, carrier), GlobalTile(walk.queries, chunk, work.key_head, column))
-            if carrier == 0:
-                target = factors()[stage_of(step + 2, _ROW_STAGES)]
-                fetch_vectors(target, walk.factors, place(work, step + 2, back)[1], work.head, vectors)
-        cp_async_commit()
+    def keep_state(states: Array, work: Work, step: int, state: Array) -> None:
+        for i in unrolled(2):
+            registers.write(staging(i), state[i], False)
+        registers.barrier()
+        for i in unrolled(2):
+            registers.send(tile_at(states, place(work, step, back)[1], work.top, work.head, i * TILE), staging(i))
 
     @device_function
-    def normalize(work: Work, n: int) -> None:
-        barrier_sync(FIRST_FREE_BARRIER + 1, CARRIERS * THREADS)
-        own = factors()[stage_of(n, _ROW_STAGES)], rows()[stage_of(n, _ROW_STAGES)]
-        if _carrier_of(work):
-            normalize_keys(own[0], own[1])
-        elif reads:
-            normalize_queries(own[0], own[1])
+    def free_staging() -> None:
+        registers.finish_sending()
+        registers.sync()
 
     @device_function
     def carry_state(walk: Walk, sequences: Sequences) -> None:
-        work = _own_work(walk, sequences, back)
         state = cuda.local.array(state_shape, float32)
-        load_state(state, work)
-        for step in range(-2, work.chunks):
-            _meet()
-            fetch(work, step)
-            if step >= 0:
-                if keeps_states and walk.states.shape[0]:
-                    for i in unrolled(2):
-                        target = tile_at(walk.states, place(work, step, back)[1], work.top, work.head, i * TILE)
-                        registers.store(target, state[i], staging(), False)
-                take_step(state, work, step, factors()[stage_of(step, _ROW_STAGES)])
-            cp_async_wait(0)
-            if normalizes and step + 2 < work.chunks:
-                normalize(work, step + 2)
+        whole = _own_work(walk, sequences, back)
+        work = with_arrays(whole, _Values(walk.values, walk.out))
+        if work.chunks:
+            fetch(work, turn_of(work, 0))
+        load_state(state, whole)
+        for step in range(work.chunks):
+            if keeps_states and walk.states.shape[0]:
+                keep_state(walk.states, work, step, state)
+            prepared.wait(step)
+            own_factors = factors()[stage_of(step, stages)]
+            if keeps_states and uniform(own_factors[ALIKE, 0]) > 0:  # such a step needs the staging tile
+                free_staging()
+            take_step(state, work, step, own_factors)
+            carried.arrive(step)
+        free_staging()
         store_state(_own_work(walk, sequences, back), state, staging())  # found again, to spare the loop registers
 
-    return recomputing_indices(carry_state) if reads else carry_state
+    return values.open, recomputing_indices(carry_state) if reads else carry_state
+
+
+def _chunks_of(settings: FusedVariant, shared: SharedMemory) -> _Chunks:
+    """A preparer loads its next chunk when it starts on one, so the rows need that many more stages."""
+    variant, back, reads, _ = settings
+    find = finders_of(back)
+    made_stages, ahead = (2, 1) if reads else (3, PREPARERS)
+    mixing_parts = 1 if back else 2 * reads
+    made = tiles_of(variant.tile_type).array(shared, made_stages, _MIXING + mixing_parts)
+    sources = Source(find.queries, 2 * reads), Source(find.keys, 2)
+    vectors = Source(find.factors, variant.step_factors)
+    rows = Pipeline(variant.tile_type, shared, sources, vectors, most=made_stages + ahead)
+    normalized = ring_of(shared, rows.count, WARPS)
+    prepared = ring_of(shared, made_stages, WARPS * (PREPARERS if reads else 1))
+    return _Chunks(rows, made, normalized, prepared, ring_of(shared, made_stages, WARPS * CARRIERS))
 
 
 def fused_walk_kernel(settings: FusedVariant) -> Kernel:
-    variant, back, _, _ = settings
-    tiles = tiles_of(variant.tile_type)
+    variant, back, reads, _ = settings
     shared = SharedMemory(per_warp=False)
-    factors = _ROW_STAGES, variant.step_factors, TILE
-    rows, made = tiles.array(shared, _ROW_STAGES, 4), tiles.array(shared, _MADE_STAGES, 4)
-    stages = _Stages(rows, made, shared.array(factors, float32))
-    carry_state = _carrying(settings, shared, stages)
-    prepare_chunks = _preparing(settings, shared, stages)
+    chunks = _chunks_of(settings, shared)
+    open_rows, (_, _, normalized, prepared, carried) = chunks.rows.open, chunks
+    open_values, carry_state = _carrying(settings, shared, chunks)
+    prepare_chunks = _preparing(settings, shared, chunks)
+    carrier_registers = (512 - _INVERTER_REGISTERS - (_MIXER_REGISTERS if reads else _INVERTER_REGISTERS)) // CARRIERS
 
     def fused_walk(walk: Walk, sequences: Sequences, beside: bool) -> None:
         """A block owns 128 values of one head's state, through one segment. `beside` is as for `chunk_walk`."""
+        open_rows()
+        open_values()
+        normalized.open()
+        prepared.open()
+        carried.open()
+        cuda.syncthreads()
         if not beside:
             wait_for_previous_kernel()
-        if uniform(int32(group_id())) == 0:
-            set_registers(_PREPARER_REGISTERS, more=0)
+        if _own_group() < PREPARERS:
             prepare_chunks(walk, sequences)
             if beside and cuda.blockIdx.x == cuda.gridDim.x - 1:
                 wait_for_previous_kernel()
         else:
-            set_registers(_CARRIER_REGISTERS, more=1)
+            set_registers(carrier_registers, more=1)
             carry_state(walk, sequences)
 
     fused_walk.__name__ += "_back" * back
-    return Kernel(fused_walk, shared, GROUPS * WARPS, overlaps=True)
+    mapped = ("queries", "keys", "values", "states", "out") if variant.tile_type.tma else ()
+    return Kernel(fused_walk, shared, GROUPS * WARPS, overlaps=True, mapped=mapped)

@@ -12,8 +12,9 @@ from numpy import float32, int32, uint32
 from ...._algorithms.persistent.product import THREADS, per_vector
 from ...._algorithms.persistent.shard import STRIP, Tiling, shard_functions
 from ...._cuda.language import Array, SharedMemory, cuda, device_function, unrolled
-from ...._cuda.language.clusters import mbarrier_expect, mbarrier_init, mbarrier_wait, st_async
+from ...._cuda.language.clusters import st_async
 from ...._cuda.language.matrix import KINDS, QUAD, pack, per_word
+from ...._cuda.language.mbarriers import mbarrier_expect, mbarrier_init, mbarrier_wait
 from ...._cuda.language.primitives import clear, load_patch, read_vector, unpack, write_vector
 from ...._cuda.tiles.indices import ceil_div, divmod32, lane_id, warp_id
 from .weights import Weight
@@ -51,7 +52,7 @@ def _exchange(weight: Weight, width: int, shared: SharedMemory) -> _Exchange:
     def wait(done: int) -> None:
         if cuda.threadIdx.x == 0:
             mbarrier_expect(barriers(), done & 1, amount)
-        mbarrier_wait(barriers(), done & 1, done >> 1 & 1)
+        mbarrier_wait(barriers(), done & 1, done >> 1 & 1, remote=1)
 
     @device_function
     def keep(w: Array, place: int, values: Array, member: int, done: int) -> None:

@@ -17,9 +17,9 @@ from ...._cuda.tiles.accumulators import FRAGMENT, PITCH, TILE, GlobalTile, stor
 from ...._cuda.tiles.chunks import Chunk, backwards, chunk_by_id
 from ...._cuda.tiles.group import WARPS
 from ...._cuda.tiles.indices import ceil_div, div32, divmod32
-from ...._cuda.tiles.operands import TileType, tiles_of
-from ...._cuda.tiles.pipeline import Pipeline
+from ...._cuda.tiles.operands import TileType
 from ...._cuda.tiles.steps import runs_of
+from .row_products import row_multiplier
 
 
 class Side(NamedTuple):
@@ -42,11 +42,10 @@ class Work(NamedTuple):
 
 def gates_kernel(tile_type: TileType) -> Kernel:
     shared = SharedMemory(per_warp=False)
-    pipeline = Pipeline(tiles_of(tile_type), shared, tile_type.stages(1))
-    scratch = shared.array((2, TILE, PITCH), float32, over=pipeline.buffer)
+    add_row_products, free = row_multiplier(tile_type, shared)
+    scratch = shared.array((2, TILE, PITCH), float32, over=free)
     within = shared.array((TILE, TILE), float32)
     decays = shared.array((TILE + 1, TILE), float32)
-    add_row_products = pipeline.row_products()
     decayed_sums = decayed_summer(from_state=False)
     steps = runs_of(RUN)
 

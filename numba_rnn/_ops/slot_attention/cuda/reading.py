@@ -26,9 +26,9 @@ from ...._cuda.tiles.accumulators import FRAGMENT, PITCH, TILE, GlobalTile, stor
 from ...._cuda.tiles.chunks import Chunk, chunk_by_id
 from ...._cuda.tiles.indices import div32, divmod32
 from ...._cuda.tiles.lanes import QUAD_LEVELS, max_over_lanes, sum_over_lanes
-from ...._cuda.tiles.operands import TileType, tiles_of
-from ...._cuda.tiles.pipeline import Pipeline
+from ...._cuda.tiles.operands import TileType
 from ...._cuda.tiles.steps import runs_of
+from .row_products import row_multiplier
 
 LOWEST = float32(-3e38)  # stands for minus infinity, whose difference with itself is NaN
 LARGEST, NORM, MEAN = range(3)  # of a step's running softmax. The mean is of the probabilities' gradient.
@@ -127,11 +127,10 @@ class Reader(NamedTuple):
 
 def reader_of(tile_type: TileType) -> Reader:
     shared = SharedMemory(per_warp=False)
-    pipeline = Pipeline(tiles_of(tile_type), shared, tile_type.stages(1))
-    spare, found = shared.array((2, TILE, PITCH), float32, over=pipeline.buffer).parts()
+    add_row_products, free = row_multiplier(tile_type, shared)
+    spare, found = shared.array((2, TILE, PITCH), float32, over=free).parts()
     weights = shared.array((TILE, TILE), float32)
     decays = shared.array((TILE, TILE), float32)
-    add_row_products = pipeline.row_products()
     decayed_sums = decayed_summer(from_state=True)
     steps = runs_of(RUN)
 

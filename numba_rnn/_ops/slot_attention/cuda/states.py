@@ -8,7 +8,6 @@ from ...._core.sequences import Sequences
 from ...._cuda.language import Array, Kernel, SharedMemory, cuda, device_function
 from ...._cuda.tiles.accumulators import (
     FRAGMENT,
-    PITCH,
     TILE,
     GlobalTile,
     load_accumulator,
@@ -20,8 +19,9 @@ from ...._cuda.tiles.accumulators import (
 from ...._cuda.tiles.chunks import Chunk, first_chunk_id, nth_chunk, whole_sequence
 from ...._cuda.tiles.group import WARPS
 from ...._cuda.tiles.indices import ceil_div, div32, divmod32
-from ...._cuda.tiles.operands import VECTOR, TileType, storer, tiles_of
-from ...._cuda.tiles.pipeline import Pipeline
+from ...._cuda.tiles.operands import TileType, tiles_of
+from ...._cuda.tiles.pipeline import Pipeline, Source
+from ...._cuda.tiles.registers import registers_of
 
 
 class Walk(NamedTuple):
@@ -69,22 +69,29 @@ def own_tile(array: Array, index: int, work: Work) -> GlobalTile:
     return tile_at(array, index, work.top, work.head, work.left)
 
 
+@device_function
+def _steps_of(array: Array, work: Work, step: int, column: int) -> GlobalTile:
+    n, writer = chunk_and_writer(work, step)
+    return GlobalTile(array, nth_chunk(work.whole, n, TILE), work.head * work.writers + writer, column)
+
+
+@device_function
+def _find_weights(work: Work, step: int, _: int) -> GlobalTile:
+    return _steps_of(work.walk.weights, work, step, work.top)
+
+
+@device_function
+def _find_channels(work: Work, step: int, _: int) -> GlobalTile:
+    return _steps_of(work.walk.channels, work, step, work.left)
+
+
 def states_kernel(tile_type: TileType) -> Kernel:
     tiles = tiles_of(tile_type)
     shared = SharedMemory(per_warp=False)
-    pipeline = Pipeline(tiles, shared, tile_type.stages(2))
-    staging = shared.array((TILE, PITCH), float32)
-    store = storer(VECTOR)
-
-    @device_function
-    def fetch(work: Work, step: int, weights: Array, channels: Array) -> None:
-        n, writer = chunk_and_writer(work, step)
-        chunk = nth_chunk(work.whole, n, TILE)
-        head = work.head * work.writers + writer
-        tiles.load(weights, GlobalTile(work.walk.weights, chunk, head, work.top))
-        tiles.load(channels, GlobalTile(work.walk.channels, chunk, head, work.left))
-
-    advance = pipeline.loop(fetch)
+    pipeline = Pipeline(tile_type, shared, (Source(_find_weights), Source(_find_channels)), most=tile_type.stages(2))
+    advance, (weights_at, channels_at) = pipeline.advance, pipeline.readers
+    staging = tiles.array(shared)
+    store = registers_of(tile_type._replace(aligned=True)).store  # as the states are, whatever the inputs
 
     @device_function
     def carry_state(walk: Walk, decays: Array, sequences: Sequences, block: int, back: bool) -> None:
@@ -97,9 +104,10 @@ def states_kernel(tile_type: TileType) -> Kernel:
         for step in range(steps):
             n, writer = chunk_and_writer(work, step)
             decay = load_row_factors(decays[first_id + n, work.head], work.top, writer == 0)
-            weights, channels = advance(work, step, steps)
+            advance(work, step, steps)
+            weights, channels = weights_at(work, step, 0), channels_at(work, step, 0)
             if writer == 0:
-                store(own_tile(walk.states, first_id + n, work), state, staging())
+                store(own_tile(walk.states, first_id + n, work), state, staging(), False)
                 scale_rows(state, decay)  # state *= decay
             tiles.mma(state, weights, channels, transpose_left=True)  # state += weights.T @ channels
         store_accumulator(own_tile(walk.finish, work.whole.sequence, work), state)

@@ -1,0 +1,61 @@
+"""The instructions behind `tma`, as numba intrinsics. `driver.tensor_maps` explains the coordinates."""
+
+from typing import Any
+
+from numba.cuda import cgutils, types
+
+from ..language.tma import MAPS
+from ..language.warpgroups import SIDE
+from .emitter import I32, I64, Emitter, Lowered, Type, Value, constants, lowered
+from .mbarrier_lowering import barrier_address, by_one_lane
+
+_TILE_BYTES = 2 * SIDE * SIDE
+_PLACE = "[$1, {$2, $3, $4, $5, $6}]"
+_COUNTED = "shared::cluster.global.mbarrier::complete_tx::bytes"
+
+
+def _place(code: Emitter, position: int) -> list[Value]:
+    """The map and the coordinates, from the arguments `array, index, rows`."""
+    builder = code.builder
+    maps = code.ptx(f"cvta.param.u64 $0, {MAPS};", I64)
+    offset = builder.ptrtoint(code.array(position).meminfo, I64)  # the spare word
+    outer, first, head, column = cgutils.unpack_tuple(
+        builder, code.argument(position + 1, types.UniTuple(types.int32, 4))
+    )
+    rows = code.argument(position + 2, types.int32)
+    return [builder.add(maps, offset), column, builder.sub(I32(SIDE), rows), builder.add(first, rows), head, outer]
+
+
+def tma_load(typing: Any, tile: Type, array: Type, index: Type, rows: Type, barriers: Type, which: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        expect = f"mbarrier.expect_tx.shared.b64 [$7], {_TILE_BYTES};"
+        text = by_one_lane(expect, f"cp.async.bulk.tensor.5d.{_COUNTED} [$0], {_PLACE}, [$7];")
+        code.fence(text, code.shared_address(code.array(0).data), *_place(code, 1), barrier_address(code, 4))
+
+    return lowered(types.none(tile, array, index, rows, barriers, which), emit)
+
+
+def tma_load_run(
+    typing: Any, shared: Type, array: Type, index: Type, size: Type, barriers: Type, which: Type
+) -> Lowered:
+    def emit(code: Emitter) -> None:
+        amount = size.literal_value * array.dtype.bitwidth // 8
+        expect = f"mbarrier.expect_tx.shared.b64 [$2], {amount};"
+        text = by_one_lane(expect, f"cp.async.bulk.{_COUNTED} [$0], [$1], {amount}, [$2];")
+        source = code.builder.ptrtoint(code.pointer(1), I64)
+        code.fence(text, code.shared_address(code.array(0).data), source, barrier_address(code, 4))
+
+    return lowered(types.none(shared, array, index, size, barriers, which), emit) if constants(size) else None
+
+
+def tma_store(typing: Any, array: Type, index: Type, rows: Type, tile: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        store = f"cp.async.bulk.tensor.5d.global.shared::cta.bulk_group {_PLACE}, [$0];"
+        text = by_one_lane(store, "cp.async.bulk.commit_group;")
+        code.fence(text, code.shared_address(code.array(3).data), *_place(code, 0))
+
+    return lowered(types.none(array, index, rows, tile), emit)
+
+
+def tma_wait(typing: Any) -> Lowered:
+    return lowered(types.none(), lambda code: code.fence("cp.async.bulk.wait_group.read 0;"))

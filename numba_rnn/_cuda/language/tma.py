@@ -1,0 +1,73 @@
+"""Copies by the *tensor memory accelerator* (TMA), from compute capability 9.0 on. See `tma_lowering`.
+
+A whole warp makes each call, and one instruction moves a whole tile of `wgmma`'s. The array has four axes and a half
+type, is one that the `Kernel` names as `mapped`, and passes `is_mappable`. The tile's corner is `array[index]`, and its
+rows run along axis 1. Beyond so many `rows`, or beyond the array's columns, it reads as 0 and is not written.
+"""
+
+import numpy as np
+
+from . import VECTOR_BYTES, Array, Constant, Index, emulation, primitive
+from .mbarriers import emulated
+from .warpgroups import SIDE, swizzled_words, tile_values
+
+MAPS = "numba_rnn_maps"  # a kernel's first parameter, which holds a *tensor map* of each of those arrays
+MAP_BYTES = 128
+_MOST_STRIDE = 2**40
+
+
+def is_mappable(array: Array, address: int) -> bool:
+    """TMA takes contiguous rows, and aligned strides above 0."""
+    strides = [stride for stride, size in zip(array.strides[:-1], array.shape, strict=False) if size > 1]
+    is_aligned = all(offset % VECTOR_BYTES == 0 for offset in (address, *strides))
+    return array.strides[-1] == 2 and is_aligned and all(0 < stride < _MOST_STRIDE for stride in strides)
+
+
+@primitive
+def tma_load(tile: Array, array: Array, index: Index, rows: int, barriers: Array, which: int) -> None:
+    """Starts a copy to shared memory, for which the mbarrier's present phase waits."""
+    if emulation.thread.lane == 0:
+        part = _part(array, index, rows)
+        values = np.zeros((SIDE, SIDE), np.uint16)
+        values[: len(part), : part.shape[1]] = part
+        _start(tile_values(tile), swizzled_words(values.view(np.uint32)), barriers, which)
+
+
+@primitive
+def tma_load_run(shared: Array, array: Array, index: Index, size: Constant, barriers: Array, which: int) -> None:
+    """As `tma_load`, for `size` values of any array that are adjacent in memory, from `array[index]` on."""
+    if emulation.thread.lane == 0:
+        first = array.vector(index, VECTOR_BYTES // array.dtype.itemsize)
+        values = np.lib.stride_tricks.as_strided(first, (size,))
+        _start(shared.values.reshape(-1)[:size], values.copy(), barriers, which)
+
+
+@primitive
+def tma_store(array: Array, index: Index, rows: int, tile: Array) -> None:
+    """Starts a copy from shared memory. The tile must stay as it is until `tma_wait`, as must the block."""
+    if emulation.thread.lane == 0:
+        emulation.thread.stores.append((_part(array, index, rows), tile_values(tile)))
+
+
+@primitive
+def tma_wait() -> None:
+    """Waits until this warp's stores have read their tiles."""
+    for part, tile in emulation.thread.stores:
+        part[...] = swizzled_words(tile).view(np.uint16)[: len(part), : part.shape[1]]
+    emulation.thread.stores.clear()
+
+
+def _part(array: Array, index: Index, rows: int) -> np.ndarray:
+    values = array.values
+    if not (getattr(array, "is_mapped", False) and values.size and is_mappable(values, values.ctypes.data)):
+        raise IndexError(f"TMA has no map of an array of shape {values.shape} and strides {values.strides}")
+    outer, first, head, column = index
+    if rows <= 0:
+        return np.zeros((0, 0), np.uint16)
+    array[outer, first, head, 0], array[outer, first + rows - 1, head, 0]  # for their checks
+    return values[outer, first : first + rows, head, column : column + SIDE].view(np.uint16)
+
+
+def _start(target: np.ndarray, source: np.ndarray, barriers: Array, which: int) -> None:
+    emulated(barriers, which).copies.append((target, source))
+    target.view(np.uint8)[...] = 255
