@@ -132,8 +132,8 @@ def to_host(array):
     return array.get() if hasattr(array, "get") else array
 
 
-def launched(backend, factory, variant, *arguments, blocks=1, warps=1):
-    moved = to_backend(arguments, backend)
+def launched(backend, factory, variant, *arguments, blocks=1, warps=1, are_moved=False):
+    moved = arguments if are_moved else to_backend(arguments, backend)
     if backend == "cuda":
         from numba_rnn._cuda.driver.launcher import Gpu
     device = Gpu(0, 0, None) if backend == "cuda" else Emulator()

@@ -18,6 +18,15 @@ class Spec(NamedTuple):
     dtype: str
     order: tuple[int, ...] = ()  # the axes as they lie in memory, outermost first; none for C order
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Of a new array, in entries."""
+        strides, stride = [0] * len(self.shape), 1
+        for axis in reversed(self.order or range(len(self.shape))):
+            strides[axis] = stride
+            stride *= max(self.shape[axis], 1)
+        return tuple(strides)
+
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """The axes by falling stride. One that has a single entry, or is broadcast, keeps its place."""

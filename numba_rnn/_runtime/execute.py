@@ -77,7 +77,7 @@ def _run(
     plan: Plan,
     edges: Sequence[Any],
     rest: Sequence[Any],
-    detail: Hashable,
+    detail: tuple[Hashable, ...],
     on_replay: OnReplay | None,
 ) -> None:
     """Calls a back end on the inputs and the `rest`. `detail` is what the plan leaves open of their layout."""
@@ -106,9 +106,27 @@ def _run(
     gpu = _module("numba_rnn._cuda.driver", "launcher").Gpu(library.device, library.stream(), allocate, tf32)
     views = _plain(library, groups)
     _call_back_end("cuda", direction, call, plan, views, gpu)
-    gpu.run()
-    if isinstance(call.op.package, str):
+    is_own = isinstance(call.op.package, str)
+    is_training = is_own and direction == "forward" and detail[0] and not call.op.transposed
+    gpu.run(functools.partial(_kernels_of_backward, call, plan, views, gpu) if is_training else dict)
+    if is_own:
         plan.replays[key] = gpu.replay([view for group in views for view in group])
+
+
+def _kernels_of_backward(call: Call, plan: Plan, views: Sequence[Any], forward_gpu: Any) -> dict[Hashable, Any]:
+    """Plans the usual backward pass, in which the first output alone has a cotangent. It allocates nothing."""
+    launcher, op = _module("numba_rnn._cuda.driver", "launcher"), call.op
+    inputs, edges, outputs, saved = views
+
+    def stand_in(spec: Spec | None, zeroed: bool = False) -> Any:
+        return spec and launcher.View.standing_in(spec, outputs[0].data)
+
+    gpu = launcher.Gpu(forward_gpu.index, forward_gpu.stream, stand_in, forward_gpu.tf32)
+    cotangents = [outputs[0], *[None] * len(outputs[1:])]
+    rest = [*saved, *outputs[: op.kept_outputs]], cotangents, op.inputs._make(map(stand_in, plan.gradients))
+    with contextlib.suppress(Exception):  # what only backward refuses is no fault of this call
+        _call_back_end("cuda", "backward", call, plan, (inputs, edges, *rest), gpu)
+    return gpu.missing()
 
 
 def _plain(library: ArrayLibrary, groups: Sequence[Any]) -> list[Any]:

@@ -55,16 +55,19 @@ def test_a_call_s_kernels_compile_side_by_side(launches, monkeypatch, tmp_path):
     from numba_rnn._cuda.driver import images
 
     seen = distinct(launches(SOFTMAX.arguments(5, 72), op=nr.softmax))
-    jobs = [images.Job(factory, variant, arguments, (8, 0)) for factory, variant, _, arguments in seen]
-    expected, here = [job.compile() for job in jobs], []
-    monkeypatch.setenv("NUMBA_RNN_CACHE_DIR", str(tmp_path))
+    first, last = (images.Job(factory, variant, arguments, (8, 0)) for factory, variant, _, arguments in seen)
+    expected, here = last.compile(), []
     monkeypatch.setattr(images, "flatten", lambda *_: None)  # it takes arrays on a GPU
     monkeypatch.setattr(images, "_spare_cores", lambda: 1)
-    monkeypatch.setattr(images.Job, "compile", lambda job: here.append(job) or expected[-1])
-    found = images.images_of(jobs)
-    assert len(jobs) == 2 and len(here) == 1 and found[0].startswith(b"\x7fELF") and found[0] != found[1]
-    assert images.images_of(jobs) == found and len(here) == 1
+    monkeypatch.setattr(images.Job, "compile", lambda job: here.append(job) or expected)
+
+    def images_of(cache, jobs, later):
+        monkeypatch.setenv("NUMBA_RNN_CACHE_DIR", str(tmp_path / cache))
+        return {name: image for name, (_, image) in images.images_of(jobs, lambda: later).items()}
+
+    found = images_of("one", dict(last=last), dict(first=first))
+    assert here == [last] and found["first"].startswith(b"\x7fELF") and found["first"] != found["last"]
+    assert images_of("one", dict(first=first, last=last), {}) == found and here == [last]
 
     monkeypatch.setattr(images.Job, "code", lambda job: (job.factory.__name__, repr(job.variant)))  # as after an edit
-    images.images_of(jobs)
-    assert len(here) == 3
+    assert set(images_of("two", dict(first=first, last=last), {})) == {"first", "last"} and len(here) == 3

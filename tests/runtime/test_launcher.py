@@ -8,9 +8,24 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from helpers import CUMSUM, LINEAR, RNN, SCAN, SLOTS, SOFTMAX, for_entries, to_torch, training_step
+from helpers import (
+    CONV,
+    CUMSUM,
+    DELTA,
+    LINEAR,
+    RNN,
+    SCAN,
+    SIZES,
+    SLOTS,
+    SOFTMAX,
+    SSD,
+    for_entries,
+    to_torch,
+    training_step,
+)
 
 from numba_rnn._core.op import Call
+from numba_rnn._ops.linear_attention import contract as delta
 from numba_rnn._ops.scans.contract import LINEAR_SCAN, LinearInputs
 from numba_rnn._ops.scans.contract import Options as ScanOptions
 from numba_rnn._ops.selective_scan.contract import OP, Inputs, Options
@@ -21,7 +36,7 @@ from numba_rnn._runtime.torch import bridge, private
 from numba_rnn._runtime.torch import libraries as torch_libraries
 
 pytest.importorskip("cuda.bindings.driver")
-from numba_rnn._cuda.driver import launcher
+from numba_rnn._cuda.driver import launcher, tensor_maps
 
 
 class Pointer(NamedTuple):
@@ -78,18 +93,23 @@ def sent(monkeypatch):
         launches.append((function, blocks, threads, ctypes.string_at(buffer, ctypes.c_int64.from_address(size).value)))
         return (0,)
 
-    def load(kernel, name):
-        loaded.append(name)
-        return name, kernel
+    def images_of(jobs, foresee):
+        every = jobs | (foresee() if record.foresees else {})
+        return {key: (job.factory.__name__, job.factory(job.variant)) for key, job in every.items()}
 
-    loaded = []
-    traits = dict(multiprocessors=4, multiprocessors_of=lambda stream: 4, shared_bytes=2**17, capability=(9, 0))
-    card = SimpleNamespace(**traits, kernels={}, current=contextlib.nullcontext, load_image=load)
-    monkeypatch.setattr(launcher, "images_of", lambda jobs: [job.factory.__name__ for job in jobs])
+    def load_all(images):
+        record.loaded.extend(name for name, _ in images.values())
+        card.kernels.update(images)
+
+    record = SimpleNamespace(launches=launches, loaded=[], foresees=False)
+    traits = dict(multiprocessors=4, multiprocessors_of=lambda stream: 4, shared_bytes=227 * 1024, capability=(9, 0))
+    card = SimpleNamespace(**traits, kernels={}, current=contextlib.nullcontext, load_all=load_all)
+    monkeypatch.setattr(launcher, "images_of", images_of)
     monkeypatch.setattr(launcher, "context_of", lambda index: card)
     monkeypatch.setattr(launcher.driver, "cuLaunchKernel", launch)
+    monkeypatch.setattr(launcher.driver, "cuLaunchKernelEx", lambda *_: (0,))
     caches.clear()
-    yield SimpleNamespace(launches=launches, loaded=loaded)
+    yield record
     caches.clear()
 
 
@@ -142,6 +162,28 @@ def test_new_sizes_load_no_new_kernels(sent):
     for batch, time in [(1, 2), (3, 50), (7, 9)]:
         step(Card(), SCAN.arguments(batch, time, 5, 4, gated=True), "sequential")
     assert sent.loaded == ["forward_kernel", "backward_kernel", "totals_kernel"]
+
+
+@for_entries(SCAN, SSD, DELTA, SLOTS, CONV, LINEAR, RNN)
+def test_forward_foresees_the_kernels_of_backward(torch_card, sent, entry):
+    sent.foresees = True
+    arguments = to_torch(entry.arguments(2, 70, *SIZES.get(entry.name, (8,))))
+    output = entry.function(**arguments)[0]
+    loaded, launched = len(sent.loaded), len(sent.launches)
+    output.backward(output.detach())
+    assert len(sent.loaded) == loaded and len(sent.launches) > launched
+
+
+def test_a_replay_makes_tensor_maps_of_its_own_arrays(sent, monkeypatch):
+    described = []
+    monkeypatch.setattr(tensor_maps, "_encoded", lambda *array: described.append(array) or bytes(128))
+    for seed in range(2):
+        arguments, library = DELTA.arguments(1, 70, 2, 128, dtype="bfloat16", seed=seed), Card()
+        inputs = delta.Inputs(*map(arguments.get, delta.Inputs._fields))
+        call = Call(delta.DELTA_RULE, inputs, None, None, False, delta.options_of(None, True, "auto"), None)
+        (out, _), _ = execute.forward(call, library, save=False)
+        assert described[-4:] == [(x.ctypes.data, x.shape, x.strides) for x in (*inputs[:3], out)]
+    assert library.viewed == 0
 
 
 class TorchCard(torch_libraries.TorchGpuLibrary):

@@ -60,21 +60,31 @@ def targeting(capability: tuple[int, int]) -> Iterator[None]:
     """
     load()
     from numba.cuda import dispatcher
-    from numba.cuda.codegen import CUDACodeLibrary
     from numba.cuda.core.compiler_lock import global_compiler_lock
 
-    with global_compiler_lock:
-        original = dispatcher.get_current_device
-        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
-        # It would print and parse a device function once for each of its callers.
-        modules = CUDACodeLibrary.modules
-        CUDACodeLibrary.modules = property(lambda library: list(dict.fromkeys(modules.fget(library))))
-        collecting = gc.isenabled()
-        gc.disable()  # the compiler's many small objects would set off collection after collection
-        try:
-            yield
-        finally:
-            dispatcher.get_current_device = original
-            CUDACodeLibrary.modules = modules
-            if collecting:
-                gc.enable()
+    card = SimpleNamespace(compute_capability=capability)
+    with global_compiler_lock, contextlib.ExitStack() as stack:
+        for owner, name, value in [(dispatcher, "get_current_device", lambda: card), *_shortcuts()]:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        if gc.isenabled():
+            gc.disable()  # the compiler's many small objects would set off collection after collection
+            stack.callback(gc.enable)
+        yield
+
+
+def _shortcuts() -> Iterator[tuple[Any, str, Any]]:
+    """Attributes to replace. Each spares work that numba-cuda repeats for every one of a kernel's device functions."""
+    from numba.cuda.codegen import CUDACodeLibrary
+    from numba.cuda.core.targetconfig import TargetConfig
+
+    # It would print and parse a function once for each of its callers.
+    modules = CUDACodeLibrary.modules
+    yield CUDACodeLibrary, "modules", property(lambda library: list(dict.fromkeys(modules.fget(library))))
+    # It compares options by reading each through its property.
+    yield TargetConfig, "values", lambda flags: _defaults(type(flags)) | flags._values
+
+
+@functools.cache
+def _defaults(kind: Any) -> dict[str, Any]:
+    return {name: option.default for name, option in kind.options.items()}

@@ -4,7 +4,8 @@ from typing import Any
 
 from numba.cuda import cgutils, types
 
-from ..language.tma import MAPS
+from ..language import VECTOR_BYTES
+from ..language.tma import CLIPPED, MAPS
 from ..language.warpgroups import SIDE
 from .emitter import I32, I64, Emitter, Lowered, Type, Value, constants, lowered
 from .mbarrier_lowering import barrier_address, by_one_lane
@@ -17,13 +18,15 @@ _COUNTED = "shared::cluster.global.mbarrier::complete_tx::bytes"
 def _place(code: Emitter, position: int) -> list[Value]:
     """The map and the coordinates, from the arguments `array, index, rows`."""
     builder = code.builder
-    maps = code.ptx(f"cvta.param.u64 $0, {MAPS};", I64)
-    offset = builder.ptrtoint(code.array(position).meminfo, I64)  # the spare word
-    outer, first, head, column = cgutils.unpack_tuple(
-        builder, code.argument(position + 1, types.UniTuple(types.int32, 4))
-    )
+    array, maps = code.array(position), code.ptx(f"cvta.param.u64 $0, {MAPS};", I64)
+    own_map = builder.add(maps, builder.ptrtoint(array.meminfo, I64))  # the spare word
+    index = code.argument(position + 1, types.UniTuple(types.int32, 4))
+    outer, first, head, column = cgutils.unpack_tuple(builder, index)
     rows = code.argument(position + 2, types.int32)
-    return [builder.add(maps, offset), column, builder.sub(I32(SIDE), rows), builder.add(first, rows), head, outer]
+    strides = cgutils.unpack_tuple(builder, array.strides)
+    by_row, by_head = (builder.trunc(builder.udiv(strides[axis], I64(VECTOR_BYTES)), I32) for axis in (0, 2))
+    start = builder.add(builder.mul(outer, by_row), builder.mul(head, by_head))
+    return [own_map, column, builder.sub(I32(CLIPPED), rows), builder.add(first, rows), I32(CLIPPED), start]
 
 
 def tma_load(typing: Any, tile: Type, array: Type, index: Type, rows: Type, barriers: Type, which: Type) -> Lowered:
@@ -57,5 +60,8 @@ def tma_store(typing: Any, array: Type, index: Type, rows: Type, tile: Type) -> 
     return lowered(types.none(array, index, rows, tile), emit)
 
 
-def tma_wait(typing: Any) -> Lowered:
-    return lowered(types.none(), lambda code: code.fence("cp.async.bulk.wait_group.read 0;"))
+def tma_wait(typing: Any, pending: Type) -> Lowered:
+    def emit(code: Emitter) -> None:
+        code.fence(f"cp.async.bulk.wait_group.read {pending.literal_value};")
+
+    return lowered(types.none(pending), emit) if constants(pending) else None

@@ -9,7 +9,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,10 @@ from ..._core.digests import reach_digest, source_digest
 from ..._core.notices import compiling
 from ..._core.optional import require
 from ..compiler import ptx as compiler
-from ..language import KernelFactory
+from ..language import Kernel, KernelFactory
 from .arguments import flatten
 
-_MOST_PROCESSES = 6
+_MOST_PROCESSES = 10
 
 
 class Job(NamedTuple):
@@ -46,25 +46,38 @@ class Job(NamedTuple):
             return compiler.compile_image(kernel, self.arguments, self.capability)
 
 
-def images_of(jobs: Sequence[Job]) -> list[bytes]:
-    """What the driver loads for each. This process compiles the last missing one, and any that another could not."""
-    keys = [job.key() for job in jobs]
-    missing = [i for i, key in enumerate(keys) if not cache.has(key)]
-    helpers = {i: _started(jobs[i]) for i in missing[:-1][: min(_spare_cores(), _MOST_PROCESSES)]}
+Jobs = dict[Hashable, Job]
 
-    def build(i: int) -> bytes:
-        helper = helpers.get(i)
+
+def images_of(jobs: Jobs, foresee: Callable[[], Jobs] = dict) -> dict[Hashable, tuple[Kernel, bytes]]:
+    """What the driver loads for each. This process compiles the last missing one, and any that another could not.
+
+    Cores that are then still spare take what `foresee` gives. Those that they finish are returned too.
+    """
+    keys = {name: job.key() for name, job in jobs.items()}
+    missing = [name for name in jobs if not cache.has(keys[name])]
+    room = min(_spare_cores(), _MOST_PROCESSES)
+    helpers = {name: _started(jobs[name]) for name in missing[:-1][:room]}
+    later = {name: job for name, job in foresee().items() if name not in jobs} if 0 < len(missing) <= room else {}
+    keys |= {name: job.key() for name, job in later.items()}
+    for name in [name for name in later if not cache.has(keys[name])][: room - len(helpers)]:
+        helpers[name] = _started(later[name])
+
+    def image_of(name: Hashable) -> bytes:
+        helper = helpers.get(name)
         image = helper.communicate()[0] if helper else b""
-        return image if helper and helper.returncode == 0 else jobs[i].compile()
+        is_made = helper and helper.returncode == 0
+        if name in later and not is_made:
+            return b""
+        return cache.fetch(keys[name], (lambda: image) if is_made else jobs[name].compile)
 
     try:
-        order = sorted(range(len(jobs)), key=helpers.__contains__)
-        images = {i: cache.fetch(keys[i], functools.partial(build, i)) for i in order}
+        images = {name: image_of(name) for name in sorted(keys, key=helpers.__contains__)}
     finally:
         for helper in filter(None, helpers.values()):
             with helper:
                 helper.kill()
-    return [images[i] for i in range(len(jobs))]
+    return {name: (job.factory(job.variant), images[name]) for name, job in (jobs | later).items() if images[name]}
 
 
 def _spare_cores() -> int:

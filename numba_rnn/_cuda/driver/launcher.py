@@ -10,12 +10,14 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._core.checks import Spec
+from ..._core.dtypes import numpy_dtype
 from ..compiler import ptx as compiler
 from ..language import WARP, Array, Index, Kernel, KernelFactory
 from .arguments import flatten
@@ -29,6 +31,7 @@ _HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of th
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _LARGE_CLUSTERS = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 _LARGEST_CLUSTER = 16
+_ELF = b"\x7fELF"
 _ALREADY_CURRENT = contextlib.nullcontext()
 # cuBLAS divides a deep product among blocks only if it has room for their partial sums.
 _DEEP = 2**14
@@ -81,10 +84,27 @@ class Context:
 
     def load(self, factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...]) -> tuple[Any, Kernel]:
         """The driver's handle on a kernel, and its description. This device's context is current."""
-        [image] = images_of([Job(factory, variant, arguments, self.capability)])
-        return self.load_image(factory(variant), image)
+        [found] = images_of({None: Job(factory, variant, arguments, self.capability)}).values()
+        return self._load_image(*found)
 
-    def load_image(self, kernel: Kernel, image: bytes) -> tuple[Any, Kernel]:
+    def load_all(self, images: dict[Hashable, tuple[Kernel, bytes]]) -> None:
+        """The driver takes seconds to assemble PTX, and can do so in several threads."""
+
+        def load(key: Hashable) -> None:
+            with self.current():
+                self.kernels.setdefault(key, self._load_image(*images[key]))
+
+        as_text = [key for key, (_, image) in images.items() if not image.startswith(_ELF)]
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor() as pool:  # what fails is tried again below
+            for key in as_text[1:]:
+                pool.submit(load, key)
+            for key in as_text[:1]:
+                load(key)
+        for key in images:
+            if key not in self.kernels:
+                load(key)
+
+    def _load_image(self, kernel: Kernel, image: bytes) -> tuple[Any, Kernel]:
         module = checked(driver.cuModuleLoadData(image))
         function = checked(driver.cuModuleGetFunction(module, compiler.entry_name(kernel).encode()))
         most = min(kernel.shared_bytes(kernel.max_warps), self.shared_bytes)
@@ -204,6 +224,17 @@ class View:
     shape: Index
     strides: Index
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @classmethod
+    def standing_in(cls, spec: Spec, data: Any) -> "View":
+        """For a new array, in launches that are only planned. `data` is that of any aligned array."""
+        dtype = numpy_dtype(spec.dtype)
+        strides = tuple(dtype.itemsize * stride for stride in spec.strides)
+        return cls(data, dtype, dtype.itemsize, math.prod(spec.shape), spec.shape, strides)
+
 
 class _Queued(NamedTuple):
     key: Hashable
@@ -256,14 +287,19 @@ class Gpu:
         job = Job(factory, variant, arguments, self._context.capability)
         self._queue.append((_Queued(tuple(kinds), job, blocks, warps, words), arrays))
 
-    def run(self) -> None:
-        """Sends all that was asked for. Its kernels are then known, and so can be compiled side by side."""
-        context = self._context
+    def missing(self) -> dict[Hashable, Job]:
+        """The kernels that were asked for, and have yet to be loaded."""
         queued = [each for each, _ in self._queue if isinstance(each, _Queued)]
-        missing = {each.key: each.job for each in queued if each.key not in context.kernels}
-        with context.current():
-            for (key, job), image in zip(missing.items(), images_of(list(missing.values())), strict=True):
-                context.kernels.setdefault(key, context.load_image(job.factory(job.variant), image))
+        return {each.key: each.job for each in queued if each.key not in self._context.kernels}
+
+    def run(self, foresee: Callable[[], dict[Hashable, Job]] = dict) -> None:
+        """Sends all that was asked for. Its kernels are then known, and so can be compiled side by side.
+
+        While it has to compile, spare cores take the kernels that `foresee` expects of a later call.
+        """
+        if missing := self.missing():
+            self._context.load_all(images_of(missing, foresee))
+        with self._context.current():
             for each, arrays in self._queue:
                 launch: Any = self._launch_of(each, arrays) if isinstance(each, _Queued) else each
                 launch.send(launch.words, self.stream)
@@ -304,7 +340,7 @@ class Gpu:
     def multiply(self, out: Array, left: Array, right: Array, operand: str, adds: bool = False) -> None:
         needed = _DEEP_WORKSPACE_BYTES if left.shape[1] > _DEEP else _WORKSPACE_BYTES
         needed = _HOPPER_WORKSPACE_BYTES if self.capability >= (9, 0) else needed
-        if self._workspace is None or self._workspace.nbytes < needed:
+        if self._workspace is None or 4 * self._workspace.size < needed:
             self._workspace = self.scratch((needed // 4,), "float32")
         arrays = out, left, right, self._workspace
         self._queue.append((Product.of(self.index, arrays, operand, adds), dict(enumerate(arrays))))

@@ -1,8 +1,9 @@
 """The *tensor maps* by which TMA knows a launch's arrays. They hold addresses, so a replay makes them again.
 
-TMA clips a tile at the ends of an axis, but a chunk ends wherever its sequence does. So time becomes two axes of the
-same stride, as in Triton's ragged descriptors. The inner one has 64 places and starts 64 rows early. A tile of n rows
-from step t lies at t + n on the outer axis and at 64 - n on the inner, which clips all but its first n rows.
+TMA clips a tile at the ends of an axis, but a chunk ends wherever its sequence does. So time takes three axes, as in
+Triton's ragged descriptors. A tile of n rows from step t starts n places before the end of the first, which clips the
+rest. The second has the same stride, and adds t + n. The third takes the first's length away again: its stride is
+such that the sum wraps around. That leaves one axis for the batch and the heads, which counts in units of 16 bytes.
 """
 
 import array
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..language import VECTOR_BYTES, Array, Index, Kernel
-from ..language.tma import MAP_BYTES
+from ..language.tma import CLIPPED, MAP_BYTES, MOST_OFFSET
 from ..language.warpgroups import SIDE
 from .arguments import SPARE_WORD
 from .bindings import checked, driver
@@ -42,16 +43,14 @@ class TensorMaps(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)  # an allocator hands out the same addresses at each step of training
 def _encoded(address: int, shape: Index, strides: Index) -> bytes:
-    batch, time, heads, columns = shape
-    by_row, by_step, by_head = (
-        stride if size > 1 else VECTOR_BYTES for size, stride in zip(shape[:3], strides[:3], strict=True)
-    )
+    _, time, _, columns = shape
+    by_step = strides[1] if time > 1 else VECTOR_BYTES
     found = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         5,
-        address - SIDE * by_step,
-        [*map(driver.cuuint64_t, (columns, SIDE, time + 1, heads, batch))],
-        [*map(driver.cuuint64_t, (by_step, by_step, by_head, by_row))],
+        address,
+        [*map(driver.cuuint64_t, (columns, CLIPPED, time + 1, CLIPPED + 1, MOST_OFFSET // VECTOR_BYTES))],
+        [*map(driver.cuuint64_t, (by_step, by_step, 2**64 // CLIPPED - by_step, VECTOR_BYTES))],
         [*map(driver.cuuint32_t, (SIDE, SIDE, 1, 1, 1))],
         [driver.cuuint32_t(1)] * 5,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -5,6 +5,8 @@ type, is one that the `Kernel` names as `mapped`, and passes `is_mappable`. The 
 rows run along axis 1. Beyond so many `rows`, or beyond the array's columns, it reads as 0 and is not written.
 """
 
+import math
+
 import numpy as np
 
 from . import VECTOR_BYTES, Array, Constant, Index, emulation, primitive
@@ -13,14 +15,16 @@ from .warpgroups import SIDE, swizzled_words, tile_values
 
 MAPS = "numba_rnn_maps"  # a kernel's first parameter, which holds a *tensor map* of each of those arrays
 MAP_BYTES = 128
-_MOST_STRIDE = 2**40
+CLIPPED = 2**30  # the length of a map's axis of rows
+MOST_OFFSET = VECTOR_BYTES * (2**31 - 2**16)  # in bytes, of the start of a sequence's head
 
 
 def is_mappable(array: Array, address: int) -> bool:
-    """TMA takes contiguous rows, and aligned strides above 0."""
-    strides = [stride for stride, size in zip(array.strides[:-1], array.shape, strict=False) if size > 1]
-    is_aligned = all(offset % VECTOR_BYTES == 0 for offset in (address, *strides))
-    return array.strides[-1] == 2 and is_aligned and all(0 < stride < _MOST_STRIDE for stride in strides)
+    """TMA takes contiguous rows, and aligned strides that are not negative."""
+    by_row, by_step, by_head = (array.strides[axis] if array.shape[axis] > 1 else VECTOR_BYTES for axis in range(3))
+    is_aligned = array.strides[3] == 2 and math.gcd(address, by_row, by_step, by_head) % VECTOR_BYTES == 0
+    is_near = by_step < 2**31 and array.shape[0] * by_row + array.shape[2] * by_head < MOST_OFFSET
+    return is_aligned and is_near and by_step > 0 and min(by_row, by_head) >= 0
 
 
 @primitive
@@ -50,11 +54,12 @@ def tma_store(array: Array, index: Index, rows: int, tile: Array) -> None:
 
 
 @primitive
-def tma_wait() -> None:
-    """Waits until this warp's stores have read their tiles."""
-    for part, tile in emulation.thread.stores:
+def tma_wait(pending: Constant = 0) -> None:
+    """Waits until all of this warp's stores but the last `pending` have read their tiles."""
+    stores = emulation.thread.stores
+    while len(stores) > pending:
+        part, tile = stores.pop(0)
         part[...] = swizzled_words(tile).view(np.uint16)[: len(part), : part.shape[1]]
-    emulation.thread.stores.clear()
 
 
 def _part(array: Array, index: Index, rows: int) -> np.ndarray:

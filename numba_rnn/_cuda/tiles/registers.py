@@ -56,6 +56,7 @@ class Registers(NamedTuple):
     store: Callable[..., None]  # (global tile, accumulator, staging, transposed=False)
     send: Callable[..., None]  # as `save`, after `barrier`. The copy may run on beside the code.
     finish_sending: Callable[[], None]  # after it the group may fetch into those tiles, and after `sync` write to them
+    finishing_sends: Callable[[int], Callable[[], None]]  # gives one that lets so many later copies run on
     sync: Callable[[], None]  # a barrier of the group
     barrier: Callable[[], None]  # after which products may read what was written before it
     wait: Callable[[], None]  # that barrier, after all of the group's copies have arrived
@@ -203,11 +204,15 @@ def registers_of(tile_type: TileType) -> Registers:
         if is_leader() and target.rows.steps > 0:
             tma_store(target.array, index_in(target, 0, 0), target.rows.steps, tile)
 
-    @device_function
-    def wait_for_tma() -> None:
-        tma_wait()
+    @functools.cache
+    def finishing_sends(pending: int) -> Callable[[], None]:
+        @device_function
+        def wait_for_tma() -> None:
+            tma_wait(pending)
 
-    sending = (send_by_tma, wait_for_tma) if tile_type.tma else (save, sync)
+        return wait_for_tma if tile_type.tma else sync
+
+    sending = send_by_tma if tile_type.tma else save, finishing_sends(0), finishing_sends
     start_first = start_anew if warpgroup else start_from_zero
     refine = refine_halves if halves else refine_tf32
     products = product, start_mma, start_first, finish_mma, finishing, widening, refine, rest_of_halves

@@ -16,12 +16,7 @@ from . import private
 
 @functools.lru_cache(maxsize=4096)
 def strided(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-    strides = [0] * len(spec.shape)
-    stride = 1
-    for axis in reversed(spec.order or range(len(spec.shape))):
-        strides[axis] = stride
-        stride *= max(spec.shape[axis], 1)
-    return spec.shape, tuple(strides), getattr(torch, spec.dtype)
+    return spec.shape, spec.strides, getattr(torch, spec.dtype)
 
 
 @functools.lru_cache(maxsize=4096)

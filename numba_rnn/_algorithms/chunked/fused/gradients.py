@@ -94,7 +94,7 @@ class _Tiles(NamedTuple):
 
 
 class _Item(NamedTuple):
-    """A chunk of one head. Two are held at once, so each number has 32 bits."""
+    """A chunk of one head. Registers are scarce, so each number has 32 bits."""
 
     steps: Any
     row: Any
@@ -106,11 +106,13 @@ class _Item(NamedTuple):
 
 
 @device_function
-def _item_at(arrays: Backward, sequences: Sequences, turn: int) -> _Item:
+def _item_at(arrays: Backward, sequences: Sequences, n: int) -> _Item:
+    """This block's nth. Beyond its last, and before its first, they have no steps."""
     heads = arrays.d_out.shape[2]
-    chunk_id, head = divmod32(cuda.blockIdx.x + turn * cuda.gridDim.x, heads)
+    chunk_id, head = divmod32(cuda.blockIdx.x + max(n, 0) * cuda.gridDim.x, heads)
     _, _, steps, row, origin, direction = chunk_by_id(sequences, min(chunk_id, arrays.sums.shape[0] - 1), TILE)
     key_head = div32(head, div32(heads, arrays.q.shape[2]))
+    steps = int32(steps if n >= 0 and chunk_id < arrays.sums.shape[0] else 0)
     return _Item(steps, int32(row), int32(origin), int32(direction), chunk_id, int32(head), key_head)
 
 
@@ -180,6 +182,11 @@ def _start_reading(found: Array, steps: Array, state: Array) -> None:
     wgmma(BFLOAT16, found, steps[1], state[1])
 
 
+@device_function
+def _fetch_nothing(arrays: Backward, sequences: Sequences, n: int, turn: int) -> None:
+    """The others wait for the group that makes the scores, so it leaves the loading to them."""
+
+
 def _scores_role(settings: GradientsVariant, tiles: _Tiles) -> tuple[Callable[..., None], ...]:
     """What it loads, and its work on a chunk before and after the large tiles are free."""
     variant, normalizes, _ = settings
@@ -187,12 +194,7 @@ def _scores_role(settings: GradientsVariant, tiles: _Tiles) -> tuple[Callable[..
     registers, factors = registers_of(variant.tile_type), rows.vectors
     (queries, keys), (d_out, new, d_values) = _pairs_of(rows), _pairs_of(steps)
     add_gate_paths = gate_paths_adder(variant.tile_type, made.parts()[_PATHS], made.parts()[_PATHS])
-    fetch_rows, fetch_steps, acquire_rows, acquire_steps = rows.fetch, steps.fetch, rows.acquire, steps.acquire
-
-    @device_function
-    def fetch(work: tuple[Backward, _Item], turn: int) -> None:
-        fetch_steps(work, turn)
-        fetch_rows(work, turn)
+    acquire_rows, acquire_steps = rows.acquire, steps.acquire
 
     @device_function
     def start(found: Array, turn: int) -> None:
@@ -241,7 +243,7 @@ def _scores_role(settings: GradientsVariant, tiles: _Tiles) -> tuple[Callable[..
         scale_rows(paths, betas)
         add_gate_paths(sums, paths)
 
-    return fetch, start, finish
+    return _fetch_nothing, start, finish
 
 
 def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) -> tuple[Callable[..., None], ...]:
@@ -251,7 +253,8 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
     registers, factors = registers_of(variant.tile_type), rows.vectors
     (all_queries, all_keys), (d_out, new, d_values) = _pairs_of(rows), _pairs_of(steps)
     state_at, d_state_at = _pairs_of(states)
-    acquire_rows, acquire_steps, acquire_states, fetch = rows.acquire, steps.acquire, states.acquire, states.fetch
+    acquire_rows, acquire_steps, acquire_states = rows.acquire, steps.acquire, states.acquire
+    fetch_rows, fetch_steps, fetch_states = rows.fetch, steps.fetch, states.fetch
     normalize_queries, normalize_keys = normalizers(variant.tile_type)
     along = shared.array((2, 2, TILE), float32)  # the product of q or k with its gradient, in each tile of keys
     dot_rows = squares_of(variant.tile_type).dot_rows
@@ -261,8 +264,14 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
         return uniform(int32(group_id())) >> 1
 
     @device_function
-    def fetch_states(work: tuple[Backward, _Item], turn: int) -> None:
-        fetch(work, 2 * turn + own_tile())
+    def fetch(arrays: Backward, sequences: Sequences, n: int, turn: int) -> None:
+        item = _item_at(arrays, sequences, n)
+        if item.steps > 0:
+            if own_tile():
+                fetch_steps((arrays, item), turn)
+            else:
+                fetch_rows((arrays, item), turn)
+            fetch_states((arrays, item), 2 * turn + own_tile())
 
     @device_function
     def start(found: Array, turn: int) -> None:
@@ -343,7 +352,7 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
         registers.send(GlobalTile(arrays.d_q, _chunk_of(item), item.head, column), queries)
         registers.send(GlobalTile(arrays.d_k, _chunk_of(item), item.head, column), keys)
 
-    return fetch_states, start, finish
+    return fetch, start, finish
 
 
 def _loop(role: tuple[Callable[..., None], ...]) -> Callable[..., None]:
@@ -355,20 +364,17 @@ def _loop(role: tuple[Callable[..., None], ...]) -> Callable[..., None]:
         """A chunk with no steps has no states, so it gets no turn."""
         found = cuda.local.array(found_shape, float32)
         items = div32(arrays.sums.shape[0] * arrays.sums.shape[2] - cuda.blockIdx.x - 1, cuda.gridDim.x) + 1
-        coming = _item_at(arrays, sequences, 0)
         turn = int32(0)
         for n in range(-1, items):
-            item, coming = coming, _item_at(arrays, sequences, n + 1)
-            works, fetches = n >= 0 and item.steps > 0, n + 1 < items and coming.steps > 0
-            if works:
+            item = _item_at(arrays, sequences, n)
+            if item.steps > 0:
                 start(found, turn)
                 _sync_all()
-                if fetches:
-                    fetch((arrays, coming), turn + 1)
+                fetch(arrays, sequences, n + 1, turn + 1)
                 finish(found, arrays, item, turn, inverse_scale)
                 turn = int32(turn + 1)
-            elif fetches:
-                fetch((arrays, coming), turn)
+            else:
+                fetch(arrays, sequences, n + 1, turn)
 
     return go_through_chunks
 

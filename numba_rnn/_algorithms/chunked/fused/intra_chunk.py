@@ -7,22 +7,22 @@ A chunk's queries, or its keys, are a pair of tiles.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from numpy import float32, int32, uint32
 
-from ...._cuda.language import Array, Scalar, SharedMemory, cuda, device_function, unrolled
+from ...._cuda.language import Array, Scalar, cuda, device_function, unrolled
 from ...._cuda.language.matrix import BFLOAT16, QUAD
 from ...._cuda.language.primitives import clear, exp2, read_vector, rsqrt
 from ...._cuda.language.warpgroups import wgmma, wgmma_wait
 from ...._cuda.tiles.accumulators import FRAGMENT, fragment_column, fragment_row, own_rows
-from ...._cuda.tiles.group import sync_own_group, uniform, warp_in_group
+from ...._cuda.tiles.group import uniform, warp_in_group
 from ...._cuda.tiles.indices import lane_id
 from ...._cuda.tiles.operands import TileType
 from ...._cuda.tiles.squares import ACROSS, SPLIT, VALUES, is_above_in_square, squares_of
-from ..inverse import inverter
 from ..plan import BETA, ERASE, HIGH, KEY_SCALE, QUERY_SCALE, READ, WRITE
 from ..problem import NORM_EPSILON
+
+_OF_KEYS = KEY_SCALE, WRITE, ERASE  # the factors that hold a key's norm
 
 
 def normalizers(tile_type: TileType) -> tuple[Callable[..., None], Callable[..., None]]:
@@ -43,7 +43,7 @@ def normalizers(tile_type: TileType) -> tuple[Callable[..., None], Callable[...,
 
         return normalize
 
-    return normalizer((QUERY_SCALE, READ)), normalizer((KEY_SCALE, WRITE, ERASE))
+    return normalizer((QUERY_SCALE, READ)), normalizer(_OF_KEYS)
 
 
 @device_function
@@ -99,20 +99,37 @@ def mixing_maker(tile_type: TileType, normalizes: bool, parts: int) -> Callable[
     return mix
 
 
-def inverse_maker(tile_type: TileType, shared: SharedMemory, normalizes: bool, groups: int) -> tuple[Any, Any]:
-    """`find_system(system, keys, factors)` and then `invert(tiles, system, factors)`, for the first `groups`."""
-    begin_inverse, finish_inverse = inverter(tile_type, shared, groups)
+@device_function
+def find_system(system: Array, keys: Array) -> None:
+    start_products(system, keys, keys)  # system = keys @ keys.T
+    wgmma_wait(system)
 
+
+@device_function
+def normalize_keys_by_system(factors: Array, system: Array) -> None:
+    """As `normalizers` does, from the squares on the diagonal. One lane of each quad has those of both its rows."""
+    warp, quad = uniform(int32(warp_in_group())), lane_id() // QUAD
+    upper = lower = float32(0)
+    for square in unrolled(ACROSS):
+        if int32(square) == warp:
+            upper = system[2 * square, 1] if quad & 1 else system[2 * square, 0]
+            lower = system[2 * square + 1, 3] if quad & 1 else system[2 * square + 1, 2]
+    if lane_id() % QUAD == quad // 2:
+        for j in unrolled(0, 4, 2):
+            scale = rsqrt(of_row((upper, lower), j) + float32(NORM_EPSILON))
+            for i in unrolled(3):
+                factors[_OF_KEYS[i], fragment_row(j)] *= scale
+
+
+def system_weigher(normalizes: bool) -> Callable[..., None]:
     @device_function
-    def find_system(system: Array, keys: Array, factors: Array) -> None:
+    def weigh_system(system: Array, factors: Array) -> None:
         """The inverse reads nothing on or below the diagonal, so that needs no mask."""
-        warp = uniform(int32(warp_in_group()))
-        start_products(system, keys, keys)  # system = keys @ keys.T
         columns = cuda.local.array((2, 2, 2), float32)
         logs, key_scales = columns[0], columns[1]
+        warp = uniform(int32(warp_in_group()))
         row_logs, betas, scales = own_rows(factors[HIGH]), own_rows(factors[BETA]), own_rows(factors[KEY_SCALE])
         written = (betas[0] * scales[0], betas[1] * scales[1]) if normalizes else betas
-        wgmma_wait(system)
         for square in unrolled(ACROSS):
             if int32(square) >= warp:
                 read_columns(logs, factors[HIGH], square)
@@ -122,10 +139,4 @@ def inverse_maker(tile_type: TileType, shared: SharedMemory, normalizes: bool, g
                         weight = exp2(logs[i, j % 2] - of_row(row_logs, j)) * of_row(written, j)
                         system[2 * square + i, j] *= weight * key_scales[i, j % 2] if normalizes else weight
 
-    @device_function
-    def invert(tiles: Array, system: Array, factors: Array) -> None:
-        begin_inverse(tiles, system, factors)
-        sync_own_group()
-        finish_inverse(tiles)
-
-    return find_system, invert
+    return weigh_system

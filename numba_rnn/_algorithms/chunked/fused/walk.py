@@ -1,7 +1,8 @@
 """The walk as a pipeline of four groups. Two *preparers* work ahead on the chunks, and two *carriers* follow them.
 
-A walk that reads the state needs two matrices of each chunk, so one preparer inverts and the other mixes. One that does
-not needs only the inverse, so they take turns at that. No barrier stops all four: each waits for just what it needs.
+Inverting a chunk's system takes longer than carrying the state through it, so the preparers share that. In a walk that
+reads the state, the first begins each inverse, and the second makes the mixing matrix and finishes the inverse. In one
+that does not, shared memory has room for more chunks, and they take turns. Each group waits for just what it needs.
 """
 
 from collections.abc import Callable
@@ -30,13 +31,14 @@ from ...._cuda.tiles.pipeline import Pipeline, Source
 from ...._cuda.tiles.registers import registers_of
 from ...._cuda.tiles.ring import Ring, ring_of, stage_of
 from ..delta_steps import Operands, Rests, delta_step
+from ..inverse import inverter
 from ..plan import ALIKE, Variant
 from ..segments import Walk, Work, ends_of, find_work, finders_of, place, result_of, with_arrays
-from .intra_chunk import inverse_maker, mixing_maker, normalizers
+from .intra_chunk import find_system, mixing_maker, normalize_keys_by_system, normalizers, system_weigher
 
 PREPARERS = CARRIERS = 2
 GROUPS = PREPARERS + CARRIERS
-_INVERTER_REGISTERS, _MIXER_REGISTERS = 88, 72
+_BEGINNING_REGISTERS, _FINISHING_REGISTERS, _ALL_REGISTERS = 72, 88, 512  # of a thread; of one in each group
 _INVERSE, _MIXING = 0, 2  # where the parts of each lie among the tiles that are made of a chunk
 
 
@@ -52,7 +54,8 @@ class _Chunks(NamedTuple):
 
     rows: Pipeline  # the queries, keys and factors
     made: SharedArray
-    normalized: Ring
+    normalized: Ring  # the keys
+    begun: Ring  # the inverse
     prepared: Ring
     carried: Ring  # after which a chunk's stages are free
 
@@ -79,64 +82,65 @@ def _own_work(walk: Walk, sequences: Sequences, back: bool) -> Work:
     return find_work(walk, sequences, CARRIERS * cuda.blockIdx.x + (_own_group() & 1), back)
 
 
-def _inverting_and_mixing(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
-    """The mixer has less to do, so it also loads the next chunk and finds its norms."""
+def _in_two_stages(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
+    """The first preparer's loop and the second's."""
     variant, _, _, normalizes = settings
-    rows, made, normalized, prepared, carried = chunks
+    rows, made, normalized, begun, prepared, carried = chunks
     fetch, acquire, factors, (queries, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
     stages, made_stages = rows.count, made.shape[0]
-    find_system, invert = inverse_maker(variant.tile_type, shared, normalizes, groups=1)
+    begin_inverse, finish_inverse = inverter(variant.tile_type, shared)
+    weigh_system = system_weigher(normalizes)
     mix = mixing_maker(variant.tile_type, normalizes, parts=made.shape[1] - _MIXING)
-    normalize_queries, normalize_keys = normalizers(variant.tile_type)
+    normalize_queries, _ = normalizers(variant.tile_type)
 
     @device_function
-    def wait_for_rows(n: int) -> None:
-        acquire(n)
-        if normalizes:
-            normalized.wait(n)
-
-    @device_function
-    def invert_chunks(work: Work) -> None:
+    def begin_chunks(work: Work) -> None:
         system = cuda.local.array(FRAGMENT, float32)
         for n in range(work.chunks):
-            wait_for_rows(n)
-            find_system(system, (keys(work, n, 0), keys(work, n, 1)), factors()[stage_of(n, stages)])
+            own_factors = factors()[stage_of(n, stages)]
+            acquire(n)
+            find_system(system, (keys(work, n, 0), keys(work, n, 1)))
+            if normalizes:
+                normalize_keys_by_system(own_factors, system)
+                normalized.arrive(n)
+                normalized.wait(n)
+            weigh_system(system, own_factors)
             if n >= made_stages:
                 carried.wait(n - made_stages)
-            invert(made()[stage_of(n, made_stages)], system, factors()[stage_of(n, stages)])
-            wgmma_fence()
-            prepared.arrive(n)
+            begin_inverse(made()[stage_of(n, made_stages)], system, own_factors)
+            begun.arrive(n)
 
     @device_function
-    def mix_chunks(work: Work) -> None:
+    def finish_chunks(work: Work) -> None:
         for n in range(-1, work.chunks):
             if n >= made_stages:
                 carried.wait(n - made_stages)
             if n + 1 < work.chunks:
                 fetch(work, n + 1)
             if n >= 0:
-                wait_for_rows(n)
-                pair = (queries(work, n, 0), queries(work, n, 1)), (keys(work, n, 0), keys(work, n, 1))
-                mix(made()[stage_of(n, made_stages), _MIXING:], pair[0], pair[1], factors()[stage_of(n, stages)])
+                own_made, own_factors = made()[stage_of(n, made_stages)], factors()[stage_of(n, stages)]
+                own_queries = queries(work, n, 0), queries(work, n, 1)
+                acquire(n)
+                if normalizes:
+                    normalize_queries(own_factors, own_queries)
+                    cuda.syncwarp()
+                    normalized.wait(n)
+                mix(own_made[_MIXING:], own_queries, (keys(work, n, 0), keys(work, n, 1)), own_factors)
+                begun.wait(n)
+                finish_inverse(own_made)
                 wgmma_fence()
                 prepared.arrive(n)
-            if normalizes and n + 1 < work.chunks:
-                acquire(n + 1)
-                own = factors()[stage_of(n + 1, stages)]
-                normalize_queries(own, (queries(work, n + 1, 0), queries(work, n + 1, 1)))
-                normalize_keys(own, (keys(work, n + 1, 0), keys(work, n + 1, 1)))
-                normalized.arrive(n + 1)
 
-    return invert_chunks, mix_chunks
+    return begin_chunks, finish_chunks
 
 
-def _inverting_in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
+def _in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
     variant, _, _, normalizes = settings
-    rows, made, _, prepared, carried = chunks
+    rows, made, _, _, prepared, carried = chunks
     fetch, acquire, factors, (_, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
     stages, made_stages = rows.count, made.shape[0]
-    find_system, invert = inverse_maker(variant.tile_type, shared, normalizes, groups=PREPARERS)
-    _, normalize_keys = normalizers(variant.tile_type)
+    begin_inverse, finish_inverse = inverter(variant.tile_type, shared, PREPARERS)
+    weigh_system = system_weigher(normalizes)
 
     @device_function
     def invert_chunks(work: Work) -> None:
@@ -147,13 +151,16 @@ def _inverting_in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _C
             if n + PREPARERS < work.chunks:
                 fetch(work, n + PREPARERS)
             if n >= 0:
+                own_made, own_factors = made()[stage_of(n, made_stages)], factors()[stage_of(n, stages)]
                 acquire(n)
-                own_keys, own_factors = (keys(work, n, 0), keys(work, n, 1)), factors()[stage_of(n, stages)]
+                find_system(system, (keys(work, n, 0), keys(work, n, 1)))
                 if normalizes:
-                    normalize_keys(own_factors, own_keys)
+                    normalize_keys_by_system(own_factors, system)
                     sync_own_group()
-                find_system(system, own_keys, own_factors)
-                invert(made()[stage_of(n, made_stages)], system, own_factors)
+                weigh_system(system, own_factors)
+                begin_inverse(own_made, system, own_factors)
+                sync_own_group()
+                finish_inverse(own_made)
                 wgmma_fence()
                 prepared.arrive(n)
 
@@ -162,34 +169,33 @@ def _inverting_in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _C
 
 def _preparing(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
     back, reads = settings.back, settings.reads
-    invert, mix = _inverting_and_mixing(settings, shared, chunks) if reads else (None, None)
-    invert_in_turns: Any = None if reads else _inverting_in_turns(settings, shared, chunks)
+    loops: Any = _in_two_stages(settings, shared, chunks) if reads else (None, _in_turns(settings, shared, chunks))
+    first_loop, second_loop = loops
 
     @device_function
     def rows_of(walk: Walk, sequences: Sequences) -> Work:
         return with_arrays(_own_work(walk, sequences, back), _Rows(walk.queries, walk.keys, walk.factors))
 
     @device_function
-    def by_roles(walk: Walk, sequences: Sequences) -> None:
-        if _own_group() == 0:
-            set_registers(_INVERTER_REGISTERS, more=0)
-            invert(rows_of(walk, sequences))
-        else:
-            set_registers(_MIXER_REGISTERS, more=0)
-            mix(rows_of(walk, sequences))
+    def finishing(walk: Walk, sequences: Sequences) -> None:
+        set_registers(_FINISHING_REGISTERS, more=0)
+        second_loop(rows_of(walk, sequences))
 
     @device_function
-    def in_turns(walk: Walk, sequences: Sequences) -> None:
-        set_registers(_INVERTER_REGISTERS, more=0)
-        invert_in_turns(rows_of(walk, sequences))
+    def beginning_or_finishing(walk: Walk, sequences: Sequences) -> None:
+        if _own_group() == 0:
+            set_registers(_BEGINNING_REGISTERS, more=0)
+            first_loop(rows_of(walk, sequences))
+        else:
+            finishing(walk, sequences)
 
-    return by_roles if reads else in_turns
+    return beginning_or_finishing if reads else finishing
 
 
 def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
     """What the block calls first, and a carrier's loop."""
     variant, back, reads, _ = settings
-    rows, made, _, prepared, carried = chunks
+    rows, made, _, _, prepared, carried = chunks
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     factors, stages, made_stages = rows.vectors, rows.count, made.shape[0]
     keeps_states = back or not reads
@@ -197,6 +203,7 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
     load_state, store_state = ends_of(variant, back)
     state_shape = 2, *FRAGMENT
     find_values = finders_of(back).values
+    finish_sending_result = registers.finishing_sends(2 if keeps_states else 0)
 
     @device_function
     def find_own_values(work: Work, turn: int, i: int) -> GlobalTile:
@@ -212,8 +219,8 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
 
     @viewing_function
     def take_values(work: Work, step: int, _: int) -> Array:
-        """By now the last result has left the other stage."""
-        registers.finish_sending()
+        """By now the last result has left the other stage. A walk that stores results stores its states too."""
+        finish_sending_result()
         if step + 1 < work.chunks:
             fetch(work, turn_of(work, step + 1))
         acquire(turn_of(work, step))
@@ -225,6 +232,8 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
         tile = values_at(work, turn_of(work, step), 0)
         if work.walk.out.shape[0]:
             registers.write(tile, result, True)
+        if keeps_states:
+            registers.finish_sending()
         registers.barrier()
         registers.send(result_of(work, step, back), tile)
 
@@ -290,25 +299,26 @@ def _chunks_of(settings: FusedVariant, shared: SharedMemory) -> _Chunks:
     sources = Source(find.queries, 2 * reads), Source(find.keys, 2)
     vectors = Source(find.factors, variant.step_factors)
     rows = Pipeline(variant.tile_type, shared, sources, vectors, most=made_stages + ahead)
-    normalized = ring_of(shared, rows.count, WARPS)
-    prepared = ring_of(shared, made_stages, WARPS * (PREPARERS if reads else 1))
-    return _Chunks(rows, made, normalized, prepared, ring_of(shared, made_stages, WARPS * CARRIERS))
+    normalized, begun, prepared = (ring_of(shared, stages, WARPS) for stages in (rows.count, made_stages, made_stages))
+    return _Chunks(rows, made, normalized, begun, prepared, ring_of(shared, made_stages, WARPS * CARRIERS))
 
 
 def fused_walk_kernel(settings: FusedVariant) -> Kernel:
     variant, back, reads, _ = settings
     shared = SharedMemory(per_warp=False)
     chunks = _chunks_of(settings, shared)
-    open_rows, (_, _, normalized, prepared, carried) = chunks.rows.open, chunks
+    open_rows, (_, _, normalized, begun, prepared, carried) = chunks.rows.open, chunks
     open_values, carry_state = _carrying(settings, shared, chunks)
     prepare_chunks = _preparing(settings, shared, chunks)
-    carrier_registers = (512 - _INVERTER_REGISTERS - (_MIXER_REGISTERS if reads else _INVERTER_REGISTERS)) // CARRIERS
+    first_registers = _BEGINNING_REGISTERS if reads else _FINISHING_REGISTERS
+    carrier_registers = (_ALL_REGISTERS - first_registers - _FINISHING_REGISTERS) // CARRIERS
 
     def fused_walk(walk: Walk, sequences: Sequences, beside: bool) -> None:
         """A block owns 128 values of one head's state, through one segment. `beside` is as for `chunk_walk`."""
         open_rows()
         open_values()
         normalized.open()
+        begun.open()
         prepared.open()
         carried.open()
         cuda.syncthreads()
