@@ -21,6 +21,7 @@ from helpers import (
 
 import numba_rnn as nr
 from numba_rnn._algorithms.chunked import backward_pass, transitions
+from numba_rnn._algorithms.chunked.fused import ending
 from numba_rnn._algorithms.chunked.prepared import MOST_MULTIPROCESSORS
 from numba_rnn._algorithms.chunked.problem import MOST_KEYS, MOST_VALUES
 from numba_rnn._bench.accuracy import compare, results
@@ -236,6 +237,24 @@ def test_time_is_split_where_the_card_would_be_empty(monkeypatch, card, entry, s
     agrees(entry, entry.arguments(*shape, **HALF, **options), backend, "chunked")
     caches.clear()
     assert spans == [64] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_transition_s_walk_ends_once_it_is_zero(monkeypatch, card, backend):
+    """Of the middle one of three segments. The groups must all stop at the same chunk, or some wait for ever."""
+    card(**HOPPER)
+    monkeypatch.setattr(transitions, "_segments_of_a_row", lambda *_: 3)
+    monkeypatch.setattr(ending, "PERIOD", 1)
+    caches.clear()
+    arguments = DELTA.arguments(1, 19 * 64 + 3, 1, 72, **HALF)
+    arguments["g"][...] /= 64
+    arguments["g"][:, 7 * 64 : 7 * 64 + 2] = -100
+    found, expected = (
+        to_host(DELTA.function(**to_backend(arguments, each), backend=each)[1]) for each in (backend, "cpu")
+    )
+    caches.clear()
+    assert_close(found, expected.astype(float), operand="bfloat16")
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 20, 108, 132, 144])

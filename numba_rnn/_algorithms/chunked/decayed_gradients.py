@@ -29,7 +29,6 @@ from ..._cuda.tiles.accumulators import (
     scale_rows,
     set_own_rows,
     store_shared,
-    zero,
 )
 from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import divmod32
@@ -44,7 +43,10 @@ from .mild_gradients import mild_gradients
 from .norms import ALONG, gather_along, reviser
 from .plan import ERASE, LEAVING, READ, SUMS_A_TILE, WRITE, Variant, whole_tile
 
-_RUNS = 2, RUN  # of a thread
+# A thread's two runs are indexed as it goes, and so lie in local memory. LLVM merges local arrays of one size, and
+# would take accumulators there with them.
+_RUNS = 2, RUN + 1
+_RUNS_SIZE = 2 * (RUN + 1)
 
 
 def _movers(aligned: bool) -> tuple[Callable[..., None], Callable[..., None]]:
@@ -206,8 +208,8 @@ def decayed_gradients_kernel(settings: tuple[Variant, bool, bool]) -> Kernel:
         fill_gates(decays(), key_tile_of(g, work, work.share), True)
         d_k = cuda.local.array(_RUNS, float32)
         paths = cuda.local.array(_RUNS, float32)
-        zero(d_k)
-        zero(paths)
+        clear(d_k, _RUNS_SIZE)
+        clear(paths, _RUNS_SIZE)
         for is_key in range(2 if delta else 1):
             store_shared(beyond(), entering)
             fill_pairs(whole_tile(arrays.d_system if is_key else arrays.d_scores, work.chunk_id, work.share, True))

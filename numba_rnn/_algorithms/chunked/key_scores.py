@@ -16,7 +16,7 @@ from numpy import float32, int32, uint32
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.matrix import KINDS, QUADS, pack, widen
-from ..._cuda.language.primitives import clear, exp, exp2, read_vector, reciprocal, shuffle, write_vector
+from ..._cuda.language.primitives import clear, exp, exp2, prefetch, read_vector, reciprocal, shuffle, write_vector
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     TILE,
@@ -27,18 +27,19 @@ from ..._cuda.tiles.accumulators import (
     zero,
 )
 from ..._cuda.tiles.chunks import chunk_by_id
-from ..._cuda.tiles.group import WARPS, uniform
+from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import div32, divmod32, lane_id, warp_id
 from ..._cuda.tiles.lanes import sum_over_lanes
 from ..._cuda.tiles.operands import TileType, add_rest_of_tf32, tiles_of
 from ..._cuda.tiles.registers import registers_of
 from ..._cuda.tiles.steps import PATCH, own_patch, patches_of
 from .key_decays import KEYS, LOGS, STEPS, key_decays
-from .plan import ALIKE, Variant
+from .plan import Variant
 from .scores import Scoring, finisher
 from .segments import Undecayed
 
 LEVELS = 6
+AHEAD = 132
 _QUERIES, _KEYS, _ERASE_KEYS = range(3)  # a thread's patches
 _IN_THREAD, _IN_WARP = 2, 4  # the levels whose blocks lie there
 
@@ -134,6 +135,7 @@ def key_scores_kernel(settings: tuple[Variant, bool]) -> Kernel:
     delta, key_tiles, step_factors = variant.delta, variant.key_tiles, variant.step_factors
     own_erase, erase_first, halves = variant.own_erase, variant.erase_first, variant.parts == 2
     refines = delta and variant.tile_type.operand != "float32"
+    ahead = AHEAD
     write, multiply = _products(variant.tile_type, refines)
     patches, gate_patches = patches_of(variant.tile_type.aligned), patches_of(gates_aligned)
     shared = SharedMemory(per_warp=False)
@@ -231,6 +233,22 @@ def key_scores_kernel(settings: tuple[Variant, bool]) -> Kernel:
                 for i in unrolled(STEPS):
                     rows[which, i, key] *= root
 
+    @device_function
+    def prefetch_block(given: Undecayed, sequences: Sequences, block: int) -> None:
+        """Too few blocks share a multiprocessor to hide each other's loads. So each warms the cache for a later one."""
+        heads = given.g.shape[2]
+        chunk_id, head = divmod32(min(block, cuda.gridDim.x - 1), heads)
+        chunk, key_head = chunk_by_id(sequences, chunk_id, TILE), div32(head, div32(heads, given.q.shape[2]))
+        step, half = divmod32(cuda.threadIdx.x, 2)
+        time = chunk.origin + chunk.direction * step
+        for tile in unrolled(key_tiles):
+            column = tile * TILE + half * (TILE // 2)
+            exists = (step < chunk.steps) & (column < given.q.shape[3])
+            prefetch(given.g, (chunk.row, time, head, column), exists)
+            prefetch(given.q, (chunk.row, time, key_head, column), exists)
+            prefetch(given.k, (chunk.row, time, key_head, column), exists)
+            prefetch(given.erase, (chunk.row, time, key_head, column), exists)
+
     def chunk_key_scores(scoring: Scoring, given: Undecayed, decayed: Decayed, sequences: Sequences) -> None:
         """A block owns a chunk of one head, and in each tile of keys, a thread owns 4 steps of 8 keys."""
         heads = given.g.shape[2]
@@ -239,6 +257,8 @@ def key_scores_kernel(settings: tuple[Variant, bool]) -> Kernel:
         if chunk.steps == 0:
             return
         start(scoring, chunk_id, head)
+        if ahead >= 0:
+            prefetch_block(given, sequences, cuda.blockIdx.x + ahead)
         key_head = div32(head, div32(heads, scoring.q.shape[2]))
         first, column = own_patch()
         rows = cuda.local.array((3, STEPS, KEYS), float32)
@@ -277,12 +297,10 @@ def key_scores_kernel(settings: tuple[Variant, bool]) -> Kernel:
                 if first == 0:
                     for key in unrolled(KEYS):
                         scoring.factors[chunk_id, step_factors + tile, head, column + key] = decays[0, key]
-            finish(scoring, chunk, chunk_id, head, scores, squares, not refined)
-            if refined or not refines:
+            is_alike = finish(scoring, chunk, chunk_id, head, scores, squares, not refined)
+            if refined or not (refines and is_alike):
                 return
             cuda.syncthreads()
-            if uniform(scoring.factors[chunk_id, ALIKE, head, 0]) == 0:
-                return
             refined = True
 
     return Kernel(chunk_key_scores, shared, WARPS, min_blocks=2)

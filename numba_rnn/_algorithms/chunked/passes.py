@@ -191,17 +191,17 @@ class Pass:
         """Finds the state that each segment starts from, if time is split."""
         if not self.plan.span:
             return
-        sequences, variant, shape = self.sequences, self.variant, self.shape
+        sequences, variant, shape = self.sequences, self.copying_variant, self.shape
         identities = variant.key_tiles if self.rule.delta and not back else 0
         self.launch(walk._replace(summarises=True, bands=walk.bands + identities), back)
         bands = sequences.seqs * shape.bands
         if self.rule.delta:
             alone = variant._replace(tile_type=variant.tile_type._replace(roles=False))
-            arguments = walk.carried, walk.transitions, sequences, walk.span
+            arguments = transitions.Joining(walk.carried, walk.transitions), sequences, walk.span
             self.device.launch(transitions.matrices_kernel, (alone, back), bands, WARPS, *arguments)
         else:
             joining = walk.carried, walk.factors, sequences, walk.span, back
-            self.by_warps(transitions.decays_kernel, variant, bands * walk.carried.shape[3], *joining)
+            self.by_warps(transitions.decays_kernel, self.variant, bands * walk.carried.shape[3], *joining)
 
 
 def forward(

@@ -29,14 +29,14 @@ from ..._cuda.tiles.accumulators import (
     zero,
 )
 from ..._cuda.tiles.chunks import Chunk, chunk_by_id, unless
-from ..._cuda.tiles.group import WARPS
+from ..._cuda.tiles.group import WARPS, uniform
 from ..._cuda.tiles.indices import ceil_div, div32, divmod32
 from ..._cuda.tiles.operands import tiles_of
 from ..._cuda.tiles.pipeline import Pipeline, Source, fetch_vectors
 from ..._cuda.tiles.registers import registers_of
 from .factors import pair_decayer
 from .inverse import inverter
-from .plan import BETA, ERASE, KEY_SCALE, QUERY_SCALE, READ, WRITE, Variant
+from .plan import ALIKE, BETA, ERASE, KEY_SCALE, QUERY_SCALE, READ, WRITE, Variant
 from .problem import NORM_EPSILON
 
 
@@ -58,10 +58,10 @@ def add_squares(squares: Array, which: int, rows: Array) -> None:
     squares[which, 1] += lower
 
 
-def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None], Callable[..., None], SharedArray]:
+def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None], Callable[..., bool], SharedArray]:
     """What a kernel calls before and after its products, and memory that is free between the two.
 
-    It may finish again with better scores.
+    The second returns whether the chunk's keys are alike. It may then finish again, with better scores.
     """
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     store, delta, per_key = registers.store, variant.delta, variant.per_key
@@ -82,12 +82,13 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
     @device_function
     def finish_plainly(
         scoring: Scoring, chunk: Chunk, chunk_id: int, head: int, scores: Array, squares: Array, is_first: bool
-    ) -> None:
+    ) -> bool:
         scale_rows(scores, (float32(scoring.scale), float32(scoring.scale)))
         if per_key:
             causal_mask(scores, float32(0))
         cuda.syncthreads()
         store(GlobalTile(scoring.mixings, chunk, head, 0), scores, staging(), False)
+        return False
 
     @device_function
     def add_norms(scoring: Scoring, factors: Array, squares: Array) -> None:
@@ -104,13 +105,14 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
             own[WRITE] *= own[KEY_SCALE]
             own[ERASE] *= own[KEY_SCALE]
             own[QUERY_SCALE] *= float32(scoring.scale)
+            own[ALIKE] = 0
             for vector in unrolled(READ, KEY_SCALE + 1):
                 factors[vector, step] = own[vector]
 
     @device_function
     def finish_for_delta(
         scoring: Scoring, chunk: Chunk, chunk_id: int, head: int, scores: Array, squares: Array, is_first: bool
-    ) -> None:
+    ) -> bool:
         factors = scoring.factors[chunk_id, :, head]
         if is_first:
             add_norms(scoring, factors, squares)
@@ -139,11 +141,15 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
 
         decay_pairs(scores, vectors(), False)
         scale_rows(scores, own_rows(vectors()[BETA]))
-        begin_inverse(inverse(), scores, factors)
+        begin_inverse(inverse(), scores, vectors())
         cuda.syncthreads()
+        is_alike = uniform(vectors()[ALIKE, 0]) > 0
+        if is_alike and cuda.threadIdx.x == 0:
+            factors[ALIKE, 0] = 1
         finish_inverse(inverse())
         for part in unrolled(parts):
             registers.save(GlobalTile(scoring.inverses, chunk, head, part * TILE), inverse()[part])
+        return is_alike
 
     return start, finish_for_delta if variant.delta else finish_plainly, staging
 

@@ -108,6 +108,11 @@ def decays_kernel(variant: Variant) -> Kernel:
     return Kernel(join_by_decays, max_warps=WARPS)
 
 
+class Joining(NamedTuple):
+    carried: Array
+    transitions: Array
+
+
 class _Work(NamedTuple):
     transitions: Array
     first_segment: int  # that has a transition, in the order of the walk
@@ -148,8 +153,9 @@ def matrices_kernel(settings: tuple[Variant, bool]) -> Kernel:
                     if part + 1 < parts:
                         start_mma(image[target], rest, tile, staging(), back)
 
-    def join_by_matrices(carried: Array, transitions: Array, sequences: Sequences, span: int) -> None:
+    def join_by_matrices(arrays: Joining, sequences: Sequences, span: int) -> None:
         """A block owns 64 values of one head's state."""
+        carried, transitions = arrays
         index, down = divmod32(cuda.blockIdx.x, value_tiles)
         sequence, head = divmod32(index, carried.shape[2])
         steps = div32(whole_sequence(sequences, sequence).steps + span - 1, span) - 2
@@ -162,9 +168,9 @@ def matrices_kernel(settings: tuple[Variant, bool]) -> Kernel:
             load_whole_rows(state[i], tile_at(carried, work.first_segment, down * TILE, head, i * TILE))
         for step in range(steps):
             following = work.first_segment + direction * (step + 1)
-            advance(work, step, steps)
             for i in unrolled(key_tiles):
                 load_whole_rows(image[i], tile_at(carried, following, down * TILE, head, i * TILE))
+            advance(work, step, steps)
             start_product(image, state, work, step)
             for i in unrolled(key_tiles):
                 registers.finish_mma(image[i])
@@ -172,4 +178,4 @@ def matrices_kernel(settings: tuple[Variant, bool]) -> Kernel:
                 copy(state[i], image[i])
                 store_whole_rows(tile_at(carried, following, down * TILE, head, i * TILE), state[i])
 
-    return Kernel(join_by_matrices, shared, WARPS)
+    return Kernel(join_by_matrices, shared, WARPS, mapped=("transitions",) * variant.tile_type.tma)

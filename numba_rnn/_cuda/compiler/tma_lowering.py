@@ -11,29 +11,33 @@ from .emitter import I32, I64, Emitter, Lowered, Type, Value, constants, lowered
 from .mbarrier_lowering import barrier_address, by_one_lane
 
 _TILE_BYTES = 2 * SIDE * SIDE
-_PLACE = "[$1, {$2, $3, $4, $5, $6}]"
+_PLACE = "[map, {$2, $3, $4, $5, $6}]"
 _COUNTED = "shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
 def _place(code: Emitter, position: int) -> list[Value]:
-    """The map and the coordinates, from the arguments `array, index, rows`."""
-    builder = code.builder
-    array, maps = code.array(position), code.ptx(f"cvta.param.u64 $0, {MAPS};", I64)
-    own_map = builder.add(maps, builder.ptrtoint(array.meminfo, I64))  # the spare word
+    """The map's offset and the coordinates, from the arguments `array, index, rows`."""
+    builder, array = code.builder, code.array(position)
     index = code.argument(position + 1, types.UniTuple(types.int32, 4))
     outer, first, head, column = cgutils.unpack_tuple(builder, index)
     rows = code.argument(position + 2, types.int32)
-    strides = cgutils.unpack_tuple(builder, array.strides)
-    by_row, by_head = (builder.trunc(builder.udiv(strides[axis], I64(VECTOR_BYTES)), I32) for axis in (0, 2))
-    start = builder.add(builder.mul(outer, by_row), builder.mul(head, by_head))
-    return [own_map, column, builder.sub(I32(CLIPPED), rows), builder.add(first, rows), I32(CLIPPED), start]
+    by_row, _, by_head, _ = cgutils.unpack_tuple(builder, array.strides)
+    offset = builder.add(builder.mul(builder.zext(outer, I64), by_row), builder.mul(builder.zext(head, I64), by_head))
+    start = builder.trunc(builder.udiv(offset, I64(VECTOR_BYTES)), I32)
+    spare_word = builder.ptrtoint(array.meminfo, I64)
+    return [spare_word, column, builder.sub(I32(CLIPPED), rows), builder.add(first, rows), I32(CLIPPED), start]
+
+
+def _with_map(text: str) -> str:
+    """Its address is made here, or LLVM would hold that of every map in registers across loops."""
+    return f"{{ .reg .b64 map; cvta.param.u64 map, {MAPS}; add.s64 map, map, $1; {text} }}"
 
 
 def tma_load(typing: Any, tile: Type, array: Type, index: Type, rows: Type, barriers: Type, which: Type) -> Lowered:
     def emit(code: Emitter) -> None:
         expect = f"mbarrier.expect_tx.shared.b64 [$7], {_TILE_BYTES};"
         text = by_one_lane(expect, f"cp.async.bulk.tensor.5d.{_COUNTED} [$0], {_PLACE}, [$7];")
-        code.fence(text, code.shared_address(code.array(0).data), *_place(code, 1), barrier_address(code, 4))
+        code.fence(_with_map(text), code.shared_address(code.array(0).data), *_place(code, 1), barrier_address(code, 4))
 
     return lowered(types.none(tile, array, index, rows, barriers, which), emit)
 
@@ -55,7 +59,7 @@ def tma_store(typing: Any, array: Type, index: Type, rows: Type, tile: Type) -> 
     def emit(code: Emitter) -> None:
         store = f"cp.async.bulk.tensor.5d.global.shared::cta.bulk_group {_PLACE}, [$0];"
         text = by_one_lane(store, "cp.async.bulk.commit_group;")
-        code.fence(text, code.shared_address(code.array(3).data), *_place(code, 0))
+        code.fence(_with_map(text), code.shared_address(code.array(3).data), *_place(code, 0))
 
     return lowered(types.none(array, index, rows, tile), emit)
 

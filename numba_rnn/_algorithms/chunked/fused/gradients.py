@@ -26,6 +26,7 @@ from ...._cuda.language import (
     SharedMemory,
     cuda,
     device_function,
+    recomputing_indices,
     unrolled,
     viewing_function,
 )
@@ -376,7 +377,7 @@ def _loop(role: tuple[Callable[..., None], ...]) -> Callable[..., None]:
             else:
                 fetch(arrays, sequences, n + 1, turn)
 
-    return go_through_chunks
+    return recomputing_indices(go_through_chunks)
 
 
 def fused_gradients_kernel(settings: GradientsVariant) -> Kernel:

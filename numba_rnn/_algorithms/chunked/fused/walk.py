@@ -34,6 +34,7 @@ from ..delta_steps import Operands, Rests, delta_step
 from ..inverse import inverter
 from ..plan import ALIKE, Variant
 from ..segments import Walk, Work, ends_of, find_work, finders_of, place, result_of, with_arrays
+from .ending import NEVER_EARLY, Ending, ending_at_zero
 from .intra_chunk import find_system, mixing_maker, normalize_keys_by_system, normalizers, system_weigher
 
 PREPARERS = CARRIERS = 2
@@ -58,6 +59,7 @@ class _Chunks(NamedTuple):
     begun: Ring  # the inverse
     prepared: Ring
     carried: Ring  # after which a chunk's stages are free
+    ending: Ending
 
 
 class _Rows(NamedTuple):
@@ -85,7 +87,7 @@ def _own_work(walk: Walk, sequences: Sequences, back: bool) -> Work:
 def _in_two_stages(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
     """The first preparer's loop and the second's."""
     variant, _, _, normalizes = settings
-    rows, made, normalized, begun, prepared, carried = chunks
+    rows, made, normalized, begun, prepared, carried, _ = chunks
     fetch, acquire, factors, (queries, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
     stages, made_stages = rows.count, made.shape[0]
     begin_inverse, finish_inverse = inverter(variant.tile_type, shared)
@@ -136,7 +138,7 @@ def _in_two_stages(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks
 
 def _in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
     variant, _, _, normalizes = settings
-    rows, made, _, _, prepared, carried = chunks
+    rows, made, _, _, prepared, carried, ending = chunks
     fetch, acquire, factors, (_, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
     stages, made_stages = rows.count, made.shape[0]
     begin_inverse, finish_inverse = inverter(variant.tile_type, shared, PREPARERS)
@@ -148,7 +150,10 @@ def _in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
         for n in range(_own_group() - PREPARERS, work.chunks, PREPARERS):
             if n >= made_stages:
                 carried.wait(n - made_stages)
-            if n + PREPARERS < work.chunks:
+            end = ending.steps(work.chunks)
+            if n >= end:
+                break
+            if n + PREPARERS < end:
                 fetch(work, n + PREPARERS)
             if n >= 0:
                 own_made, own_factors = made()[stage_of(n, made_stages)], factors()[stage_of(n, stages)]
@@ -195,7 +200,7 @@ def _preparing(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) ->
 def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
     """What the block calls first, and a carrier's loop."""
     variant, back, reads, _ = settings
-    rows, made, _, _, prepared, carried = chunks
+    rows, made, _, _, prepared, carried, ending = chunks
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     factors, stages, made_stages = rows.vectors, rows.count, made.shape[0]
     keeps_states = back or not reads
@@ -221,7 +226,7 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
     def take_values(work: Work, step: int, _: int) -> Array:
         """By now the last result has left the other stage. A walk that stores results stores its states too."""
         finish_sending_result()
-        if step + 1 < work.chunks:
+        if step + 1 < ending.steps(work.chunks):
             fetch(work, turn_of(work, step + 1))
         acquire(turn_of(work, step))
         return values_at(work, turn_of(work, step), 0)
@@ -275,6 +280,8 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
             fetch(work, turn_of(work, 0))
         load_state(state, whole)
         for step in range(work.chunks):
+            if step >= ending.steps(work.chunks):
+                break
             if keeps_states and walk.states.shape[0]:
                 keep_state(walk.states, work, step, state)
             prepared.wait(step)
@@ -282,6 +289,7 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
             if keeps_states and uniform(own_factors[ALIKE, 0]) > 0:  # such a step needs the staging tile
                 free_staging()
             take_step(state, work, step, own_factors)
+            ending.note(state, step, work.top >= walk.values.shape[3])
             carried.arrive(step)
         free_staging()
         store_state(_own_work(walk, sequences, back), state, staging())  # found again, to spare the loop registers
@@ -300,14 +308,16 @@ def _chunks_of(settings: FusedVariant, shared: SharedMemory) -> _Chunks:
     vectors = Source(find.factors, variant.step_factors)
     rows = Pipeline(variant.tile_type, shared, sources, vectors, most=made_stages + ahead)
     normalized, begun, prepared = (ring_of(shared, stages, WARPS) for stages in (rows.count, made_stages, made_stages))
-    return _Chunks(rows, made, normalized, begun, prepared, ring_of(shared, made_stages, WARPS * CARRIERS))
+    carried = ring_of(shared, made_stages, WARPS * CARRIERS)
+    ending = NEVER_EARLY if reads else ending_at_zero(shared, WARPS * CARRIERS, lead=made_stages + ahead + 1)
+    return _Chunks(rows, made, normalized, begun, prepared, carried, ending)
 
 
 def fused_walk_kernel(settings: FusedVariant) -> Kernel:
     variant, back, reads, _ = settings
     shared = SharedMemory(per_warp=False)
     chunks = _chunks_of(settings, shared)
-    open_rows, (_, _, normalized, begun, prepared, carried) = chunks.rows.open, chunks
+    open_rows, (_, _, normalized, begun, prepared, carried, ending) = chunks.rows.open, chunks
     open_values, carry_state = _carrying(settings, shared, chunks)
     prepare_chunks = _preparing(settings, shared, chunks)
     first_registers = _BEGINNING_REGISTERS if reads else _FINISHING_REGISTERS
@@ -321,6 +331,7 @@ def fused_walk_kernel(settings: FusedVariant) -> Kernel:
         begun.open()
         prepared.open()
         carried.open()
+        ending.open()
         cuda.syncthreads()
         if not beside:
             wait_for_previous_kernel()
