@@ -21,7 +21,8 @@ class Cache(dict[Hashable, Any]):
 # the plan also holds a `Replay` of each pass's launches, which skips the back end.
 plans = Cache()
 
-# The op, its options and its first shape -> `FastPaths`, which take CUDA tensors straight to a replay.
+# The op, its options and its first shape -> `FastPaths`, which take CUDA tensors straight to a tape of
+# replays. A mixer has them too, for all its ops together.
 fast_paths = Cache()
 
 # The id of `cu_seqlens` or `lengths` on a GPU -> a weak reference, and its version when its values were checked.

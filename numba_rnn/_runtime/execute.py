@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from .._core.checks import Spec
@@ -19,8 +19,6 @@ from .plan import Plan, plan_of, signatures
 with contextlib.suppress(RuntimeError):
     importlib.import_module("concurrent.futures.thread")
 
-# Is given a GPU pass's results, and the `Replay` that made them.
-OnReplay = Callable[[Sequence[Any], Any], None]
 Into = Mapping[str, Any]  # arrays of the right shapes that take the results of these names, which are not allocated
 
 
@@ -29,7 +27,6 @@ def forward(
     library: ArrayLibrary,
     save: bool,
     into: Into | None = None,
-    on_replay: OnReplay | None = None,
     zero_saved: bool = False,
 ) -> tuple[list[Any], list[Any]]:
     """The outputs, and what backward needs if `save`."""
@@ -39,7 +36,7 @@ def forward(
     outputs = _results(call, library, call.op.outputs, plan.outputs, into)
     saved = [library.empty(spec, zero_saved or call.lengths is not None) if save else None for spec in plan.saved]
     detail = save, signatures(library, *outputs) if into else None
-    _run("forward", call, library, plan, edges, (outputs, saved), detail, on_replay)
+    _run("forward", call, library, plan, edges, (outputs, saved), detail)
     return outputs, saved
 
 
@@ -49,14 +46,13 @@ def backward(
     saved: Sequence[Any],
     cotangents: Sequence[Any],
     into: Into | None = None,
-    on_replay: OnReplay | None = None,
 ) -> Any:
     """The gradient of each input, by name; None for one that was None."""
     plan = plan_of(call, library)
     edges = boundaries.on_device(call.cu_seqlens, call.lengths, library, plan.time, check=False)
     gradients = call.op.inputs._make(_results(call, library, call.op.inputs._fields, plan.gradients, into))
     detail = signatures(library, *saved, *cotangents), signatures(library, *gradients) if into else None
-    _run("backward", call, library, plan, edges, (saved, cotangents, gradients), detail, on_replay)
+    _run("backward", call, library, plan, edges, (saved, cotangents, gradients), detail)
     return gradients
 
 
@@ -78,7 +74,6 @@ def _run(
     edges: Sequence[Any],
     rest: Sequence[Any],
     detail: tuple[Hashable, ...],
-    on_replay: OnReplay | None,
 ) -> None:
     """Calls a back end on the inputs and the `rest`. `detail` is what the plan leaves open of their layout."""
     groups = (call.inputs, edges, *rest)
@@ -87,17 +82,14 @@ def _run(
         _call_back_end(name, direction, call, plan, _plain(library, groups), device)
         return
 
-    address = library.address
-    addresses = [0 if array is None else address(array) for group in groups for array in group]
+    arrays, address = [array for group in groups for array in group], library.address
+    addresses = [0 if array is None else address(array) for array in arrays]
     misaligned = functools.reduce(operator.or_, addresses) % VECTOR_BYTES and tuple(a % VECTOR_BYTES for a in addresses)
     tf32 = library.tf32()
     key = direction, library.device, tf32, call.reverse, detail, misaligned
     replay = plan.replays.get(key)
     if replay is not None:
-        scratch = [library.empty(spec, zeroed) for spec, zeroed in replay.scratch]
-        replay.run([*addresses, *map(address, scratch)], library.stream())
-        if on_replay:  # only now, so that a shape that never returns costs nothing
-            on_replay(rest[-1] if direction == "backward" else [*rest[0], *rest[1]], replay)
+        library.replay(replay, [*arrays, *[library.empty(spec, zeroed) for spec, zeroed in replay.scratch]])
         return
 
     def allocate(spec: Spec, zeroed: bool) -> Any:
@@ -118,12 +110,13 @@ def _kernels_of_backward(call: Call, plan: Plan, views: Sequence[Any], forward_g
     launcher, op = _module("numba_rnn._cuda.driver", "launcher"), call.op
     inputs, edges, outputs, saved = views
 
-    def stand_in(spec: Spec | None, zeroed: bool = False) -> Any:
-        return spec and launcher.View.standing_in(spec, outputs[0].data)
+    def stand_in(spec: Spec, zeroed: bool) -> Any:
+        return launcher.View.standing_in(spec, outputs[0].data)
 
     gpu = launcher.Gpu(forward_gpu.index, forward_gpu.stream, stand_in, forward_gpu.tf32)
     cotangents = [outputs[0], *[None] * len(outputs[1:])]
-    rest = [*saved, *outputs[: op.kept_outputs]], cotangents, op.inputs._make(map(stand_in, plan.gradients))
+    gradients = op.inputs._make([spec and x for spec, x in zip(plan.gradients, inputs, strict=True)])
+    rest = [*saved, *outputs[: op.kept_outputs]], cotangents, gradients
     with contextlib.suppress(Exception):  # what only backward refuses is no fault of this call
         _call_back_end("cuda", "backward", call, plan, (inputs, edges, *rest), gpu)
     return gpu.missing()

@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,11 @@ class ArrayLibrary(ABC):
 
 
 class GpuLibrary(ArrayLibrary):
+    def replay(self, replay: Any, arrays: Sequence[Any]) -> None:
+        """Makes a pass's launches again, on its arrays and then its scratch arrays."""
+        address = self.address
+        replay.run([0 if array is None else address(array) for array in arrays], self.stream())
+
     @abstractmethod
     def address(self, array: Any) -> int:
         """Of the array's first element."""

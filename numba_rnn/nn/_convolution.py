@@ -47,12 +47,21 @@ def inputs_of(conv: nn.Conv1d, state: Tensor | None) -> Inputs:
     return Inputs(None, conv.weight.squeeze(1), conv.bias, state)
 
 
+def spare_inputs(inputs: Inputs) -> int:
+    """How many more the state holds than it needs."""
+    return inputs.initial_state.shape[2] - (inputs.weight.shape[1] - 1)
+
+
+def with_its_state(request: Call) -> Call:
+    """For a token on a GPU, whose state has no more than one spare input."""
+    return request._replace(op=WITH_SPARE_INPUT) if spare_inputs(request.inputs) else request
+
+
 def advance(request: Call) -> Tensor:
     """The same for a call of the op."""
-    u, weight, _, state = request.inputs
-    spare = state.shape[2] - (weight.shape[1] - 1)
+    (u, _, _, state), spare = request.inputs, spare_inputs(request.inputs)
     if not spare or (spare == 1 and u.is_cuda and runs_in_place(request)):
-        return call_in_place(request._replace(op=WITH_SPARE_INPUT) if spare else request)[0]
+        return call_in_place(with_its_state(request))[0]
     out, _ = call(request.on(*request.inputs[:3], state[..., spare:].clone()))
     state.copy_(last_inputs(state, u, request.cu_seqlens))
     return out

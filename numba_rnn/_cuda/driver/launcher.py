@@ -212,6 +212,18 @@ class Replay(NamedTuple):
                     words[word] = addresses[source] + offset
                 launch.send(words, stream)
 
+    def sources(self) -> set[int]:
+        return {source for _, pointers in self.launches for _, source, _ in pointers}
+
+    def with_sources(self, place_of: Callable[[int], tuple[int, int]]) -> "Replay":
+        """For other `addresses`. `place_of` gives, for each of its arrays, one of those and an offset from it."""
+        places = {source: place_of(source) for source in self.sources()}
+        launches = [
+            (launch, [(word, places[source][0], places[source][1] + offset) for word, source, offset in pointers])
+            for launch, pointers in self.launches
+        ]
+        return Replay(self.context, [], launches)
+
 
 @dataclass(frozen=True)
 class View:
@@ -223,10 +235,6 @@ class View:
     size: int
     shape: Index
     strides: Index
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @classmethod
     def standing_in(cls, spec: Spec, data: Any) -> "View":

@@ -4,7 +4,7 @@ Each array has two axes in front, then the lanes', and then those of its node th
 """
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from ..._steps.graph import squeezed
 from .schedule import SPAN, Expressions, Index, Linear, Loop, Nest, Schedule, Statement, sinks_of
@@ -86,10 +86,18 @@ class Writer:
     def barrier(self) -> None:
         """Only a GPU has any."""
 
+    def part(self) -> contextlib.AbstractContextManager[None]:
+        """Of a step. It may use what the earlier parts have written."""
+        return contextlib.nullcontext()
+
+    def repeat(self, write_step: Callable[[], None]) -> None:
+        """The body of a loop, whose first parts follow its last."""
+        write_step()
+
     def before_steps(self, inputs: Sequence[int], step: str) -> None:
         """These three get each step's inputs to their buffers."""
 
-    def open_step(self, inputs: Sequence[int], following: str) -> None:
+    def open_step(self, inputs: Sequence[int], towards: int) -> None:
         pass
 
     def close_step(self, inputs: Sequence[int]) -> None:
@@ -106,30 +114,32 @@ class Writer:
 
     def _steps(self, schedule: Schedule, states: Sequence[int], descending: bool) -> None:
         """`count` of them from the `first` on."""
-        loop = self.loop
-        inputs = [i for i in loop.inputs if i in schedule.read]
+        inputs = [i for i in self.loop.inputs if i in schedule.read]
         self.before_steps(inputs, "first + count - 1" if descending else "first")
         self.barrier()
         with self.block("for done in range(count)"):
-            self.line(f"step = {'first + count - 1 - done' if descending else 'first + done'}")
-            self.line("time = origin + direction * step")
-            self.open_step(inputs, "step - 1" if descending else "step + 1")
-            if loop.keeps_checkpoints:
-                with self.block(f"if step % {SPAN} == 0"):
-                    self._copy_states(states, f"checkpoints[first_checkpoint + step // {SPAN}, lane, {{}}]", True)
-            if loop.remade:
+            self.repeat(lambda: self._step(schedule, states, inputs, descending))
+        self.barrier()
+
+    def _step(self, schedule: Schedule, states: Sequence[int], inputs: Sequence[int], descending: bool) -> None:
+        loop = self.loop
+        self.line(f"step = {'first + count - 1 - done' if descending else 'first + done'}")
+        self.line("time = origin + direction * step")
+        self.open_step(inputs, -1 if descending else 1)
+        if loop.keeps_checkpoints:
+            with self.part(), self.block(f"if step % {SPAN} == 0"):
+                self._copy_states(states, f"checkpoints[first_checkpoint + step // {SPAN}, lane, {{}}]", True)
+        if loop.remade:
+            with self.part():
                 self._copy_states(loop.remade, "history[step - first, {}]", to_array=not descending)
-            if loop.remade and descending:
-                self.barrier()
-            for phase in schedule.phases:
-                for nest in phase:
-                    self.write_nest(schedule, nest)
-                self.barrier()
+        for nest in (nest for phase in schedule.phases for nest in phase):
+            with self.part():
+                self.write_nest(schedule, nest)
+        with self.part():
             for i in (i for i in states if ("new", i) in self.buffers):
                 with self.each_entry(self.nodes[i].size):
                     self.line(f"{self.at(i, Linear.of('entry'))} = {self.at(('new', i), Linear.of('entry'))}")
             self.close_step(inputs)
-            self.barrier()
 
     def write_sequence(self) -> None:
         """One lane of one sequence, which has `steps` steps."""
@@ -149,7 +159,6 @@ class Writer:
                 self._copy_states(loop.remade, "checkpoints[first_checkpoint + span, lane, {}]", False)
                 self._steps(self.remaking, loop.remade, descending=False)
                 self._steps(self.main, loop.states, descending=True)
-            self.barrier()
         else:
             self.line("first = 0", "count = steps")
             self._steps(self.main, loop.states, loop.backward)

@@ -12,6 +12,7 @@ import torch
 
 from ..._core.op import Call
 from .. import boundaries, execute
+from ..plan import plan_of
 from . import private, registered, transforms
 from .context import recall, remember
 from .fast_path import FastPaths, fast_paths_of
@@ -33,20 +34,21 @@ def call(request: Call) -> list[torch.Tensor]:
     paths = fast_paths_of(request) if eager else None
     if paths and (found := paths.forward.find((*request.inputs, request.cu_seqlens, request.lengths))):
         path, addresses = found
+        saves, time = path.note
         if request.cu_seqlens is not None:
-            boundaries.check_once("cu_seqlens", request.cu_seqlens, path.library, path.time)
+            boundaries.check_once("cu_seqlens", request.cu_seqlens, path.tape.library, time)
         elif request.lengths is not None:
-            boundaries.check_once("lengths", request.lengths, path.library, path.time)
-        if path.saves:
+            boundaries.check_once("lengths", request.lengths, path.tape.library, time)
+        if saves:
             return list(_apply((request, paths, path, addresses), *request.inputs))
-        return path.run(addresses)[: len(request.op.outputs)]
+        return path.tape.run(addresses)[: len(request.op.outputs)]
 
     request = checked(request)
     if not (paths and are_ordinary((*request.inputs, request.cu_seqlens, request.lengths))):
         return _dispatched(request)
     if wants_gradient(request.inputs):
         return list(_apply((request, paths, None, None), *request.inputs))
-    return _forward(request, paths, save=False)[0]
+    return _forward(request, paths, save=False)[: len(request.op.outputs)]
 
 
 def _dispatched(request: Call) -> list[torch.Tensor]:
@@ -60,11 +62,22 @@ def _dispatched(request: Call) -> list[torch.Tensor]:
     return registered.forward(request, save)[: len(request.op.outputs)]
 
 
-def _forward(request: Call, paths: FastPaths, save: bool) -> tuple[list[Any], list[Any]]:
-    library = library_of(request.inputs[0].device)
-    tensors = *request.inputs, request.cu_seqlens, request.lengths
-    learn = functools.partial(paths.forward.add, request, tensors, library, save)
-    return execute.forward(request, library, save, on_replay=learn)
+def _forward(request: Call, paths: FastPaths, save: bool) -> list[Any]:
+    """The outputs, and then what is saved."""
+
+    def run(library: Any) -> list[Any]:
+        outputs, saved = execute.forward(request, library, save)
+        return [*outputs, *saved]
+
+    library, tensors = library_of(request.inputs[0].device), (*request.inputs, request.cu_seqlens, request.lengths)
+    is_ragged = request.cu_seqlens is not None or request.lengths is not None
+    return paths.forward.learn(run, tensors, library, (save, is_ragged and plan_of(request, library).time))
+
+
+def forward_in_place(request: Call, library: Any, states: int = 1) -> list[torch.Tensor]:
+    """For a call that `runs_in_place`. Returns the outputs but for the states."""
+    into = dict(zip(request.op.outputs[-states:], request.inputs[-states:], strict=True))
+    return execute.forward(request, library, False, into)[0][:-states]
 
 
 def runs_in_place(request: Call) -> bool:
@@ -79,30 +92,25 @@ def call_in_place(request: Call, states: int = 1) -> list[torch.Tensor]:
     initial, tensors = request.inputs[-states:], (*request.inputs, request.cu_seqlens, request.lengths)
     paths = fast_paths_of(request).in_place if is_plain_eager() and type(request.inputs[0]) in ORDINARY else None
     if paths and (found := paths.find(tensors)):
-        outputs = found[0].run(found[1])
+        outputs = found[0].tape.run(found[1])
     elif runs_in_place(request := checked(request)) and paths:
-        library, names = library_of(request.inputs[0].device), request.op.outputs[-states:]
-        learn = functools.partial(paths.add, request, tensors, library, False, states=states)
-        outputs, _ = execute.forward(request, library, False, dict(zip(names, initial, strict=True)), learn)
+        run = functools.partial(forward_in_place, request, states=states)
+        outputs = paths.learn(run, tensors, library_of(request.inputs[0].device))
     else:
         outputs = call(request.on(*request.inputs[:-states], *[each.clone() for each in initial]))
         for state, final in zip(initial, outputs[-states:], strict=True):
             state.copy_(final)
         return outputs[:-states]
     torch.autograd.graph.increment_version(initial)
-    return outputs[: len(request.op.outputs) - states]
+    return outputs
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, way: tuple[Any, ...], *inputs: torch.Tensor) -> tuple[Any, ...]:
         request, context.paths, path, addresses = way
-        if path:
-            results = path.run(addresses)
-            count = len(request.op.outputs)
-            outputs, saved = results[:count], results[count:]
-        else:
-            outputs, saved = _forward(request, context.paths, save=True)
+        results = path.tape.run(addresses) if path else _forward(request, context.paths, save=True)
+        outputs, saved = results[: len(request.op.outputs)], results[len(request.op.outputs) :]
         remember(context, request, outputs, saved)
         return tuple(outputs)
 
@@ -114,14 +122,13 @@ class _Differentiable(torch.autograd.Function):
         tensors = *context.saved_tensors, *cotangents
         if eager and (found := context.paths.backward.find(tensors)):
             path, addresses = found
-            return None, *path.run(addresses)
+            return None, *path.tape.run(addresses)
 
         request, saved = recall(context, tensors[: -len(cotangents)])
         if request.op.transposed or not (eager and are_ordinary(tensors)):
             return None, *dispatched_backward(request, saved, cotangents)
-        library = library_of(tensors[0].device)
-        learn = functools.partial(context.paths.backward.add, request, tensors, library, False)
-        return None, *execute.backward(request, library, saved, cotangents, on_replay=learn)
+        run = functools.partial(execute.backward, request, saved=saved, cotangents=cotangents)
+        return None, *context.paths.backward.learn(run, tensors, library_of(tensors[0].device))
 
 
 def dispatched_backward(request: Call, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Repeats a GPU pass on tensors like those it last had, with no checks or planning in Python.
+"""Repeats GPU passes on tensors like those they last had, with no checks, views or planning in Python.
 
 A short call's time is the host's. And torch runs backward on a thread of its own, so each thread sleeps through the
 other's pass and wakes with cold caches: Python then runs two or three times slower, and every line skipped counts.
@@ -6,7 +6,7 @@ other's pass and wakes with cold caches: Python then runs two or three times slo
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,37 +14,19 @@ import torch
 from ..._core.op import Call
 from ..._cuda.language import VECTOR_BYTES
 from .. import caches
-from ..plan import plan_of
+from ..libraries import ArrayLibrary, GpuLibrary
 from . import private
-from .libraries import strided
+from .tapes import Recorder, Tape, Tensors
 
 _MOST_ALIKE = 4  # fast paths whose calls differ only beyond their settings and their first shape
-
-Tensors = Sequence[torch.Tensor | None]  # a pass's, in the order of its replay: inputs, boundaries, saved, cotangents
 
 
 class FastPath(NamedTuple):
     situation: tuple[Any, ...]
     fits: Callable[..., bool]
-    saves: bool  # whether a backward pass may follow
-    layouts: list[Any]  # of the results, and then of the scratch arrays
-    results: int
-    zeroed: list[int]
-    replay: Any
-    library: Any
-    time: int
-    in_place: list[tuple[int, int]]  # the places, among the addresses, of a result and of the input that it replaces
-
-    def run(self, addresses: list[int]) -> list[Any]:
-        empty = private.empty_on_current_device
-        made = [layout and empty(*layout) for layout in self.layouts]
-        for index in self.zeroed:
-            made[index].zero_()
-        addresses += [0 if tensor is None else tensor.data_ptr() for tensor in made]
-        for result, given in self.in_place:
-            addresses[result] = addresses[given]
-        self.replay.run(addresses, self.library.stream())
-        return made[: self.results]
+    empties: int  # of the tensors, which have no address
+    tape: Tape
+    note: Any  # of the caller's
 
 
 def _situation(tensors: Tensors) -> tuple[Any, ...]:
@@ -52,10 +34,11 @@ def _situation(tensors: Tensors) -> tuple[Any, ...]:
     return [tensor is None for tensor in tensors], private.matmul_precision(), private.current_device()
 
 
-def _usable(tensors: Tensors, addresses: list[int]) -> bool:
-    """Whether each tensor has memory, and that is aligned."""
-    absent = [tensor is None for tensor in tensors].count(True)
-    return addresses.count(0) == absent and not functools.reduce(operator.or_, addresses) % VECTOR_BYTES
+def _addresses(tensors: Tensors, empties: int) -> list[int] | None:
+    """None unless each tensor with entries has memory, and that is aligned."""
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    is_aligned = not functools.reduce(operator.or_, addresses) % VECTOR_BYTES
+    return addresses if is_aligned and addresses.count(0) == empties else None
 
 
 class OneWay:
@@ -72,36 +55,29 @@ class OneWay:
         given = [tensor for tensor in tensors if tensor is not None]
         for path in self._known:
             if path.situation == situation and path.fits(*given):
-                addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-                return (path, addresses) if _usable(tensors, addresses) else None
+                addresses = _addresses(tensors, path.empties)
+                return (path, addresses) if addresses else None
         return None
 
-    def add(
-        self, call: Call, tensors: Tensors, library: Any, saves: bool, results: Tensors, replay: Any, states: int = 0
-    ) -> None:
-        """Remembers a pass that has just gone the long way. Its last outputs replaced that many of its last inputs."""
+    def learn(self, passes: Callable[[Any], Tensors], tensors: Tensors, library: ArrayLibrary, note: Any = None) -> Any:
+        """Returns `passes(library)`, which has gone the long way. See `Recorder` for what it may do."""
+        if not isinstance(library, GpuLibrary) or private.TensorGuards is None:
+            return passes(library)
+        recorder = Recorder(library, tensors)
+        results = passes(recorder)
         given = [tensor for tensor in tensors if tensor is not None]
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        if private.TensorGuards is None or private.current_device() != library.device:
-            return
-        if not _usable(tensors, addresses) or any(tensor.device != given[0].device for tensor in given):
-            return
-        fits = private.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        if not fits(*given):  # they refuse a tensor that is given twice
-            return
+        is_here = private.current_device() == library.device and all(each.device == given[0].device for each in given)
+        empties = sum([tensor is None or not tensor.numel() for tensor in tensors])
+        if is_here and not recorder.is_spoilt and _addresses(tensors, empties):
+            fits = private.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+            if fits(*given) and (tape := recorder.tape(results)):  # the guards refuse a tensor that is given twice
+                path = FastPath(_situation(tensors), fits, empties, tape, note)
+                self._known = [path, *self._known[: _MOST_ALIKE - 1]]
+        return results
 
-        layouts = [None if each is None else (tuple(each.shape), each.stride(), each.dtype) for each in results]
-        inputs, outputs = len(call.inputs), len(call.op.outputs)
-        layouts[outputs - states : outputs] = [None] * states
-        in_place = [(len(tensors) + outputs - 1 - n, inputs - 1 - n) for n in range(states)]
-        zeroed = [index for index, layout in enumerate(layouts) if layout and call.lengths is not None]
-        layouts += [strided(spec) for spec, _ in replay.scratch]
-        zeroed += [index for index, (_, wanted) in enumerate(replay.scratch, len(results)) if wanted]
-        time = plan_of(call, library).time
-        path = FastPath(
-            _situation(tensors), fits, saves, layouts, len(results), zeroed, replay, library, time, in_place
-        )
-        self._known = [path, *self._known[: _MOST_ALIKE - 1]]
+    def run(self, passes: Callable[[Any], Tensors], tensors: Tensors, library: ArrayLibrary) -> Sequence[Any]:
+        found = self.find(tensors)
+        return found[0].tape.run(found[1]) if found else self.learn(passes, tensors, library)
 
 
 class FastPaths(NamedTuple):
@@ -110,6 +86,10 @@ class FastPaths(NamedTuple):
     in_place: OneWay
 
 
-def fast_paths_of(call: Call) -> FastPaths:
-    key = call.op, call.inputs[0].shape, call.reverse, call.options, call.backend, torch.is_grad_enabled()
+def fast_paths_for(key: Hashable) -> FastPaths:
     return caches.fast_paths.get(key) or caches.fast_paths.remember(key, FastPaths(OneWay(), OneWay(), OneWay()))
+
+
+def fast_paths_of(call: Call) -> FastPaths:
+    shape = call.inputs[0].shape
+    return fast_paths_for((call.op, shape, call.reverse, call.options, call.backend, torch.is_grad_enabled()))

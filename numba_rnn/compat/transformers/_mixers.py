@@ -50,6 +50,7 @@ class Projected(NamedTuple):
     projected: tuple[Tensor, ...]  # see `Operands`
     others: Any
     norm: Any  # the module, or None if the op applies the gate
+    settings: Norm | None  # of that module, unless the caller must apply it
     out_proj: Any
 
 
@@ -76,34 +77,39 @@ def _mamba2(mixer: Any, x: Tensor, is_token: bool, known: Any) -> Projected:
     dt_limit = None if is_token else tuple(mixer.time_step_limit)  # as transformers has it
     others = scan_inputs(-precise(mixer.A_log).exp(), mixer.D, mixer.dt_bias, None)
     norm = mixer.norm if getattr(mixer, "mamba_rms_norm", True) else None
-    if norm is None or _settings_of(norm, True, known):
-        return Projected(functools.partial(sizes.mixer, dt_limit), (projected,), others, norm, mixer.out_proj)
+    settings = _settings_of(norm, True, known)
+    if norm is None or settings:
+        return Projected(functools.partial(sizes.mixer, dt_limit), (projected,), others, norm, settings, mixer.out_proj)
     z, xbc, dt = projected.split(sizes.cuts, 2)
     uncut = functools.partial(sizes.mixer, dt_limit, is_cut=False)
-    return Projected(uncut, (xbc, z), others._replace(delta=dt), norm, mixer.out_proj)
+    return Projected(uncut, (xbc, z), others._replace(delta=dt), norm, None, mixer.out_proj)
 
 
-def _gated_delta_net(mixer: Any, projected: Any, a: Tensor, b: Tensor, norm: Any, out_proj: Any) -> Projected:
+def _gated_delta_net(
+    mixer: Any, projected: Any, a: Tensor, b: Tensor, norm: Any, out_proj: Any, known: Any
+) -> Projected:
     beta = 2 * b.sigmoid() if getattr(mixer, "allow_neg_eigval", False) else b.sigmoid()
     sizes = mixer.num_k_heads, mixer.head_k_dim, mixer.num_v_heads, mixer.head_v_dim
     others = delta_inputs(log_decay(a, mixer.A_log, mixer.dt_bias), beta, None)
-    return Projected(functools.partial(delta_mixer, *sizes), projected, others, norm, out_proj)
+    return Projected(
+        functools.partial(delta_mixer, *sizes), projected, others, norm, _settings_of(norm, False, known), out_proj
+    )
 
 
 def _qwen3_5(mixer: Any, x: Tensor, is_token: bool, known: Any) -> Projected:
     projected = mixer.in_proj_qkv(x), mixer.in_proj_z(x)
-    return _gated_delta_net(mixer, projected, mixer.in_proj_a(x), mixer.in_proj_b(x), mixer.norm, mixer.out_proj)
+    return _gated_delta_net(mixer, projected, mixer.in_proj_a(x), mixer.in_proj_b(x), mixer.norm, mixer.out_proj, known)
 
 
 def _qwen3_next(mixer: Any, x: Tensor, is_token: bool, known: Any) -> Projected:
     """Its projection has q, k, v and z side by side for each key head, so each takes one copy."""
     *qkvz, b, a = mixer.fix_query_key_value_ordering(mixer.in_proj_qkvz(x), mixer.in_proj_ba(x))
-    return _gated_delta_net(mixer, tuple([each.flatten(2) for each in qkvz]), a, b, mixer.norm, mixer.out_proj)
+    return _gated_delta_net(mixer, tuple([each.flatten(2) for each in qkvz]), a, b, mixer.norm, mixer.out_proj, known)
 
 
 def _olmo(mixer: Any, x: Tensor, is_token: bool, known: Any) -> Projected:
     projected = mixer.q_proj(x), mixer.k_proj(x), mixer.v_proj(x), mixer.g_proj(x)
-    return _gated_delta_net(mixer, projected, mixer.a_proj(x), mixer.b_proj(x), mixer.o_norm, mixer.o_proj)
+    return _gated_delta_net(mixer, projected, mixer.a_proj(x), mixer.b_proj(x), mixer.o_norm, mixer.o_proj, known)
 
 
 def _kimi(mixer: Any, x: Tensor, is_token: bool, known: Any) -> Projected:
@@ -119,7 +125,8 @@ def _kimi(mixer: Any, x: Tensor, is_token: bool, known: Any) -> Projected:
         (mixer.q_proj(x), mixer.k_proj(x), mixer.v_proj(x), z),
         delta_inputs(g, mixer.b_proj(x).sigmoid(), None),
     )
-    return Projected(functools.partial(delta_mixer, *by_head, *by_head), projected, others, mixer.o_norm, mixer.o_proj)
+    norm = mixer.o_norm, _settings_of(mixer.o_norm, False, known)
+    return Projected(functools.partial(delta_mixer, *by_head, *by_head), projected, others, *norm, mixer.o_proj)
 
 
 _ALL_READ = "conv1d activation layer_idx conv_kernel_size training"
@@ -182,12 +189,13 @@ def _convolutions(conv: Any, inputs: Any, state: Tensor | None) -> tuple[convolu
     return tuple([convolution.Inputs(None, *each) for each in zip(*parts, strict=True)])
 
 
-def _mixed(module: Any, found: Projected, norm: Norm | None, slot: Slot | None, mask: Any, rows: Rows | None) -> Tensor:
+def _mixed(module: Any, found: Projected, slot: Slot | None, mask: Any, rows: Rows | None) -> Tensor:
+    norm = found.settings
     mixer = found.mixer(norm)
     projected: tuple[Any, ...] = found.projected
     if found.norm is not None and norm is None:  # the caller applies that module
         projected = *projected[:-1], None
-    inputs, weight = mixer.split(projected)[0], found.norm.weight if norm else None
+    inputs, weight = projected[:1] if mixer.cuts else projected[:-1], found.norm.weight if norm else None
     layout = SequenceLayout(len(rows.edges) - 1, rows.edges) if rows else SequenceLayout(len(projected[0]))
     if slot and slot.takes_token(projected[0]):
         slot.count_token()
@@ -200,6 +208,7 @@ def _mixed(module: Any, found: Projected, norm: Norm | None, slot: Slot | None, 
         mixer, Operands(projected, _convolutions(module.conv1d, inputs, conv_state), others, weight, mask), layout
     )
     if slot:
+        inputs = mixer.split(projected)[0]
         slot.update(torch.cat(list(inputs), 2) if inputs[1:] else inputs[0], module.conv1d.kernel_size[0], state)
     return y
 
@@ -223,12 +232,12 @@ def whole_mixer(original: Function, describe: Function, known: dict[type, Functi
         rows = packing and packing.rows(x)
         x, mask = (as_one_row(x), as_one_row(mask)) if rows else (x, mask)
         found = describe(self, x, time == 1 and slot is not None and slot.is_filled(), known)
-        norm = _settings_of(found.norm, is_mamba2, known)
         after_convolution = mask.to(found.projected[0].dtype) if is_mamba2 and mask is not None else None
-        y = _mixed(self, found, norm, slot, after_convolution, rows)
-        if found.norm is not None and norm is None:
+        y = _mixed(self, found, slot, after_convolution, rows)
+        if found.norm is not None and found.settings is None:
             by_group = y.shape if is_mamba2 else (-1, found.mixer(None).vectors[2][2])
             y = found.norm(y.reshape(by_group), found.projected[-1].reshape(by_group)).reshape(y.shape)
-        return found.out_proj(y.view(batch, time, y.shape[2]).to(x.dtype if is_mamba2 else y.dtype))
+        y = y.view(batch, time, y.shape[2]) if rows else y
+        return found.out_proj(y.to(x.dtype) if is_mamba2 and y.dtype != x.dtype else y)
 
     return forward

@@ -111,7 +111,7 @@ class _Writer(Writer):
             self.line(f"step = {'steps - 1 - done' if self.loop.backward else 'done'}")
             self.line("time = origin + direction * step")
 
-    def open_step(self, inputs: Sequence[int], following: str) -> None:
+    def open_step(self, inputs: Sequence[int], towards: int) -> None:
         if self.weighted:
             with self.block("while spans[members[running - 1], 2] == done"):
                 self.line("running -= 1")

@@ -8,7 +8,7 @@ The workspace is in shared memory, as far as that goes, and then in global memor
 import contextlib
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,15 +16,16 @@ import numpy as np
 from ...._algorithms.persistent.product import THREADS
 from ...._cuda.language import WARP, Kernel, SharedMemory, cuda, unrolled
 from ...._cuda.language.clusters import cluster_sync
-from ...._cuda.language.primitives import load, load_patch, shuffle, store, store_patch, unpack
+from ...._cuda.language.primitives import load, load_patch, prefetch, shuffle, store, store_patch, unpack
 from ...._cuda.tiles.chunks import chunk_by_id, first_chunk_id, longest_in_warp, whole_sequence
 from ...._cuda.tiles.indices import ceil_div, divmod32, power_above
 from ...._steps import source
 from ...._steps.graph import REDUCTIONS
 from ...._steps.on_gpu import FUNCTIONS
 from ...._steps.units import REMEMBERED_STEPS
-from ..schedule import SPAN, Index, Linear, Loop, Nest, Schedule, Statement, spread_over, strides_of
+from ..schedule import SPAN, Index, Linear, Loop, Nest, Schedule, Statement, flat, spread_over, strides_of
 from ..writer import Writer
+from .barriers import Access, clash, shift_of
 from .products import multiplier
 from .weights import Weight
 
@@ -33,10 +34,11 @@ MOST_THREADS = 256
 _MAP_THREADS = 128  # of a block of small teams
 _MOST_UNROLLED = 8  # turns of a loop
 _SPARE_BYTES = 256
+_FAR = 4  # steps ahead that inputs are brought into the L2 cache, since one step can be shorter than memory's latency
 _NAMES = dict(cuda=cuda, unrolled=unrolled, uint32=np.uint32, int32=np.int32) | {
     function.__name__: function
     for function in (
-        *(load, load_patch, shuffle, store, store_patch, unpack, cluster_sync),
+        *(load, load_patch, prefetch, shuffle, store, store_patch, unpack, cluster_sync),
         *(chunk_by_id, first_chunk_id, longest_in_warp, whole_sequence, divmod32),
     )
 }
@@ -70,6 +72,10 @@ class GpuWriter(Writer):
         self.teams = max(_MAP_THREADS // self.threads, 1) if self.is_map and self.threads <= WARP else 1
         self._loads: dict[str, str] = {}  # of the nest that is being written
         self._width = 1
+        self._item: Linear | None = None  # of that nest, where item i falls to thread `i % threads`
+        self._touched: dict[str, Access] = {}  # by the part that is being written
+        self._pending: set[Access] = set()  # since the last barrier
+        self._after_product: set[Access] | None = None  # which has a barrier of its own
         # Each warp that shares a reduction leaves its own term, and the readers add them.
         self.terms = {
             each.target: ceil_div(self._sharing(nest), WARP)
@@ -136,7 +142,10 @@ class GpuWriter(Writer):
         memory, offset = self.offsets[buffer]
         extra = f" + (done & 1) * {self.weights[buffer].result_size}" if buffer in self.weights else ""
         extra += " + own" * (memory == "w" and self.teams > 1)
-        return f"{memory}[uint32({place._replace(constant=place.constant + offset)}{extra})]"
+        text = f"{memory}[uint32({place._replace(constant=place.constant + offset)}{extra})]"
+        item = Linear.of("entry") if "entry" in dict(place.terms) else self._item
+        self._touched[text] = Access(buffer, shift_of(place, item, self.threads), writes=False)
+        return text
 
     def read(self, i: int, index: Index, place: Linear) -> str:
         if self.is_map and i in self.loop.inputs:
@@ -181,6 +190,29 @@ class GpuWriter(Writer):
     def barrier(self) -> None:
         if self.buffers:
             self.line("cuda.syncthreads()" if self.threads > WARP else "cuda.syncwarp()")
+        self._pending = set()
+
+    @contextlib.contextmanager
+    def part(self) -> Iterator[None]:
+        start, self._touched, self._after_product = len(self.lines), {}, None
+        yield
+        body, self.lines[start:] = self.lines[start:], []
+        targets = {line.partition(" = ")[0].lstrip() for line in body}
+        accesses = {access._replace(writes=text in targets) for text, access in self._touched.items()}
+        if clash(self._pending, accesses):
+            self.barrier()
+        self._pending = self._pending | accesses if self._after_product is None else self._after_product
+        self.lines += body
+
+    def repeat(self, write_step: Callable[[], None]) -> None:
+        """A first draft shows what the last parts leave pending. If the second leaves more, a barrier ends it."""
+        start = len(self.lines)
+        write_step()
+        del self.lines[start:]
+        assumed = self._pending
+        write_step()
+        if not self._pending <= assumed:
+            self.barrier()
 
     @contextlib.contextmanager
     def turns(self, name: str, count: int, first: str, apart: int, guarded: bool = True) -> Iterator[None]:
@@ -240,19 +272,23 @@ class GpuWriter(Writer):
                 entry = f"thread + {turn * self.threads}"
                 yield i, entry, f"{entry} < {self.nodes[i].size}", f"early{i}_{turn}"
 
-    def open_step(self, inputs: Sequence[int], following: str) -> None:
-        self.line(f"next_time = origin + direction * ({following})", "goes_on = done + 1 < count")
+    def open_step(self, inputs: Sequence[int], towards: int) -> None:
+        self.line(f"next_time = time + direction * {towards}", "goes_on = done + 1 < count")
+        self.line(f"far_time = time + direction * {_FAR * towards}", f"goes_far = done + {_FAR} < count")
         for i, entry, exists, name in self._early_loads(inputs):
             index = self._entry_in("row, next_time", i, entry)
             self.line(
                 f"{name} = load_patch(input{self.loop.inputs.index(i)}, {index}, 1, int32(goes_on), int32({exists}))"
+            )
+            self.line(
+                f"prefetch(input{self.loop.inputs.index(i)}, {index.replace('next_', 'far_')}, goes_far & ({exists}))"
             )
 
     def close_step(self, inputs: Sequence[int]) -> None:
         early = list(self._early_loads(inputs))
         for i, entry, exists, name in early:
             with self.block(f"if {exists}"):
-                self.line(f"unpack(one, {name})", f"{self.at(i, Linear.of(entry))} = one[0]")
+                self.line(f"entry = {entry}", f"unpack(one, {name})", f"{self.at(i, Linear.of('entry'))} = one[0]")
         for i in (i for i in inputs if i not in [each[0] for each in early]):
             self.copy_in(f"input{self.loop.inputs.index(i)}", "row, next_time", i, "goes_on")
 
@@ -283,6 +319,8 @@ class GpuWriter(Writer):
             i = first.source
             operand, result = self.offsets[first.target][1], self.offsets[i][1]
             self.line(f"multiply{i}(w, {operand}, {result}, registers{i}, weight{i}, member, done)")
+            self._touched["operand"] = Access(first.target, 0 if self.weights[i].tiling else None, writes=False)
+            self._after_product = set() if self.variant.members > 1 else {Access(i, None, writes=True)}
         elif first.action in REDUCTIONS:
             self._reduce(schedule, nest)
         else:
@@ -290,6 +328,7 @@ class GpuWriter(Writer):
 
     def _compute(self, schedule: Schedule, nest: Nest) -> None:
         width, stores = self._vector_of(nest), []
+        self._item = flat(tuple(self.variables(nest.shape)), nest.shape)
         outputs = [each for each in nest.statements if each.action == "output" and width > 1]
         self.line(*(f"y{each.target} = cuda.local.array({width}, real)" for each in outputs))
         with self._items(nest.shape, width):
@@ -318,6 +357,7 @@ class GpuWriter(Writer):
         totals, terms = (math.prod(shape[axis] for axis in axes) for axes in (kept, reduced))
         combined = ["{0} + {1}" if each.action == "sum" else "maximum({0}, {1})" for each in statements]
         variables = self.variables(shape, width)
+        self._item = flat(tuple(variables), shape) if totals == 1 and sharing == self.threads else None
         # Every lane must reach the shuffles, so one beyond the last total repeats it.
         with self.turns(
             "item", totals, f"(thread >> {sharing.bit_length() - 1})", self.threads // sharing, guarded=False
@@ -333,6 +373,7 @@ class GpuWriter(Writer):
                 for n, pattern in enumerate(combined):
                     self.line(f"t{n} = {pattern.format(f't{n}', f'shuffle(t{n}, cuda.threadIdx.x ^ {1 << level})')}")
             with self.block(f"if thread & {min(sharing, WARP) - 1} == 0 and item < {totals}"):
+                self._item = None
                 self.line(f"warp = thread >> 5 & {ceil_div(sharing, WARP) - 1}")
                 for n, each in enumerate(statements):
                     place = Linear.combined(spread_over(self.nodes[each.source].shape, variables), each.strides)

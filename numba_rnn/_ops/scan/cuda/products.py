@@ -64,7 +64,7 @@ def _exchange(weight: Weight, width: int, shared: SharedMemory) -> _Exchange:
 
     @device_function
     def go_on(done: int) -> None:
-        """It has the barrier that ends the phase."""
+        """A barrier comes before the result is read."""
 
     return _Exchange(start, send, wait) if weight.members > 1 else _Exchange(start_alone, keep, go_on)
 
@@ -76,6 +76,8 @@ def _on_tensor_cores(weight: Weight, tiling: Tiling, shared: SharedMemory) -> Mu
     kind, per = KINDS[operand], per_word(operand)
     words = splits * pieces * QUAD * per_vector(operand) // per
     rounded = shared.array((words,), uint32)
+    entry_type = np.uint16 if per == 2 else uint32
+    by_entry = shared.array((words * per,), entry_type, over=rounded)
     load_tiles, add_tile = shard_functions(tiling, shared, octets=1, chains=2)
     start_exchange, deliver, receive = _exchange(weight, 4, shared)
 
@@ -86,15 +88,15 @@ def _on_tensor_cores(weight: Weight, tiling: Tiling, shared: SharedMemory) -> Mu
 
     @device_function
     def round_operand(w: Array, offset: int) -> None:
+        """Each thread takes its own entries, so that no barrier need come first; see `barriers`."""
         values = cuda.local.array(2, float32)
         word = cuda.local.array(1, uint32)
-        for first in unrolled(0, words, THREADS):
+        for first in unrolled(0, words * per, THREADS):
             place = first + cuda.threadIdx.x
-            if place < words:
-                for i in unrolled(per):
-                    values[i] = w[uint32(offset + per * place + i)] if per * place + i < depth else float32(0)
+            if place < words * per:
+                values[0], values[1] = w[uint32(offset + place)] if place < depth else float32(0), float32(0)
                 pack(kind, word, values, per)
-                rounded()[uint32(place)] = word[0]
+                by_entry()[uint32(place)] = entry_type(word[0])
 
     @device_function
     def multiply(w: Array, offset: int, result: int, registers: Array, arranged: Array, member: int, done: int) -> None:
