@@ -15,7 +15,7 @@ from ..._cuda.tiles.indices import ceil_div
 from ..._cuda.tiles.operands import VECTOR, TileType
 from . import transitions
 from .factors import factors_kernel
-from .fused.walk import CARRIERS, GROUPS, FusedVariant, fused_walk_kernel
+from .fused.walk import BANDS, PREPARERS, FusedVariant, fused_walk_kernel
 from .key_scores import Decayed, key_scores_kernel
 from .plan import Variant
 from .prepared import MOST_MULTIPROCESSORS, Prepared, Shape, prepared_specs
@@ -178,8 +178,10 @@ class Pass:
         reads = self.rule.delta and (walk.reads or back)  # its way back has no shorter form
         walk = walk._replace(reads=walk.reads or reads)
         if self.plan.fuses:
-            fused = FusedVariant(variant, back, reads, self.rule.normalize)
-            device.launch(fused_walk_kernel, fused, bands // CARRIERS, GROUPS * WARPS, walk, sequences, beside)
+            carriers = 1 if reads and not back and bands <= device.multiprocessors else BANDS
+            fused = FusedVariant(variant, back, reads, self.rule.normalize, carriers)
+            warps = (PREPARERS + carriers) * WARPS
+            device.launch(fused_walk_kernel, fused, bands // carriers, warps, walk, sequences, beside)
             return
         # Backward's two walks fill the card together.
         blocks = bands * (1 if walk.states is self.no_tiles else 2)

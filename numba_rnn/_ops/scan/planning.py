@@ -137,16 +137,25 @@ def _quick_forms(groups: list[Recurrence], step: Step, options: Options) -> tupl
 
 
 def _merged(groups: list[Recurrence], forms: list[Form | None], step: Step) -> list[Recurrence | Form]:
-    """Sequential groups share one loop, unless one multiplies a state by a weight and so may get a tuned one."""
+    """Sequential groups share one loop, unless one multiplies a state by a weight and so may get a tuned one.
+
+    Matrices share one stage where they can.
+    """
 
     def needs_own_loop(group: Recurrence, last: Recurrence) -> bool:
         return last.has_weight or group.multiplies(last.mask)
 
+    def both(one: Recurrence, other: Recurrence) -> Recurrence:
+        return _recurrence(one.graph, step, one.mask | other.mask, one.options)
+
     merged: list[Recurrence | Form] = []
     for group, form in zip(groups, forms, strict=True):
         last = merged[-1] if merged else None
+        joined = form and isinstance(last, Form) and matrix.side_by_side(last, form, both(last.recurrence, group))
         if form is None and isinstance(last, Recurrence) and not (group.has_weight and needs_own_loop(group, last)):
-            merged[-1] = _recurrence(group.graph, step, last.mask | group.mask, group.options)
+            merged[-1] = both(last, group)
+        elif joined:
+            merged[-1] = joined
         else:
             merged.append(form or group)
     return merged

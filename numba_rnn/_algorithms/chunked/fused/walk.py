@@ -1,4 +1,4 @@
-"""The walk as a pipeline of four groups. Two *preparers* work ahead on the chunks, and two *carriers* follow them.
+"""The walk as a pipeline of groups. Two *preparers* work ahead on the chunks, and *carriers* follow with the state.
 
 Inverting a chunk's system takes longer than carrying the state through it, so the preparers share that. In a walk that
 reads the state, the first begins each inverse, and the second makes the mixing matrix and finishes the inverse. In one
@@ -37,8 +37,7 @@ from ..segments import Walk, Work, ends_of, find_work, finders_of, place, result
 from .ending import NEVER_EARLY, Ending, ending_at_zero
 from .intra_chunk import find_system, mixing_maker, normalize_keys_by_system, normalizers, system_weigher
 
-PREPARERS = CARRIERS = 2
-GROUPS = PREPARERS + CARRIERS
+PREPARERS = BANDS = 2
 _BEGINNING_REGISTERS, _FINISHING_REGISTERS, _ALL_REGISTERS = 72, 88, 512  # of a thread; of one in each group
 _INVERSE, _MIXING = 0, 2  # where the parts of each lie among the tiles that are made of a chunk
 
@@ -48,6 +47,7 @@ class FusedVariant(NamedTuple):
     back: bool
     reads: bool
     normalizes: bool
+    carriers: int  # one for each band of a head; or a lone one, where that fills more of the card
 
 
 class _Chunks(NamedTuple):
@@ -79,14 +79,14 @@ def _own_group() -> Any:
 
 
 @device_function
-def _own_work(walk: Walk, sequences: Sequences, back: bool) -> Work:
+def _own_work(walk: Walk, sequences: Sequences, back: bool, carriers: int) -> Work:
     """A preparer's is that of a carrier."""
-    return find_work(walk, sequences, CARRIERS * cuda.blockIdx.x + (_own_group() & 1), back)
+    return find_work(walk, sequences, carriers * cuda.blockIdx.x + (_own_group() & carriers - 1), back)
 
 
 def _in_two_stages(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
     """The first preparer's loop and the second's."""
-    variant, _, _, normalizes = settings
+    variant, normalizes = settings.variant, settings.normalizes
     rows, made, normalized, begun, prepared, carried, _ = chunks
     fetch, acquire, factors, (queries, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
     stages, made_stages = rows.count, made.shape[0]
@@ -137,7 +137,7 @@ def _in_two_stages(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks
 
 
 def _in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
-    variant, _, _, normalizes = settings
+    variant, normalizes = settings.variant, settings.normalizes
     rows, made, _, _, prepared, carried, ending = chunks
     fetch, acquire, factors, (_, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
     stages, made_stages = rows.count, made.shape[0]
@@ -173,13 +173,13 @@ def _in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
 
 
 def _preparing(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
-    back, reads = settings.back, settings.reads
+    _, back, reads, _, carriers = settings
     loops: Any = _in_two_stages(settings, shared, chunks) if reads else (None, _in_turns(settings, shared, chunks))
     first_loop, second_loop = loops
 
     @device_function
     def rows_of(walk: Walk, sequences: Sequences) -> Work:
-        return with_arrays(_own_work(walk, sequences, back), _Rows(walk.queries, walk.keys, walk.factors))
+        return with_arrays(_own_work(walk, sequences, back, carriers), _Rows(walk.queries, walk.keys, walk.factors))
 
     @device_function
     def finishing(walk: Walk, sequences: Sequences) -> None:
@@ -199,12 +199,12 @@ def _preparing(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) ->
 
 def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
     """What the block calls first, and a carrier's loop."""
-    variant, back, reads, _ = settings
+    variant, back, reads, _, carriers = settings
     rows, made, _, _, prepared, carried, ending = chunks
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     factors, stages, made_stages = rows.vectors, rows.count, made.shape[0]
     keeps_states = back or not reads
-    all_staging = tiles.array(shared, CARRIERS, 2 if keeps_states else 1)
+    all_staging = tiles.array(shared, carriers, 2 if keeps_states else 1)
     load_state, store_state = ends_of(variant, back)
     state_shape = 2, *FRAGMENT
     find_values = finders_of(back).values
@@ -212,15 +212,15 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
 
     @device_function
     def find_own_values(work: Work, turn: int, i: int) -> GlobalTile:
-        return find_values(work, turn >> 1, i)
+        return find_values(work, turn >> carriers - 1, i)
 
     # The carriers' steps take turns in one pipeline, so that each has two of its stages.
-    values = Pipeline(variant.tile_type, shared, [Source(find_own_values)], most=2 * CARRIERS)
+    values = Pipeline(variant.tile_type, shared, [Source(find_own_values)], most=2 * carriers)
     fetch, acquire, [values_at] = values.fetch, values.acquire, values.readers
 
     @device_function
     def turn_of(work: Work, step: int) -> int:
-        return CARRIERS * step + (work.top >> 6 & 1)
+        return carriers * step + (work.top >> 6 & carriers - 1)
 
     @viewing_function
     def take_values(work: Work, step: int, _: int) -> Array:
@@ -274,7 +274,7 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
     @device_function
     def carry_state(walk: Walk, sequences: Sequences) -> None:
         state = cuda.local.array(state_shape, float32)
-        whole = _own_work(walk, sequences, back)
+        whole = _own_work(walk, sequences, back, carriers)
         work = with_arrays(whole, _Values(walk.values, walk.out))
         if work.chunks:
             fetch(work, turn_of(work, 0))
@@ -292,14 +292,16 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
             ending.note(state, step, work.top >= walk.values.shape[3])
             carried.arrive(step)
         free_staging()
-        store_state(_own_work(walk, sequences, back), state, staging())  # found again, to spare the loop registers
+        store_state(
+            _own_work(walk, sequences, back, carriers), state, staging()
+        )  # found again, to spare the loop registers
 
     return values.open, recomputing_indices(carry_state) if reads else carry_state
 
 
 def _chunks_of(settings: FusedVariant, shared: SharedMemory) -> _Chunks:
     """A preparer loads its next chunk when it starts on one, so the rows need that many more stages."""
-    variant, back, reads, _ = settings
+    variant, back, reads, _, carriers = settings
     find = finders_of(back)
     made_stages, ahead = (2, 1) if reads else (3, PREPARERS)
     mixing_parts = 1 if back else 2 * reads
@@ -308,23 +310,23 @@ def _chunks_of(settings: FusedVariant, shared: SharedMemory) -> _Chunks:
     vectors = Source(find.factors, variant.step_factors)
     rows = Pipeline(variant.tile_type, shared, sources, vectors, most=made_stages + ahead)
     normalized, begun, prepared = (ring_of(shared, stages, WARPS) for stages in (rows.count, made_stages, made_stages))
-    carried = ring_of(shared, made_stages, WARPS * CARRIERS)
-    ending = NEVER_EARLY if reads else ending_at_zero(shared, WARPS * CARRIERS, lead=made_stages + ahead + 1)
+    carried = ring_of(shared, made_stages, WARPS * carriers)
+    ending = NEVER_EARLY if reads else ending_at_zero(shared, WARPS * carriers, lead=made_stages + ahead + 1)
     return _Chunks(rows, made, normalized, begun, prepared, carried, ending)
 
 
 def fused_walk_kernel(settings: FusedVariant) -> Kernel:
-    variant, back, reads, _ = settings
+    variant, back, reads, _, carriers = settings
     shared = SharedMemory(per_warp=False)
     chunks = _chunks_of(settings, shared)
     open_rows, (_, _, normalized, begun, prepared, carried, ending) = chunks.rows.open, chunks
     open_values, carry_state = _carrying(settings, shared, chunks)
     prepare_chunks = _preparing(settings, shared, chunks)
     first_registers = _BEGINNING_REGISTERS if reads else _FINISHING_REGISTERS
-    carrier_registers = (_ALL_REGISTERS - first_registers - _FINISHING_REGISTERS) // CARRIERS
+    carrier_registers = (_ALL_REGISTERS - first_registers - _FINISHING_REGISTERS) // BANDS
 
     def fused_walk(walk: Walk, sequences: Sequences, beside: bool) -> None:
-        """A block owns 128 values of one head's state, through one segment. `beside` is as for `chunk_walk`."""
+        """A carrier owns 64 values of one head's state, through one segment. `beside` is as for `chunk_walk`."""
         open_rows()
         open_values()
         normalized.open()
@@ -345,4 +347,4 @@ def fused_walk_kernel(settings: FusedVariant) -> Kernel:
 
     fused_walk.__name__ += "_back" * back
     mapped = ("queries", "keys", "values", "states", "out") if variant.tile_type.tma else ()
-    return Kernel(fused_walk, shared, GROUPS * WARPS, overlaps=True, mapped=mapped)
+    return Kernel(fused_walk, shared, (PREPARERS + carriers) * WARPS, overlaps=True, mapped=mapped)

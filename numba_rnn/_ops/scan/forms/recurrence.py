@@ -1,7 +1,7 @@
 """A group of parts of the state that feed each other, and what a form for it must offer."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...._steps.graph import Graph, Symbol, squeezed
 from ..program import Options
@@ -119,3 +119,4 @@ class Form(NamedTuple):
     needs: list[int]  # the nodes of the step that it reads, or some that those are computed from
     build: Callable[[Graph, Known, list[Symbol]], list[Symbol]]
     obstacle: str = ""  # to running it on this device, though the step has the form
+    rules: tuple[Any, ...] = ()  # of a form for matrices, that of each
