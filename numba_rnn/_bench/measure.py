@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 import statistics
 import time
@@ -95,6 +96,7 @@ class Case:
 
     def device_times(self) -> Times:
         """Replayed from a CUDA graph, which leaves out the host."""
+        gc.collect()  # compiling leaves cycles, which may hold an autograd graph of another stream
         with torch.no_grad():
             forward = milliseconds_in_graph(self.forward)
         return Times(forward, milliseconds_in_graph(self.with_backward))

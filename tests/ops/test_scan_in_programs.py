@@ -1,6 +1,8 @@
 """`scan` among torch's tools, on NumPy's arrays, and with the mistakes that people make."""
 
+import gc
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -50,6 +52,22 @@ def test_compiled_whole_it_runs_the_step_as_it_is(model_and_x):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="its compiler cannot follow a tensor's own ** and //")
+def test_a_step_s_first_call_leaves_nothing_to_the_garbage_collector():
+    def step(h, x):
+        h = torch.tanh(h * 0.37 + x[..., None] * x[:, None])
+        return h.sum(-1), h
+
+    gc.disable()
+    try:
+        x = torch.randn(2, 5, 3, requires_grad=True) * 2
+        watched = weakref.ref(x)
+        nr.scan(step, torch.zeros(2, 3, 3), x, backend="reference")
+        del x
+        assert watched() is None
+    finally:
+        gc.enable()
+
+
 def test_each_operator_keeps_its_operands_in_order_when_compiled():
     w, h, x = 1 + torch.rand(3, 3), 1 + torch.rand(3, 3, 3), torch.rand(3, 2, 3, 3)
 

@@ -90,7 +90,7 @@ def _attempt(find: Callable[..., Form], *arguments: object) -> Form | Obstacle:
     try:
         return find(*arguments)
     except Obstacle as obstacle:
-        return obstacle
+        return obstacle.kept()
 
 
 def _quick_forms(groups: list[Recurrence], step: Step, options: Options) -> tuple[list[Form | None], list[str]]:

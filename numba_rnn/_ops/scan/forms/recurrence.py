@@ -12,6 +12,10 @@ Known = dict[int, Symbol]  # nodes of the step, and what they are in the program
 class Obstacle(Exception):
     """Why a form does not apply. Its message completes a sentence."""
 
+    def kept(self) -> "Obstacle":
+        """Without the traceback, whose frames would hold the caller's tensors until the next garbage collection."""
+        return self.with_traceback(None)
+
 
 class StepGraph(Graph):
     largest_row = 0  # the size of the largest input or output

@@ -134,7 +134,7 @@ class Analysis:
                     pieces = [algebra.terms(y, (*heads, *labels)) for labels in itertools.product(*choices)]
                     return Read(y.id, (*heads, *(VALUE if i == place else None for i in range(len(others)))), pieces)
                 except Obstacle as found:
-                    obstacle = found
+                    obstacle = found.kept()
         raise obstacle
 
     def _at(self, time: int) -> Substep:
@@ -274,4 +274,4 @@ def analyses(recurrence: Recurrence, needed: Sequence[int], as_column: bool) -> 
         try:
             yield Analysis(algebra, [i for i in reads if i in used])
         except Obstacle as obstacle:
-            yield obstacle
+            yield obstacle.kept()
