@@ -26,7 +26,7 @@ from ..._cuda.tiles.accumulators import (
     is_above_diagonal,
     zero,
 )
-from ..._cuda.tiles.chunks import chunk_by_id
+from ..._cuda.tiles.chunks import Chunk, chunk_by_id
 from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import div32, divmod32, lane_id, warp_id
 from ..._cuda.tiles.lanes import sum_over_lanes
@@ -39,7 +39,6 @@ from .scores import Scoring, finisher
 from .segments import Undecayed
 
 LEVELS = 6
-AHEAD = 132
 _QUERIES, _KEYS, _ERASE_KEYS = range(3)  # a thread's patches
 _IN_THREAD, _IN_WARP = 2, 4  # the levels whose blocks lie there
 
@@ -135,7 +134,6 @@ def key_scores_kernel(settings: tuple[Variant, bool]) -> Kernel:
     delta, key_tiles, step_factors = variant.delta, variant.key_tiles, variant.step_factors
     own_erase, erase_first, halves = variant.own_erase, variant.erase_first, variant.parts == 2
     refines = delta and variant.tile_type.operand != "float32"
-    ahead = AHEAD
     write, multiply = _products(variant.tile_type, refines)
     patches, gate_patches = patches_of(variant.tile_type.aligned), patches_of(gates_aligned)
     shared = SharedMemory(per_warp=False)
@@ -234,11 +232,8 @@ def key_scores_kernel(settings: tuple[Variant, bool]) -> Kernel:
                     rows[which, i, key] *= root
 
     @device_function
-    def prefetch_block(given: Undecayed, sequences: Sequences, block: int) -> None:
-        """Too few blocks share a multiprocessor to hide each other's loads. So each warms the cache for a later one."""
-        heads = given.g.shape[2]
-        chunk_id, head = divmod32(min(block, cuda.gridDim.x - 1), heads)
-        chunk, key_head = chunk_by_id(sequences, chunk_id, TILE), div32(head, div32(heads, given.q.shape[2]))
+    def prefetch_chunk(given: Undecayed, chunk: Chunk, head: int, key_head: int) -> None:
+        """Too few blocks share a multiprocessor to hide each other's loads, so each asks for all of its own at once."""
         step, half = divmod32(cuda.threadIdx.x, 2)
         time = chunk.origin + chunk.direction * step
         for tile in unrolled(key_tiles):
@@ -256,10 +251,9 @@ def key_scores_kernel(settings: tuple[Variant, bool]) -> Kernel:
         chunk = chunk_by_id(sequences, chunk_id, TILE)
         if chunk.steps == 0:
             return
-        start(scoring, chunk_id, head)
-        if ahead >= 0:
-            prefetch_block(given, sequences, cuda.blockIdx.x + ahead)
         key_head = div32(head, div32(heads, scoring.q.shape[2]))
+        prefetch_chunk(given, chunk, head, key_head)
+        start(scoring, chunk_id, head)
         first, column = own_patch()
         rows = cuda.local.array((3, STEPS, KEYS), float32)
         decays = cuda.local.array(PATCH, float32)
