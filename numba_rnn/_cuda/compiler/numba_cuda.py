@@ -82,7 +82,7 @@ def _shortcuts() -> Iterator[tuple[Any, str, Any]]:
     modules = CUDACodeLibrary.modules
     yield CUDACodeLibrary, "modules", property(lambda library: list(dict.fromkeys(modules.fget(library))))
     # It compares options by reading each through its property.
-    yield TargetConfig, "values", lambda flags: _defaults(type(flags)) | flags._values
+    yield TargetConfig, "values", lambda flags: _defaults(flags.__class__) | flags._values
 
 
 @functools.cache

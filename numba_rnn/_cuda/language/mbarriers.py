@@ -6,7 +6,7 @@ bytes that were expected have come. These primitives need compute capability 9.0
 
 import numpy as np
 
-from . import Array, Constant, emulation, primitive
+from . import Array, Constant, Scalar, emulation, primitive
 
 
 class Mbarrier:
@@ -76,7 +76,7 @@ def mbarrier_track_copies(barriers: Array, which: int) -> None:
 
 
 @primitive
-def mbarrier_wait(barriers: Array, which: int, parity: int, remote: Constant = 0) -> None:
+def mbarrier_wait(barriers: Array, which: int, parity: Scalar, remote: Constant = 0) -> None:
     """A whole warp waits until the phase of that parity has ended. It then sees what came before the arrivals.
 
     That is so for the writes of the cluster's other blocks only if they are declared `remote`.

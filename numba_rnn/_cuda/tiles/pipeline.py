@@ -110,7 +110,8 @@ class Pipeline:
 
     def _vector_starter(self, source: Source) -> Callable[..., None]:
         find, count, vectors = source.find, source.tiles, self.vectors
-        barriers, size = self._tma and self._ring.barriers, source.tiles * TILE
+        size = source.tiles * TILE
+        barriers: Any = self._tma and self._ring.barriers
 
         @device_function
         def by_group(work: Any, step: int, stage: int) -> None:
@@ -126,7 +127,7 @@ class Pipeline:
 
     def _starter(self, find: Callable[..., GlobalTile], count: int, first: int) -> Callable[..., None]:
         load, buffer, per_stage = self._tiles.load, self.buffer, self._per_stage
-        barriers = self._tma and self._ring.barriers
+        barriers: Any = self._tma and self._ring.barriers
 
         @device_function
         def by_group(work: Any, step: int, stage: int) -> None:

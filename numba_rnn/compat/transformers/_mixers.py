@@ -208,8 +208,8 @@ def _mixed(module: Any, found: Projected, slot: Slot | None, mask: Any, rows: Ro
         mixer, Operands(projected, _convolutions(module.conv1d, inputs, conv_state), others, weight, mask), layout
     )
     if slot:
-        inputs = mixer.split(projected)[0]
-        slot.update(torch.cat(list(inputs), 2) if inputs[1:] else inputs[0], module.conv1d.kernel_size[0], state)
+        parts = mixer.split(projected)[0]
+        slot.update(torch.cat(list(parts), 2) if parts[1:] else parts[0], module.conv1d.kernel_size[0], state)
     return y
 
 

@@ -113,8 +113,8 @@ def _item_at(arrays: Backward, sequences: Sequences, n: int) -> _Item:
     chunk_id, head = divmod32(cuda.blockIdx.x + max(n, 0) * cuda.gridDim.x, heads)
     _, _, steps, row, origin, direction = chunk_by_id(sequences, min(chunk_id, arrays.sums.shape[0] - 1), TILE)
     key_head = div32(head, div32(heads, arrays.q.shape[2]))
-    steps = int32(steps if n >= 0 and chunk_id < arrays.sums.shape[0] else 0)
-    return _Item(steps, int32(row), int32(origin), int32(direction), chunk_id, int32(head), key_head)
+    steps = steps if n >= 0 and chunk_id < arrays.sums.shape[0] else 0
+    return _Item(int32(steps), int32(row), int32(origin), int32(direction), chunk_id, int32(head), key_head)
 
 
 @device_function
