@@ -96,7 +96,6 @@ class Case:
 
     def device_times(self) -> Times:
         """Replayed from a CUDA graph, which leaves out the host."""
-        gc.collect()  # compiling leaves cycles, which may hold an autograd graph of another stream
         with torch.no_grad():
             forward = milliseconds_in_graph(self.forward)
         return Times(forward, milliseconds_in_graph(self.with_backward))
@@ -233,6 +232,7 @@ def milliseconds(function: Callable[[], Any], on_gpu: bool, compiles: bool = Fal
 
 def milliseconds_in_graph(function: Callable[[], Any]) -> float:
     function()
+    gc.collect()  # a cycle may hold an autograd graph of another stream, which would spoil the capture
     with capture() as graph:
         function()
     return milliseconds(graph.replay, on_gpu=True)

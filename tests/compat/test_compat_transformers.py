@@ -82,7 +82,8 @@ def test_generation_agrees(device, family, lengths_scanned):
     expected = model.eval().generate(tokens, attention_mask=mask, **options)
     patch()
     found = model.generate(tokens, attention_mask=mask, **options)
-    single_tokens = [1] * 10 if device == "cpu" else []  # a GPU changes the cache in place, by another way
+    is_fused = device == "cuda" and family == "Mamba"  # its token then takes kernels of its own
+    single_tokens = [] if is_fused else [1] * 10
     assert found.sequences.equal(expected.sequences) and lengths_scanned == [24, 24, *single_tokens]
     assert_close(torch.stack(found.logits), torch.stack(expected.logits))
 

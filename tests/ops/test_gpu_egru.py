@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 
 import pytest
 import torch
@@ -34,6 +35,7 @@ def test_repeats_side_stream_and_graph_replay(shape, dtype):
 
 def test_nothing_is_kept_without_gradients():
     arguments = to_torch(EGRU.arguments(8, 64, 16, 256), "cuda")
+    gc.collect()
     before = torch.cuda.memory_allocated()
     with torch.no_grad():
         outputs, state = EGRU.function(**arguments)

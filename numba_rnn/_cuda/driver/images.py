@@ -4,6 +4,7 @@ numba's compiler holds a lock and is mostly Python, so that takes processes. Run
 """
 
 import functools
+import gc
 import importlib.metadata
 import os
 import pickle
@@ -77,6 +78,8 @@ def images_of(jobs: Jobs, foresee: Callable[[], Jobs] = dict) -> dict[Hashable, 
         for helper in filter(None, helpers.values()):
             with helper:
                 helper.kill()
+    if missing:
+        gc.collect()  # numba leaves exceptions in cycles, and through their frames they hold the caller's tensors
     return {name: (job.factory(job.variant), images[name]) for name, job in (jobs | later).items() if images[name]}
 
 
