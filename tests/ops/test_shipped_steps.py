@@ -223,3 +223,9 @@ def test_the_siso_function_continues_from_its_states(device):
     tail, *states = run(slice(2, 6), states)
     torch.testing.assert_close((torch.cat([head, tail], 1), states), (whole, final))
     assert [x.shape[1:] for x in tree_leaves(final)] == [(2, 2), (2, 3, 8), (2, 8), (2, 3)]
+
+
+def test_a_normaliser_is_one_more_column_of_its_matrix():
+    h = torch.zeros(1, HEADS, KEYS, VALUES)
+    answer = nr.explain(steps.mlstm, (h, h[..., 0], h[..., 0, 0]), *inputs_of("mlstm", 3), backend="emulator")
+    assert f"({HEADS} x {KEYS} x {VALUES + 1}) follow, as one matrix, linear attention" in answer

@@ -24,6 +24,7 @@ from helpers import (
     training_step,
 )
 
+from numba_rnn import nn
 from numba_rnn._core.op import Call
 from numba_rnn._ops.linear_attention import contract as delta
 from numba_rnn._ops.scans.contract import LINEAR_SCAN, LinearInputs
@@ -34,6 +35,8 @@ from numba_rnn._runtime import caches, execute
 from numba_rnn._runtime.libraries import GpuLibrary, NumPyLibrary
 from numba_rnn._runtime.torch import bridge, private
 from numba_rnn._runtime.torch import libraries as torch_libraries
+from numba_rnn._runtime.torch.tapes import Tape
+from numba_rnn.nn import _mixing
 
 pytest.importorskip("cuda.bindings.driver")
 from numba_rnn._cuda.driver import launcher, tensor_maps
@@ -304,3 +307,21 @@ def test_a_packed_call_takes_the_fast_path_and_its_offsets_are_still_checked(tor
     given["cu_seqlens"][1] = 10
     with pytest.raises(ValueError, match="cu_seqlens falls from 10 to 9"):
         SCAN.function(**given)
+
+
+@pytest.mark.parametrize("kind", [nn.Mamba2, nn.GatedDeltaNet])
+def test_a_whole_mixer_repeats_as_one_tape_each_way(torch_card, monkeypatch, kind):
+    monkeypatch.setattr(_mixing, "library_of", bridge.library_of)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    tapes, run = [], Tape.run
+    monkeypatch.setattr(Tape, "run", lambda tape, addresses: tapes.append(tape) or run(tape, addresses))
+    layer, x = kind(64), torch.zeros(2, 70, 64)
+
+    def kernels():
+        launches, _ = torch_card(lambda: layer(x)[0].sum().backward())
+        return [launch[:3] for launch in launches]
+
+    the_long_way = kernels()
+    kernels()
+    assert not tapes and len(the_long_way) > 5
+    assert kernels() == the_long_way and len(tapes) == 2
