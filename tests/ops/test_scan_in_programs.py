@@ -50,7 +50,6 @@ def test_compiled_whole_it_runs_the_step_as_it_is(model_and_x):
         assert_close(results(compiled, model, x), results(model, model, x))
 
 
-@pytest.mark.slow
 def test_a_step_s_first_call_leaves_nothing_to_the_garbage_collector():
     def step(h, x):
         h = torch.tanh(h * 0.37 + x[..., None] * x[:, None])
@@ -67,6 +66,7 @@ def test_a_step_s_first_call_leaves_nothing_to_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="its compiler cannot follow a tensor's own ** and //")
 def test_each_operator_keeps_its_operands_in_order_when_compiled():
     w, h, x = 1 + torch.rand(3, 3), 1 + torch.rand(3, 3, 3), torch.rand(3, 2, 3, 3)
