@@ -58,9 +58,9 @@ _ASSIGNING = "__setitem__", "__set__", *[f"__i{name}__" for name in WITH_IN_PLAC
 
 
 def _changed_by(name: str, arguments: Any, keywords: Any) -> Any:
-    """The tensor that this call changes in place, or None."""
+    """The tensor that this call changes in place, or hands to NumPy, which may. Otherwise None."""
     is_in_place = name in _ASSIGNING or keywords.get("inplace") or (name[-1:] == "_" and name[-2:] != "__")
-    target = arguments[0] if is_in_place and arguments else keywords.get("out")
+    target = arguments[0] if (is_in_place or name in ("numpy", "__array__")) and arguments else keywords.get("out")
     return target if isinstance(target, torch.Tensor) else None
 
 

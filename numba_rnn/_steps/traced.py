@@ -326,7 +326,7 @@ class Traced:
         return called(NUMPY, function.__name__, arguments, keywords)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("tracer", "requires_grad"):
+        if name.startswith("_") or name == "tracer" or (name == "requires_grad" and self.tracer.like is None):
             raise AttributeError(f"a traced array has no `{name}`")
         like, names = self.tracer.like, self.tracer.names
         if like is not None and name not in names:

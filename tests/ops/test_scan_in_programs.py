@@ -97,7 +97,7 @@ def test_checkpointing_autocast_and_torch_func(model_and_x):
 
 @pytest.mark.parametrize("is_selective", [False, True])
 def test_a_step_s_first_call_may_be_checkpointed(is_selective, monkeypatch):
-    monkeypatch.setattr(rehearsal, "_rehearsed", set())
+    monkeypatch.setattr(rehearsal, "_rehearsed", {})
     x, w = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 4), (4, 4)))
 
     def run(x, backend="reference"):

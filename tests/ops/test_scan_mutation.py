@@ -1,11 +1,15 @@
 """A step that changes an array in place gives what its loop gives, or is refused by name."""
 
+import functools
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
 import numba_rnn as nr
+from numba_rnn._ops.scan import rehearsal
 
 # Each sets `y`. `w` is closed over, `p` is a named parameter, and the input `fixed` broadcasts over time.
 EQUALS = {
@@ -77,3 +81,62 @@ def test_a_tensor_is_used_as_it_was_when_compiled():
     torch.compiler.reset()
     y = torch.compile(run, fullgraph=True, backend="eager")(torch.ones(3, 2, 2))
     assert y[0, :, 0].tolist() == [9, 121]
+
+
+def counters():
+    """Each gives the number of its earlier calls."""
+
+    class Clock(torch.nn.Module):
+        calls = -1
+
+        def forward(self):
+            self.calls += 1
+            return self.calls
+
+    def in_a_closure():
+        nonlocal calls
+        calls += 1
+        return calls
+
+    def by_a_list(seen=[]):  # noqa: B006
+        seen.append(None)
+        return len(seen) - 1
+
+    calls, iterators = -1, (itertools.count(), iter(range(999)), (n for n in range(999)))
+    return [Clock(), in_a_closure, by_a_list, *(functools.partial(next, each) for each in iterators)]
+
+
+@pytest.mark.parametrize("which", range(6))
+def test_a_counter_that_shows_late_is_refused(which):
+    rehearsal._rehearsed.clear()
+    tick = counters()[which]
+
+    def step(h, x):
+        h = h + x if tick() < 100 else h
+        return h, h
+
+    y, _ = nr.scan(step, torch.zeros(1, 1), torch.ones(1, 5, 1), backend="reference")
+    assert y.flatten().tolist() == [1, 2, 3, 4, 5]
+    with pytest.raises(TypeError, match="counts steps"):
+        nr.scan(step, torch.zeros(1, 1), torch.ones(1, 120, 1), backend="reference")
+
+
+def test_a_change_through_numpy_is_refused():
+    gain = torch.ones(3)
+
+    def step(h, x):
+        gain.numpy()[0] *= 0.5
+        return h + gain * x, h
+
+    with pytest.raises(TypeError, match="changes in place"):
+        nr.scan(step, torch.zeros(1, 3), torch.ones(1, 4, 3), backend="reference")
+
+
+def test_a_hook_on_the_gradient_is_refused_however_carefully_it_is_asked_for():
+    def step(h, x):
+        if getattr(h, "requires_grad", False):
+            h.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        return h + x, h + x
+
+    with pytest.raises(TypeError, match="`requires_grad` cannot be traced"):
+        nr.scan(step, torch.zeros(1, 3, requires_grad=True), torch.ones(1, 4, 3), backend="reference")

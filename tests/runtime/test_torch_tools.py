@@ -82,7 +82,7 @@ def test_per_sample_gradients(device, make):
 @pytest.mark.parametrize("tool", ["export", "trace"])
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
 def test_a_saved_program_takes_other_lengths_and_is_differentiable(make, gradients, tool, monkeypatch):
-    monkeypatch.setattr(rehearsal, "_rehearsed", set())  # as in a program's first call
+    monkeypatch.setattr(rehearsal, "_rehearsed", {})  # as in a program's first call
     layer, example, file = make(8).eval(), (torch.randn(2, 6, 8),), io.BytesIO()
     with torch.set_grad_enabled(gradients):
         if tool == "export":

@@ -2,33 +2,36 @@
 
 import contextlib
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._steps.errors import return_line
+from ..._steps.side_effects import reachable_numbers
 from ..._steps.traced import CUSTOM_GRADIENT, StepError, tracer_of
 from ..._steps.tracing import Given, Trace, leaves, trace_once
 from ..._steps.units import REMEMBERED_STEPS
 
-REHEARSALS = 32  # a Python counter may show only every few steps, as in a clockwork RNN
-_rehearsed: set[tuple[Any, str]] = set()
+REHEARSALS = 32  # even a counter that cannot be seen may show every few steps, as in a clockwork RNN
+_rehearsed: dict[tuple[Any, str], float] = {}  # the most steps that each is known to be right for
 
 
 def rehearse_if_new(step: Callable[..., Any], given: Given, first: Trace) -> None:
     key = getattr(step, "__code__", type(step)), first.text
-    if key in _rehearsed and not _is_jit_tracing():
+    time = max([x.shape[1] for x in leaves(given.inputs)], default=0)
+    if _rehearsed.get(key, -1) >= time and not _is_jit_tracing():
         return
     if _is_tensor(given.like):
         from ..._runtime.torch.tensors import unobserved
 
         with unobserved():  # a checkpoint runs the step again with no rehearsal, and must see the same ops
-            _rehearse(step, given, first)
+            counts = _rehearse(step, given, first, time)
     else:
-        _rehearse(step, given, first)
+        counts = _rehearse(step, given, first, time)
     if len(_rehearsed) > REMEMBERED_STEPS:
         _rehearsed.clear()
-    _rehearsed.add(key)
+    _rehearsed[key] = time if counts else math.inf
 
 
 def _is_tensor(array: Any) -> bool:
@@ -40,7 +43,8 @@ def _is_jit_tracing() -> bool:
     return "torch" in sys.modules and sys.modules["torch"].jit.is_tracing()
 
 
-def _rehearse(step: Callable[..., Any], given: Given, first: Trace) -> None:
+def _rehearse(step: Callable[..., Any], given: Given, first: Trace, time: int) -> bool:
+    """Whether the step changes a Python number. Such a one is called for every step, since any of them may differ."""
     # torch tells which tensors change in place. Of NumPy's and CuPy's arrays, any that the step uses may.
     is_torch = _is_tensor(given.like)
     if is_torch:
@@ -48,21 +52,24 @@ def _rehearse(step: Callable[..., Any], given: Given, first: Trace) -> None:
     else:
         arguments = {id(each) for each in leaves([given.state, given.inputs, given.parameters])}
         copies = [(each, each.copy()) for each in _arrays(first) if id(each) not in arguments]
+    before = reachable_numbers(step)
     with _refusing_custom_gradients():
         second = trace_once(step, given, first.parts, None if is_torch else copies)
+    counts = reachable_numbers(step) != before
     if any(_differ(*pair) for pair in copies):
         raise TypeError(
             f"{return_line(step)}: it changes in place an array that it closes over, or has already used. Write "
             "`a = a + b` for `a += b`, and keep what must last in the state"
         )
 
-    later = (trace_once(step, given, first.parts) for _ in range(REHEARSALS - 1))
+    later = (trace_once(step, given, first.parts) for _ in range(max(REHEARSALS, time * counts) - 1))
     for each in itertools.chain([second], later):
         if each.text != first.text or any(map(_differ, _arrays(first), _arrays(each))):
             raise TypeError(
                 f"{return_line(step)}: it does something else when it is called again, so it counts steps or draws "
                 "random numbers. Keep a counter in the state, and pass what varies from step to step as an input"
             )
+    return counts
 
 
 def _arrays(trace: Trace) -> list[Any]:
