@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Sequence
 
 from ...._algorithms.chunked.problem import MOST_VALUES
+from ...._cuda.tiles.indices import ceil_div
 from ...._cuda.tiles.operands import VECTOR
 from ...._steps.graph import Graph, Symbol, squeezed
 from ...linear_attention import contract
@@ -49,7 +50,7 @@ def side_by_side(one: Form, other: Form, both: Recurrence) -> Form | None:
 
 
 def _in_vectors(values: int) -> int:
-    return -(-values // VECTOR) * VECTOR
+    return ceil_div(values, VECTOR) * VECTOR
 
 
 def _form(recurrence: Recurrence, rules: list[Rule]) -> Form:
