@@ -34,7 +34,7 @@ def mbarrier_expect(typing: Any, barriers: Type, which: Type, amount: Type) -> L
 
 
 def mbarrier_arrive(typing: Any, barriers: Type, which: Type) -> Lowered:
-    text = "bar.warp.sync 0xffffffff; " + by_one_lane("mbarrier.arrive.shared.b64 _, [$0];")
+    text = "mbarrier.arrive.shared.b64 _, [$0];"
     return lowered(types.none(barriers, which), lambda code: code.fence(text, barrier_address(code, 0)))
 
 

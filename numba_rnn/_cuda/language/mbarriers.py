@@ -61,10 +61,8 @@ def mbarrier_expect(barriers: Array, which: int, amount: int) -> None:
 
 @primitive
 def mbarrier_arrive(barriers: Array, which: int) -> None:
-    """A whole warp makes one arrival, after all that its lanes have read and written."""
-    emulation.thread.meet("syncwarp")
-    if emulation.thread.lane == 0:
-        emulated(barriers, which).count(1)
+    """This thread arrives, after all that it has read and written."""
+    emulated(barriers, which).count(1)
 
 
 @primitive

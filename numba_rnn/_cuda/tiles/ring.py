@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy import int32, uint32
 
-from ..language import SharedArray, SharedMemory, cuda, device_function, unrolled
+from ..language import WARP, SharedArray, SharedMemory, cuda, device_function, unrolled
 from ..language.mbarriers import mbarrier_arrive, mbarrier_init, mbarrier_wait
 from ..language.warpgroups import wgmma_fence
 
@@ -26,13 +26,13 @@ class Ring(NamedTuple):
 
 
 def ring_of(shared: SharedMemory, stages: int, warps: int) -> Ring:
-    barriers = shared.array((stages, 2), int32)
+    barriers, arrivals = shared.array((stages, 2), int32), warps * WARP
 
     @device_function
     def open_ring() -> None:
         if cuda.threadIdx.x == 0:
             for stage in unrolled(stages):
-                mbarrier_init(barriers(), stage, warps)
+                mbarrier_init(barriers(), stage, arrivals)
             wgmma_fence()
 
     @device_function

@@ -16,23 +16,27 @@ from ...._cuda.tiles.indices import lane_id, warp_id
 from ...._cuda.tiles.lanes import WARP_LEVELS, sum_over_lanes
 
 PERIOD = 4  # steps between two looks at the state
+_SLOTS = 8  # for the notes of that many periods: more than lie between the first group and the last
 _NEVER = 2**31 - 1
 
 
 class Ending(NamedTuple):
     open: Callable[[], None]  # by the whole block, before a barrier
     note: Callable[..., None]  # (state, step, whether it is a transition), by each warp that carries one
-    steps: Callable[[int], Any]  # (all the steps): how many to take, as far as is known
+    steps: Callable[[int, int], Any]  # (all the steps, the present one): how many to take, as far as is known
 
 
-def ending_at_zero(shared: SharedMemory, warps: int, lead: int) -> Ending:
-    """The end is set `lead` steps ahead, where no group has begun any work before it has seen the note."""
-    ends = shared.array((warps,), int32)
+def ending_at_zero(shared: SharedMemory, warps: int, lag: int, ahead: int) -> Ending:
+    """Each group follows the notes that are `lag` steps old, since by then it has waited for the warps that wrote them.
+
+    It begins work up to `ahead` steps early, so the end is set that much later still.
+    """
+    ends = shared.array((_SLOTS, warps), int32)
 
     @device_function
     def open_ending() -> None:
-        if cuda.threadIdx.x < warps:
-            ends()[cuda.threadIdx.x] = _NEVER
+        if cuda.threadIdx.x < _SLOTS * warps:
+            ends()[cuda.threadIdx.x // warps, cuda.threadIdx.x % warps] = _NEVER
 
     @device_function
     def note(state: Array, step: int, is_transition: bool) -> None:
@@ -41,13 +45,16 @@ def ending_at_zero(shared: SharedMemory, warps: int, lead: int) -> Ending:
             for i in unrolled(2 * FRAGMENT[0]):
                 for j in unrolled(4):
                     size += abs(state[i // FRAGMENT[0], i % FRAGMENT[0], j])
-            if sum_over_lanes(size, WARP_LEVELS) == 0 and lane_id() == 0:
-                ends()[warp_id() % warps] = min(ends()[warp_id() % warps], step + lead)
+            end = step + lag + ahead if sum_over_lanes(size, WARP_LEVELS) == 0 else _NEVER
+            if lane_id() == 0:
+                period, warp = step // PERIOD, warp_id() % warps
+                ends()[period % _SLOTS, warp] = min(ends()[(period + _SLOTS - 1) % _SLOTS, warp], end)
 
     @device_function
-    def steps(count: int) -> Any:
+    def steps(count: int, step: int) -> Any:
         each = cuda.local.array(warps, int32)
-        read_vector(each, ends(), (0,), warps)
+        period = (step + 1 - lag + (2 * _SLOTS - 1) * PERIOD) // PERIOD  # whole rounds of slots keep it positive
+        read_vector(each, ends(), (period % _SLOTS, 0), warps)
         latest = each[0]
         for warp in unrolled(1, warps):
             latest = max(latest, each[warp])
@@ -67,7 +74,7 @@ def _note_nothing(state: Array, step: int, is_transition: bool) -> None:
 
 
 @device_function
-def _all_steps(count: int) -> int:
+def _all_steps(count: int, step: int) -> int:
     return count
 
 

@@ -150,7 +150,7 @@ def _in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
         for n in range(_own_group() - PREPARERS, work.chunks, PREPARERS):
             if n >= made_stages:
                 carried.wait(n - made_stages)
-            end = ending.steps(work.chunks)
+            end = ending.steps(work.chunks, n)
             if n >= end:
                 break
             if n + PREPARERS < end:
@@ -226,7 +226,7 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
     def take_values(work: Work, step: int, _: int) -> Array:
         """By now the last result has left the other stage. A walk that stores results stores its states too."""
         finish_sending_result()
-        if step + 1 < ending.steps(work.chunks):
+        if step + 1 < ending.steps(work.chunks, step):
             fetch(work, turn_of(work, step + 1))
         acquire(turn_of(work, step))
         return values_at(work, turn_of(work, step), 0)
@@ -280,7 +280,7 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
             fetch(work, turn_of(work, 0))
         load_state(state, whole)
         for step in range(work.chunks):
-            if step >= ending.steps(work.chunks):
+            if step >= ending.steps(work.chunks, step):
                 break
             if keeps_states and walk.states.shape[0]:
                 keep_state(walk.states, work, step, state)
@@ -292,9 +292,8 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
             ending.note(state, step, work.top >= walk.values.shape[3])
             carried.arrive(step)
         free_staging()
-        store_state(
-            _own_work(walk, sequences, back, carriers), state, staging()
-        )  # found again, to spare the loop registers
+        # The work is found again, which spares the loop the registers to keep it in.
+        store_state(_own_work(walk, sequences, back, carriers), state, staging())
 
     return values.open, recomputing_indices(carry_state) if reads else carry_state
 
@@ -311,7 +310,7 @@ def _chunks_of(settings: FusedVariant, shared: SharedMemory) -> _Chunks:
     rows = Pipeline(variant.tile_type, shared, sources, vectors, most=made_stages + ahead)
     normalized, begun, prepared = (ring_of(shared, stages, WARPS) for stages in (rows.count, made_stages, made_stages))
     carried = ring_of(shared, made_stages, WARPS * carriers)
-    ending = NEVER_EARLY if reads else ending_at_zero(shared, WARPS * carriers, lead=made_stages + ahead + 1)
+    ending = NEVER_EARLY if reads else ending_at_zero(shared, WARPS * carriers, made_stages + 1, ahead)
     return _Chunks(rows, made, normalized, begun, prepared, carried, ending)
 
 
