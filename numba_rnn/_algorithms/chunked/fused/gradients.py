@@ -16,7 +16,7 @@ memory. So a block stays for many chunks, does first whatever reads the large ti
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numpy import float32, int32, uint32
+from numpy import float32, int32
 
 from ...._core.sequences import Sequences
 from ...._cuda.language import (
@@ -28,7 +28,6 @@ from ...._cuda.language import (
     device_function,
     recomputing_indices,
     unrolled,
-    viewing_function,
 )
 from ...._cuda.language.matrix import BFLOAT16
 from ...._cuda.language.primitives import exp2
@@ -45,15 +44,12 @@ from ...._cuda.tiles.accumulators import (
     row_sums,
     scale_rows,
     set_own_rows,
-    tile_at,
 )
-from ...._cuda.tiles.chunks import Chunk, chunk_by_id
 from ...._cuda.tiles.group import FIRST_FREE_BARRIER, THREADS, WARPS, group_id, uniform
-from ...._cuda.tiles.indices import div32, divmod32
+from ...._cuda.tiles.indices import div32
 from ...._cuda.tiles.operands import tiles_of
-from ...._cuda.tiles.pipeline import Pipeline, Source
 from ...._cuda.tiles.registers import registers_of
-from ...._cuda.tiles.ring import stage_of
+from ...._cuda.tiles.ring import Ring, ring_of, stage_of
 from ...._cuda.tiles.squares import ACROSS, squares_of
 from ..backward import Backward
 from ..plan import (
@@ -72,6 +68,7 @@ from ..plan import (
     Variant,
 )
 from ..score_gradients import gate_paths_adder
+from .gradient_inputs import Inputs, Item, chunk_of, inputs_of, item_at, pairs_of
 from .intra_chunk import normalizers, of_row, read_columns, start_products
 
 GROUPS = 3
@@ -79,6 +76,7 @@ _SCORES_REGISTERS, _KEYS_REGISTERS = 184, 160
 _ALL, _KEY_GROUPS = FIRST_FREE_BARRIER, FIRST_FREE_BARRIER + 1
 _D_SCORES, _D_SYSTEM, _PATHS = range(3)
 _MAPPED = "q", "k", "d_out", "new_values", "d_values", "states", "d_states", "d_q", "d_k"
+_Role = tuple[Callable[..., None], ...]
 
 
 class GradientsVariant(NamedTuple):
@@ -87,89 +85,11 @@ class GradientsVariant(NamedTuple):
     projects: bool  # the gradients back through the norms. Where heads share keys, `totals` does that.
 
 
-class _Tiles(NamedTuple):
-    rows: Pipeline  # the queries, keys and factors, in two stages
-    steps: Pipeline  # the output's cotangent, the new values and the values' gradient, in one
-    states: Pipeline  # the state and its gradient. Each tile of keys has a stage, and its own turns.
+class _Handed(NamedTuple):
+    """What the groups hand each other."""
+
     made: SharedArray
-
-
-class _Item(NamedTuple):
-    """A chunk of one head. Registers are scarce, so each number has 32 bits."""
-
-    steps: Any
-    row: Any
-    origin: Any
-    direction: Any
-    chunk_id: Any
-    head: Any
-    key_head: Any
-
-
-@device_function
-def _item_at(arrays: Backward, sequences: Sequences, n: int) -> _Item:
-    """This block's nth. Beyond its last, and before its first, they have no steps."""
-    heads = arrays.d_out.shape[2]
-    chunk_id, head = divmod32(cuda.blockIdx.x + max(n, 0) * cuda.gridDim.x, heads)
-    _, _, steps, row, origin, direction = chunk_by_id(sequences, min(chunk_id, arrays.sums.shape[0] - 1), TILE)
-    key_head = div32(head, div32(heads, arrays.q.shape[2]))
-    steps = steps if n >= 0 and chunk_id < arrays.sums.shape[0] else 0
-    return _Item(int32(steps), int32(row), int32(origin), int32(direction), chunk_id, int32(head), key_head)
-
-
-@device_function
-def _chunk_of(item: _Item) -> Chunk:
-    return Chunk(0, 0, item.steps, item.row, item.origin, item.direction)
-
-
-def _tiles_of(variant: Variant, shared: SharedMemory) -> _Tiles:
-    """A source's work is an item and the arrays."""
-
-    def of_steps(name: str, is_key: bool = False) -> Source:
-        field = Backward._fields.index(name)
-
-        @device_function
-        def find(work: tuple[Backward, _Item], turn: int, i: int) -> GlobalTile:
-            arrays, item = work
-            return GlobalTile(arrays[field], _chunk_of(item), item.key_head if is_key else item.head, i * TILE)
-
-        return Source(find, 2)
-
-    def of_states(name: str) -> Source:
-        field = Backward._fields.index(name)
-
-        @device_function
-        def find(work: tuple[Backward, _Item], turn: int, i: int) -> GlobalTile:
-            arrays, item = work
-            return tile_at(arrays[field], item.chunk_id, i * TILE, item.head, (turn & 1) * TILE)
-
-        return Source(find, 2)
-
-    @device_function
-    def find_factors(work: tuple[Backward, _Item], turn: int) -> tuple[Array, int, int]:
-        return work[0].factors, work[1].chunk_id, work[1].head
-
-    tile_type, factors = variant.tile_type, Source(find_factors, variant.step_factors)
-    return _Tiles(
-        made=tiles_of(tile_type).array(shared, 3),
-        rows=Pipeline(tile_type, shared, (of_steps("q", True), of_steps("k", True)), factors, most=2),
-        steps=Pipeline(tile_type, shared, (of_steps("d_out"), of_steps("new_values"), of_steps("d_values")), most=1),
-        states=Pipeline(tile_type, shared, (of_states("states"), of_states("d_states")), most=2),
-    )
-
-
-def _pairs_of(pipeline: Pipeline) -> list[Callable[..., Array]]:
-    """For each source, a function of the turn that gives its two tiles."""
-    buffer, stages, sources = pipeline.buffer, pipeline.count, len(pipeline.readers)
-
-    def pair_reader(source: int) -> Callable[..., Array]:
-        @viewing_function
-        def pair(turn: int) -> Array:
-            return buffer()[uint32(2 * (stage_of(turn, stages) * sources + source)) :]
-
-        return pair
-
-    return [*map(pair_reader, range(sources))]
+    normalized: Ring  # the norms among the factors
 
 
 @device_function
@@ -188,12 +108,12 @@ def _fetch_nothing(arrays: Backward, sequences: Sequences, n: int, turn: int) ->
     """The others wait for the group that makes the scores, so it leaves the loading to them."""
 
 
-def _scores_role(settings: GradientsVariant, tiles: _Tiles) -> tuple[Callable[..., None], ...]:
+def _scores_role(settings: GradientsVariant, inputs: Inputs, handed: _Handed) -> _Role:
     """What it loads, and its work on a chunk before and after the large tiles are free."""
     variant, normalizes, _ = settings
-    rows, steps, _, made = tiles
+    (rows, steps, _), (made, normalized) = inputs, handed
     registers, factors = registers_of(variant.tile_type), rows.vectors
-    (queries, keys), (d_out, new, d_values) = _pairs_of(rows), _pairs_of(steps)
+    (queries, keys), (d_out, new, d_values) = pairs_of(rows), pairs_of(steps)
     add_gate_paths = gate_paths_adder(variant.tile_type, made.parts()[_PATHS], made.parts()[_PATHS])
     acquire_rows, acquire_steps = rows.acquire, steps.acquire
 
@@ -210,8 +130,10 @@ def _scores_role(settings: GradientsVariant, tiles: _Tiles) -> tuple[Callable[..
         wgmma_wait(d_system, 4)
 
     @device_function
-    def finish(found: Array, arrays: Backward, item: _Item, turn: int, inverse_scale: float) -> None:
+    def finish(found: Array, arrays: Backward, item: Item, turn: int, inverse_scale: float) -> None:
         d_scores, d_system, paths, system = found[0], found[1], found[2], found[3]
+        if normalizes:  # the barrier orders this too, but racecheck misses one that products are in flight across
+            normalized.wait(turn)
         own = factors()[stage_of(turn, 2)]
         columns = cuda.local.array((3, 2, 2), float32)
         logs, query_scales, key_scales = columns[0], columns[1], columns[2]
@@ -247,13 +169,13 @@ def _scores_role(settings: GradientsVariant, tiles: _Tiles) -> tuple[Callable[..
     return _fetch_nothing, start, finish
 
 
-def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) -> tuple[Callable[..., None], ...]:
+def _keys_role(settings: GradientsVariant, inputs: Inputs, handed: _Handed, shared: SharedMemory) -> _Role:
     """As `_scores_role`."""
     variant, normalizes, projects = settings
-    rows, steps, states, made = tiles
+    (rows, steps, states), (made, normalized) = inputs, handed
     registers, factors = registers_of(variant.tile_type), rows.vectors
-    (all_queries, all_keys), (d_out, new, d_values) = _pairs_of(rows), _pairs_of(steps)
-    state_at, d_state_at = _pairs_of(states)
+    (all_queries, all_keys), (d_out, new, d_values) = pairs_of(rows), pairs_of(steps)
+    state_at, d_state_at = pairs_of(states)
     acquire_rows, acquire_steps, acquire_states = rows.acquire, steps.acquire, states.acquire
     fetch_rows, fetch_steps, fetch_states = rows.fetch, steps.fetch, states.fetch
     normalize_queries, normalize_keys = normalizers(variant.tile_type)
@@ -266,7 +188,7 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
 
     @device_function
     def fetch(arrays: Backward, sequences: Sequences, n: int, turn: int) -> None:
-        item = _item_at(arrays, sequences, n)
+        item = item_at(arrays, sequences, n)
         if item.steps > 0:
             if own_tile():
                 fetch_steps((arrays, item), turn)
@@ -284,6 +206,7 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
                 normalize_keys(factors()[stage_of(turn, 2)], all_keys(turn))
             else:
                 normalize_queries(factors()[stage_of(turn, 2)], all_queries(turn))
+            normalized.arrive(turn)
         acquire_steps(turn)
         acquire_states(2 * turn + own_tile())
         _start_reading(d_q, d_out(turn), state)  # d_q = d_out @ S
@@ -316,7 +239,7 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
         add_scaled_rows(gradient, values, (-left[0] - right[0], -left[1] - right[1]))
 
     @device_function
-    def finish(found: Array, arrays: Backward, item: _Item, turn: int, inverse_scale: float) -> None:
+    def finish(found: Array, arrays: Backward, item: Item, turn: int, inverse_scale: float) -> None:
         d_q, d_k, erased, passing = found[0], found[1], found[2], found[3, 0]
         queries, keys = all_queries(turn)[own_tile()], all_keys(turn)[own_tile()]
         own = factors()[stage_of(turn, 2)]
@@ -350,13 +273,13 @@ def _keys_role(settings: GradientsVariant, tiles: _Tiles, shared: SharedMemory) 
         registers.write(keys, d_k, False)
         registers.barrier()
         column = own_tile() * TILE
-        registers.send(GlobalTile(arrays.d_q, _chunk_of(item), item.head, column), queries)
-        registers.send(GlobalTile(arrays.d_k, _chunk_of(item), item.head, column), keys)
+        registers.send(GlobalTile(arrays.d_q, chunk_of(item), item.head, column), queries)
+        registers.send(GlobalTile(arrays.d_k, chunk_of(item), item.head, column), keys)
 
     return fetch, start, finish
 
 
-def _loop(role: tuple[Callable[..., None], ...]) -> Callable[..., None]:
+def _loop(role: _Role) -> Callable[..., None]:
     fetch, start, finish = role
     found_shape = 4, *FRAGMENT
 
@@ -367,7 +290,7 @@ def _loop(role: tuple[Callable[..., None], ...]) -> Callable[..., None]:
         items = div32(arrays.sums.shape[0] * arrays.sums.shape[2] - cuda.blockIdx.x - 1, cuda.gridDim.x) + 1
         turn = int32(0)
         for n in range(-1, items):
-            item = _item_at(arrays, sequences, n)
+            item = item_at(arrays, sequences, n)
             if item.steps > 0:
                 start(found, turn)
                 _sync_all()
@@ -383,9 +306,12 @@ def _loop(role: tuple[Callable[..., None], ...]) -> Callable[..., None]:
 def fused_gradients_kernel(settings: GradientsVariant) -> Kernel:
     tile_type = settings.variant.tile_type
     shared = SharedMemory(per_warp=False)
-    tiles = _tiles_of(settings.variant, shared)
-    open_rows, open_steps, open_states = tiles.rows.open, tiles.steps.open, tiles.states.open
-    for_scores, for_keys = _loop(_scores_role(settings, tiles)), _loop(_keys_role(settings, tiles, shared))
+    made = tiles_of(tile_type).array(shared, 3)
+    inputs = inputs_of(settings.variant, shared)
+    normalized = ring_of(shared, 2, 2 * WARPS)
+    open_rows, open_steps, open_states = (each.open for each in inputs)
+    for_scores = _loop(_scores_role(settings, inputs, _Handed(made, normalized)))
+    for_keys = _loop(_keys_role(settings, inputs, _Handed(made, normalized), shared))
     finish_sending = registers_of(tile_type).finish_sending
 
     def fused_gradients(arrays: Backward, sequences: Sequences, inverse_scale: float) -> None:
@@ -393,6 +319,7 @@ def fused_gradients_kernel(settings: GradientsVariant) -> Kernel:
         open_rows()
         open_steps()
         open_states()
+        normalized.open()
         cuda.syncthreads()
         if uniform(int32(group_id())) == 0:
             set_registers(_SCORES_REGISTERS, more=1)
