@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .graph import Symbol
+from .memo import memoised
 from .traced import BOOLEAN, StepError, Traced, kind_of, mixes_sequences, tracer_of
 
 _UNNAMED = "0123456789"  # the labels of the axes that an ellipsis stands for
@@ -107,6 +108,7 @@ def einsum(equation: str, operands: Sequence[Any]) -> Traced:
     return operands[0].view_of(found) if len(operands) == 1 and len(result) == len(terms[0]) else found
 
 
+@memoised
 def matmul(left: Any, right: Any) -> Traced:
     of_left, of_right = ("...ik" if left.ndim > 1 else "k"), ("...kj" if right.ndim > 1 else "k")
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-2 if right.ndim > 1 else 0]:
@@ -125,6 +127,7 @@ def tensordot(left: Any, right: Any, axes: Any) -> Traced:
     return einsum(f"{of_left},{''.join(of_right)}->{result}", (left, right))
 
 
+@memoised
 def linear(input: Any, weight: Any, bias: Any = None) -> Traced:
     if input.shape[-1] != weight.shape[-1]:
         raise ValueError(f"an input of shape {tuple(input.shape)} does not fit a weight of {tuple(weight.shape)}")

@@ -7,6 +7,7 @@ from typing import Any
 from . import shaping
 from .contraction import linear
 from .graph import Symbol
+from .memo import memoised
 from .traced import BOOLEAN, StepError, Traced, elementwise, mixes_sequences, tracer_of
 
 Function = Callable[..., Traced]
@@ -150,7 +151,8 @@ def first_largest(x: Traced, axis: int, keeps: bool) -> tuple[Traced, Traced]:
 
 
 def variance(x: Traced, axes: Any, keeps: bool, correction: float) -> Traced:
-    centred = x - mean(x, axes, True)
+    """Its derivative by the mean is 0. Saying so spares backward a sum that would wait for another."""
+    centred = with_gradient_of(x - mean(x, axes, True), x)
     return total(centred * centred, axes, keeps) / max(_count(x, axes) - correction, 0)
 
 
@@ -249,12 +251,13 @@ def _last_axes(x: Traced, shape: Any) -> list[int]:
     return list(range(x.ndim - len(shape), x.ndim))
 
 
+@memoised
 def layer_norm(input: Traced, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Traced:
     axes = _last_axes(input, normalized_shape)
-    centred = input - mean(input, axes, True)
-    return _affine(centred * rsqrt(mean(centred * centred, axes, True) + eps), weight, bias)
+    return _affine((input - mean(input, axes, True)) * rsqrt(variance(input, axes, True, 0) + eps), weight, bias)
 
 
+@memoised
 def rms_norm(input: Traced, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Traced:
     if eps is None:
         eps = 2.0**-52 if "64" in str(input.dtype) else 2.0**-23
@@ -299,12 +302,14 @@ def _gates(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> Traced
     return linear(tracer.lifted(x, 0), w_ih, bias) + linear(tracer.lifted(h, 0), w_hh)
 
 
+@memoised
 def lstm_cell(x: Any, state: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> tuple[Traced, Traced]:
     i, f, g, o = shaping.split(_gates(x, state[0], w_ih, w_hh, b_ih, b_hh), 1, [w_hh.shape[0] // 4] * 4)
     c = sigmoid(f) * state[1] + sigmoid(i) * tanh(g)
     return sigmoid(o) * tanh(c), c
 
 
+@memoised
 def gru_cell(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Traced:
     tracer, sizes = tracer_of((x, h)), [w_hh.shape[1]] * 3
     x_reset, x_update, x_new = shaping.split(linear(tracer.lifted(x, 0), w_ih, b_ih), 1, sizes)

@@ -4,6 +4,7 @@ Operations on single elements broadcast as NumPy's do. A reduction keeps its axe
 (heads, rows, depth) times a weight of (heads, depth, columns), and *pairs* is its weight's gradient.
 """
 
+import itertools
 import json
 import math
 import numbers
@@ -89,6 +90,15 @@ class Graph:
         if i == len(self.nodes):
             self.nodes.append(node)
         return Symbol(self, i)
+
+    def extend(self, nodes: Sequence[Node]) -> None:
+        """With nodes that are all new."""
+        self._ids.update(zip(map(_key, nodes), itertools.count(len(self.nodes))))
+        self.nodes += nodes
+
+    def key(self) -> tuple[Any, ...]:
+        """Equal for equal graphs."""
+        return tuple(self._ids)
 
     def apply(self, operation: str, *operands: Any) -> "Symbol":
         conditions = len(operands) if operation in LOGIC else int(operation == "where")

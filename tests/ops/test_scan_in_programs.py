@@ -50,6 +50,22 @@ def test_compiled_whole_it_runs_the_step_as_it_is(model_and_x):
         assert_close(results(compiled, model, x), results(model, model, x))
 
 
+def test_a_memoised_formula_follows_its_operands():
+    """The calls differ only in what a formula's key must hold, and each is made twice."""
+    torch.manual_seed(0)
+    one, other, bias = torch.randn(3, 3), torch.randn(3, 3), torch.randn(3)
+    cases = [(one, one, bias, 1e-5), (one, other, bias, 1e-5), (other, one, None, 1e-5), (one, other, bias, 1.0)]
+    for (first, second, added, eps), batch in itertools.product(cases * 2, (1, 3)):
+
+        def step(h, x, first=first, second=second, added=added, eps=eps):
+            h = F.layer_norm(F.linear(h, first, added) + x @ second, (3,), eps=eps)
+            return h, h
+
+        start, x = torch.randn(batch, 3), torch.randn(batch, 2, 3)
+        found, expected = (nr.scan(step, start, x, backend=backend) for backend in ("reference", "loop"))
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
 def test_a_step_s_first_call_leaves_nothing_to_the_garbage_collector():
     def step(h, x):
         h = torch.tanh(h * 0.37 + x[..., None] * x[:, None])
