@@ -6,8 +6,10 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
-from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 _MOST_OBJECTS = 10_000  # the nearest are seen first
 _LIBRARIES = "builtins", "cupy", "numba_rnn", "numpy", "torch"  # whose own code counts nothing for a step
@@ -20,7 +22,7 @@ def reachable_numbers(function: Any) -> list[Any]:
     while waiting and len(seen) < _MOST_OBJECTS:
         value = waiting.popleft()
         with contextlib.suppress(Exception):  # a dead proxy, or a user's own object, can raise anything when looked at
-            if isinstance(value, (int, float, itertools.count)):
+            if isinstance(value, (int, float, np.generic, itertools.count)):
                 found.append(repr(value))
             elif id(value) not in seen:
                 seen[id(value)] = value
@@ -62,4 +64,6 @@ def _reached_from(value: Any) -> Iterable[Any]:
             return [*vars(value).values(), *value.__bases__] if _is_the_user_s(value) else []
         case ModuleType():
             return []
-    return getattr(value, "__dict__", None), type(value)
+    slots = [each for kind in type(value).__mro__ if "__slots__" in vars(kind) for each in vars(kind).values()]
+    held = [getattr(value, each.__name__, None) for each in slots if isinstance(each, MemberDescriptorType)]
+    return getattr(value, "__dict__", None), type(value), *held

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from . import dynamo
+from . import compiled_side_effects, dynamo
 from .errors import CAUGHT, explained, return_line
 from .graph import Graph, Node, Shape, as_text, broadcast_shapes, from_text, is_compiling
 from .traced import KINDS, Traced, Tracer, kind_of, mixes_sequences
@@ -91,6 +91,8 @@ def trace_once(step: Callable[..., Any], given: Given, parts: list[Part], copies
             result = step(with_leaves(given.state, iter(old)), *with_leaves(given.inputs, iter(steps)), **named)
     except CAUGHT as error:
         raise explained(error, f"step(state{', x' * len(given.inputs)})") from error
+    if is_compiling() and compiled_side_effects.has_counted():
+        raise TypeError("The step changes a Python number or a list, so it cannot be compiled. Keep that in the state")
     try:
         outputs, updates = _results(tracer, result, len(states))
         new_parts = [_fitted(j, each, parts[j]) for j, each in enumerate(updates)]
@@ -150,6 +152,7 @@ def _watching(tracer: Tracer) -> Any:
 
     if is_compiling():
         dynamo.prepare()
+        compiled_side_effects.start_watching()
     return Watching(tracer)
 
 

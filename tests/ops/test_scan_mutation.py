@@ -93,6 +93,16 @@ def counters():
             self.calls += 1
             return self.calls
 
+    class Slotted:
+        __slots__ = ("__calls",)
+
+        def __init__(self):
+            self.__calls = np.int64(-1)
+
+        def __call__(self):
+            self.__calls += 1
+            return self.__calls
+
     def in_a_closure():
         nonlocal calls
         calls += 1
@@ -103,10 +113,10 @@ def counters():
         return len(seen) - 1
 
     calls, iterators = -1, (itertools.count(), iter(range(999)), (n for n in range(999)))
-    return [Clock(), in_a_closure, by_a_list, *(functools.partial(next, each) for each in iterators)]
+    return [Clock(), in_a_closure, by_a_list, *(functools.partial(next, each) for each in iterators), Slotted()]
 
 
-@pytest.mark.parametrize("which", range(6))
+@pytest.mark.parametrize("which", range(7))
 def test_a_counter_that_shows_late_is_refused(which):
     rehearsal._rehearsed.clear()
     tick = counters()[which]
@@ -119,6 +129,44 @@ def test_a_counter_that_shows_late_is_refused(which):
     assert y.flatten().tolist() == [1, 2, 3, 4, 5]
     with pytest.raises(TypeError, match="counts steps"):
         nr.scan(step, torch.zeros(1, 1), torch.ones(1, 120, 1), backend="reference")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("which", [0, 1, 2, "local"])
+def test_a_counter_is_refused_when_compiled(which):
+    def run(x):
+        calls = []
+
+        def step(h, x):
+            calls.extend([None] * (which == "local"))
+            h = h + x if max(tick(), len(calls)) < 3 else h
+            return h, h
+
+        return nr.scan(step, x[:, 0], x, backend="reference")[0]
+
+    rehearsal._rehearsed.clear()
+    torch.compiler.reset()
+    tick = int if which == "local" else counters()[which]
+    with pytest.raises(TypeError, match="counts steps"):
+        torch.compile(run, backend="eager")(torch.ones(1, 5, 1))
+
+
+@pytest.mark.slow
+def test_a_step_that_the_compiler_cannot_follow_is_traced_eagerly():
+    calls = itertools.count()
+
+    def harmless(h, x):
+        next(calls)
+        return h + x, h + x
+
+    def run(step, x):
+        return 2 * nr.scan(step, x[:, 0], x, backend="reference")[0]
+
+    torch.compiler.reset()
+    compiled = torch.compile(run, backend="eager")
+    assert compiled(harmless, torch.ones(1, 3, 1)).flatten().tolist() == [4, 6, 8]
+    with pytest.raises(TypeError, match="branches on a value"):
+        compiled(lambda h, x: (h, h if x > 0 else x), torch.ones(1, 3, 1))
 
 
 def test_a_change_through_numpy_is_refused():

@@ -73,7 +73,7 @@ def checked(
                 raise ValueError(f"{name} has shape {tuple(x.shape)}; expected a first axis of 1 or seqs = {seqs}")
     floating = [x for _, x in timed + states if dtype_name(x) in REAL]
     given = Given(state, tuple(inputs), dict(parameters or {}), seqs, is_packed, (floating or [timed[0][1]])[0])
-    return Checked(given, batch, time, layout._replace(reverse=as_flag("reverse", layout.reverse)))
+    return Checked(given, batch, time, Layout(layout.cu_seqlens, layout.lengths, as_flag("reverse", layout.reverse)))
 
 
 @known_when_compiling
@@ -99,9 +99,20 @@ def _autocast_dtype(like: Any) -> str:
     return str(torch.get_autocast_dtype("cuda")).removeprefix("torch.") if torch.is_autocast_enabled("cuda") else ""
 
 
+@known_when_compiling
+def _compile_whole_or_not_at_all() -> None:
+    """Where Dynamo cannot follow `traced`, it would go on to compile its parts, and fail on their traced arrays."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(traced.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
 def traced(step: Callable[..., Any], call: Checked, algorithm: str, backend: Any) -> tuple[Trace, list[Any], Options]:
     """With the op's arrays, which are all of floating types."""
     given = call.given
+    if is_compiling():
+        _compile_whole_or_not_at_all()
     found = trace(step, given)
     if not is_compiling():
         rehearse_if_new(step, given, found)
