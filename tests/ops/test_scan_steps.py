@@ -117,6 +117,69 @@ def test_a_weight_stays_on_the_chip(backend, operand, members, in_registers, mon
     assert_close(results(weight, start, x, backend), exact, operand=operand)
 
 
+@pytest.mark.parametrize("backend", ["emulator", CUDA])
+def test_several_strips_of_a_weight_are_multiplied_together(backend, monkeypatch):
+    monkeypatch.setattr(weights, "MOST_MEMBERS", 1)
+    new = Arrays(backend, dtype=torch.bfloat16, time=2)
+    weight, start, x = new.weight(8, 760).detach(), new.state(8).detach(), new.steps(8).detach()
+
+    def outputs(weight, start, x, backend):
+        def step(h, x):
+            wide = h @ weight
+            return wide, x + wide.mean(1, keepdim=True)
+
+        return dict(y=nr.scan(step, start[:1], x[:1], backend=backend)[0])
+
+    exact = outputs(weight.double(), start.double(), x.double(), "loop")
+    assert_close(outputs(weight, start, x, backend), exact, operand="bfloat16")
+
+
+IN_MEMORY = dict(
+    sliced=lambda x: torch.cat([x, x], -1)[..., 1::2],
+    time_last=lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1),
+    heads_first=lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    repeated=lambda x: x[:, :, :1].expand(x.shape),
+)
+
+
+def normalised_step(h, x):
+    h = torch.tanh(h + x).softmax(-1)
+    return h * x, h
+
+
+@pytest.mark.parametrize("backend", ["emulator", CUDA])
+@pytest.mark.parametrize("order", IN_MEMORY)
+def test_an_input_may_lie_in_any_order(backend, order):
+    new = Arrays(backend)
+    start, x = new.state(3, 4), IN_MEMORY[order](new.steps(3, 4)).detach().requires_grad_()
+    new.leaves = [start, x]
+    new.check(normalised_step, start, x, backend=backend)
+
+
+@pytest.mark.parametrize("order", IN_MEMORY)
+def test_no_stride_that_follows_the_length_is_built_into_a_kernel(launches, order):
+    def variants(batch, time):
+        def run(backend):
+            nr.scan(
+                normalised_step, torch.zeros(1, 3, 4), IN_MEMORY[order](torch.ones(batch, time, 3, 4)), backend=backend
+            )
+
+        return [variant for _, variant, *_ in launches({}, backward=False, op=run)]
+
+    assert variants(2, 5) == variants(3, 9) != []
+
+
+def test_a_cell_s_bias_is_added_in_its_loop(launches):
+    cell, x = torch.nn.GRUCell(3, 4), torch.ones(2, 7, 3)
+
+    def run(backend):
+        nr.scan(lambda h, x: (cell(x, h),) * 2, torch.zeros(2, 4), x, backend=backend)
+
+    seen = launches({}, backward=False, op=run)
+    mapped = [each.size for factory, *_, given in seen if factory.__name__ == "general_kernel" for each in given[4:]]
+    assert 0 < max(mapped) < 2 * 7 * 12  # which is the size of all steps' gates
+
+
 def test_sequences_of_any_lengths_share_a_weight_on_a_cpu():
     new = Arrays("cpu")
     into, back = new.weight(37, 90, scale=0.1), new.weight(45, 47, scale=0.1)

@@ -9,6 +9,7 @@ from numba.cuda import cgutils, types
 
 from .emitter import (
     F32,
+    I64,
     VOID,
     Emitter,
     Lowered,
@@ -121,6 +122,27 @@ def store_run(
 ) -> Lowered:
     arguments = array, index, axis, direction, count, size, width, values
     return _storing(arguments, width.literal_value) if constants(axis, size, width) else None
+
+
+def with_last_strides(typing: Any, array: Type, strides: Type) -> Lowered:
+    def emit(code: Emitter) -> Value:
+        result, field = code.arguments[0], code.context.data_model_manager[array].get_field_position("strides")
+        known = cgutils.unpack_tuple(code.builder, code.argument(1, types.UniTuple(types.int64, len(strides))))
+        for axis, stride in enumerate(known, array.ndim - len(strides)):
+            result = code.builder.insert_value(result, stride, [field, axis])
+        return result
+
+    return lowered(array(array, strides), emit)
+
+
+def rebased(typing: Any, array: Type, index: Type) -> Lowered:
+    def emit(code: Emitter) -> Value:
+        # In PTX, or LLVM would take the sum apart again, and make each later address from its terms.
+        data = code.builder.inttoptr(code.ptx("mov.b64 $0, $1;", I64, code.address()), code.array(0).data.type)
+        field = code.context.data_model_manager[array].get_field_position("data")
+        return code.builder.insert_value(code.arguments[0], data, field)
+
+    return lowered(array(array, index), emit)
 
 
 def prefetch(typing: Any, array: Type, index: Type, valid: Type) -> Lowered:

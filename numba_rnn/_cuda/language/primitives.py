@@ -186,6 +186,22 @@ def wait_for_previous_kernel() -> None:
 
 
 @primitive
+def with_last_strides(array: Array, strides: Index) -> Array:
+    """The same array. The compiler now knows the strides of its last axes, and folds them into each address."""
+    for size, own, stride in zip(array.shape[::-1], array.strides[::-1], strides[::-1], strict=False):
+        if size > 1 and own != stride:
+            raise IndexError(f"it takes an array's last strides for {strides}, but they are {array.strides}")
+    return array
+
+
+@primitive
+def rebased(array: Array, index: Index) -> Array:
+    """The part of the array from `index` on, which may be none. The compiler computes that address just once."""
+    starts = [first if 0 <= first < size else size for first, size in zip(index, array.shape, strict=True)]
+    return array[tuple([slice(first, None) for first in starts])]
+
+
+@primitive
 def prefetch(array: Array, index: Index, valid: bool) -> None:
     """If `valid`, asks for the memory around `array[index]` to be brought into the L2 cache."""
     load(array, index, valid)

@@ -110,6 +110,22 @@ class Strided(NamedTuple):
         return long[-1:] in ([], [self.array.itemsize])
 
     @property
+    def fixed_strides(self) -> Shape:
+        """Those of its last axes that another batch or length leaves the same, so that a kernel may have them built in.
+
+        They stay within one step's values, or are those of a dense array.
+        """
+        step = abs(self.strides[1]) if self.sizes[1] > 1 else 0
+        fixed: Shape = ()
+        for axis in reversed(range(len(self.shape))):
+            size, stride = self.shape[axis], self.strides[axis + 2]
+            is_dense = stride == math.prod(self.shape[axis + 1 :]) * self.array.itemsize
+            if not (size == 1 or stride == 0 or is_dense or abs(stride) < step):
+                break
+            fixed = 0 if size == 1 else stride, *fixed
+        return fixed
+
+    @property
     def is_dense(self) -> bool:
         dense = (math.prod(self.sizes[axis + 1 :]) * self.array.itemsize for axis in range(len(self.sizes)))
         return all(

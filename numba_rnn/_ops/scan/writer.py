@@ -83,6 +83,11 @@ class Writer:
     def write_nest(self, schedule: Schedule, nest: Nest) -> None:
         raise NotImplementedError
 
+    def write_phase(self, schedule: Schedule, phase: Sequence[Nest]) -> None:
+        for nest in phase:
+            with self.part():
+                self.write_nest(schedule, nest)
+
     def barrier(self) -> None:
         """Only a GPU has any."""
 
@@ -132,9 +137,8 @@ class Writer:
         if loop.remade:
             with self.part():
                 self._copy_states(loop.remade, "history[step - first, {}]", to_array=not descending)
-        for nest in (nest for phase in schedule.phases for nest in phase):
-            with self.part():
-                self.write_nest(schedule, nest)
+        for phase in schedule.phases:
+            self.write_phase(schedule, phase)
         with self.part():
             for i in (i for i in states if ("new", i) in self.buffers):
                 with self.each_entry(self.nodes[i].size):

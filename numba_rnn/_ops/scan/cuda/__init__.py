@@ -18,7 +18,8 @@ from ..execution import Executor, Job
 from ..schedule import SPAN, Loop
 from ..strided import NeedsCopy, Strided
 from . import maps, moves, weights
-from .kernels import Variant, general_kernel, writer_of
+from .kernels import general_kernel, writer_of
+from .team_writer import Variant
 
 _SHIFTED_VALUES = 4096  # of a block
 
@@ -96,7 +97,8 @@ class _Device(Executor):
         device, sequences, acc_dtype = self.device, self.extent.sequences, self.options.acc_dtype
         given = dict(zip((*loop.states, *loop.inputs, *loop.constants), operands, strict=True))
         views = self.arrays(operands, [None] * len(operands))
-        arrays = [self.plain(view.squeeze(len(loop.lanes))) for view in (*views, *targets)]
+        views = [view.squeeze(len(loop.lanes)) for view in (*views, *targets)]
+        arrays, strides = [*map(self.plain, views)], tuple(view.fixed_strides for view in views)
 
         products = loop.weighted()
         variant = next(each for each in self._variants(loop, products) if writer_of(each).fits)
@@ -104,7 +106,8 @@ class _Device(Executor):
             node: self._laid_out(given[loop.nodes[i].operands[1]], weight)
             for i, (node, weight) in zip(products, variant.weights, strict=False)
         }
-        variant = variant._replace(weights=tuple((node, weight) for node, (_, weight) in laid_out.items()))
+        by_node = tuple((node, weight) for node, (_, weight) in laid_out.items())
+        variant = variant._replace(strides=strides, weights=by_node)
         writer, teams = writer_of(variant), sequences.seqs * math.prod(loop.lanes)
         space = device.scratch((teams * variant.members, writer.ends["g"]), acc_dtype)
         histories = device.scratch((teams, min(SPAN, sequences.time), writer.remade_size), acc_dtype)

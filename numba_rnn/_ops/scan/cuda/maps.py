@@ -15,7 +15,9 @@ from ..lanes import Lanes
 from ..program import STEPS
 from ..schedule import Loop
 from ..strided import NeedsCopy, Strided
-from .kernels import VECTOR, Variant, general_kernel, writer_of
+from .kernels import general_kernel, writer_of
+from .map_writer import VECTOR
+from .team_writer import Variant
 
 LANE_SIZES = WARP * VECTOR, WARP * VECTOR
 SHORTEST_SPAN = 4  # steps of a team
@@ -88,7 +90,7 @@ def _together(executor: Executor, pieces: Sequence[_Piece]) -> list[list[_Piece]
 def fill(executor: Executor, jobs: Sequence[Job]) -> None:
     pieces, totals = list[_Piece](), list[_Piece]()
     for y, target in jobs:
-        is_total = y.node.operation == "total"
+        is_total = y.node.operation == "total" and target is executor.target(y)  # any other array gets a copy
         source = y.operands[0] if is_total else y
         if y.node.size and (is_total or math.prod(target.sizes)):
             own = _Piece(source, target, executor.graph.domain(source.id), is_total)
@@ -127,21 +129,19 @@ def _launch(executor: Executor, pieces: list[_Piece]) -> None:
     chunks = sequences.chunks(span)
     rows = chunks if not sums or 0 < chunks <= SUBTOTALS else max(ceil_div(chunks, SUBTOTALS), 1) * SUBTOTALS
 
-    def by_lane(view: Strided, i: int) -> Any:
-        return executor.plain(lanes.split(view, i).squeeze(len(lanes.counts)))
-
     partials = {
         n: device.scratch((rows, piece.source.node.size), acc_dtype) for n, piece in enumerate(pieces) if piece.is_total
     }
-    arrays = [by_lane(view.over(leading), i) for i, view in given.items()]
+    whole = [(view.over(leading), i) for i, view in given.items()]
     for n, piece in enumerate(pieces):
-        arrays.append(
-            by_lane(Strided.of(partials[n], 1, piece.source.shape) if piece.is_total else piece.target, piece.source.id)
-        )
+        target = Strided.of(partials[n], 1, piece.source.shape) if piece.is_total else piece.target
+        whole.append((target, piece.source.id))
+    views = [lanes.split(view, i).squeeze(len(lanes.counts)) for view, i in whole]
+    arrays, strides = [*map(executor.plain, views)], tuple(view.fixed_strides for view in views)
     vectors = tuple(next((width for width in (VECTOR, 4, 2) if in_vectors(device, width, each)), 1) for each in arrays)
     blocks = ceil_div(rows * count, writer.teams)
     space = device.scratch((blocks * writer.teams, writer.ends["g"]), acc_dtype)
-    variant = Variant(loop, acc_dtype, device.shared_bytes // 2, vectors)
+    variant = Variant(loop, acc_dtype, device.shared_bytes // 2, strides, vectors)
     device.launch(
         general_kernel, variant, blocks, writer.threads * writer.teams // WARP, sequences, space, span, chunks, *arrays
     )

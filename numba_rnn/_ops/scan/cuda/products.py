@@ -22,9 +22,8 @@ from .weights import Weight
 
 class Multiplier(NamedTuple):
     start: Callable[..., None]  # (registers, weight, member)
-    multiply: Callable[
-        ..., None
-    ]  # (workspace, operand's offset, result's offset, registers, weight, member, steps done)
+    multiply: Callable[..., None]  # (workspace, operand's offset, result's, registers, weight, member, steps done)
+    receive: Callable[[int], None]  # (steps done), until the other members' columns have come
     words: int = 1  # of those registers
 
 
@@ -41,8 +40,9 @@ def _exchange(weight: Weight, width: int, shared: SharedMemory) -> _Exchange:
 
     @device_function
     def start() -> None:
-        if cuda.threadIdx.x < 2:
-            mbarrier_init(barriers(), cuda.threadIdx.x)
+        if cuda.threadIdx.x == 0:
+            for which in unrolled(2):
+                mbarrier_init(barriers(), which)
 
     @device_function
     def send(w: Array, place: int, values: Array, member: int, done: int) -> None:
@@ -78,7 +78,10 @@ def _on_tensor_cores(weight: Weight, tiling: Tiling, shared: SharedMemory) -> Mu
     rounded = shared.array((words,), uint32)
     entry_type = np.uint16 if per == 2 else uint32
     by_entry = shared.array((words * per,), entry_type, over=rounded)
-    load_tiles, add_tile = shard_functions(tiling, shared, octets=1, chains=2)
+    together = next(each for each in (3, 2, 1) if strips % each == 0)  # strips whose `mma`s hide each other's latency
+    chains = 2 if together == 1 else 1
+    sums_shape, sum_count = (together, chains, 2, 1, 4), together * chains * 8
+    load_tiles, add_tile = shard_functions(tiling, shared, octets=1, chains=chains)
     start_exchange, deliver, receive = _exchange(weight, 4, shared)
 
     @device_function
@@ -99,29 +102,37 @@ def _on_tensor_cores(weight: Weight, tiling: Tiling, shared: SharedMemory) -> Mu
                 by_entry()[uint32(place)] = entry_type(word[0])
 
     @device_function
+    def hand_out(w: Array, result: int, sums: Array, strip: int, member: int, done: int) -> None:
+        quad, rank = divmod32(lane_id(), QUAD)
+        warp_group, split = divmod32(warp_id(), splits)
+        totals = cuda.local.array(4, float32)
+        for i in unrolled(4):
+            totals[i] = sums[0, i // 2, 0, i % 2 * 2]
+            if chains == 2:
+                totals[i] += sums[chains - 1, i // 2, 0, i % 2 * 2]
+        column = int32((warp_group * strips + strip) * STRIP + quad * QUAD)
+        place = result + (done & 1) * size + (split * members + member) * share + column
+        for first in unrolled(0, members, QUAD):
+            if (column < share) & (first + rank < members):
+                deliver(w, place, totals, first + rank, done)
+
+    @device_function
     def multiply(w: Array, offset: int, result: int, registers: Array, arranged: Array, member: int, done: int) -> None:
         round_operand(w, offset)
         cuda.syncthreads()
-        quad, rank = divmod32(lane_id(), QUAD)
-        warp_group, split = divmod32(warp_id(), splits)
+        rank, split = lane_id() % QUAD, warp_id() % splits
         vector = cuda.local.array((1, 4), uint32)
-        sums = cuda.local.array((2, 2, 1, 4), float32)
-        totals = cuda.local.array(4, float32)
-        for strip in unrolled(strips):
-            clear(sums, 16)
+        sums = cuda.local.array(sums_shape, float32)
+        for first in unrolled(0, strips, together):
+            clear(sums, sum_count)
             for piece in unrolled(pieces):
                 read_vector(vector, rounded(), (((split * pieces + piece) * QUAD + rank) * 4,), 4)
-                add_tile(sums, registers, strip * pieces + piece, vector)
-            for i in unrolled(4):
-                totals[i] = sums[0, i // 2, 0, i % 2 * 2] + sums[1, i // 2, 0, i % 2 * 2]
-            column = (warp_group * strips + strip) * STRIP + quad * QUAD
-            place = result + (done & 1) * size + (split * members + member) * share + column
-            for first in unrolled(0, members, QUAD):
-                if (column < share) & (first + rank < members):
-                    deliver(w, place, totals, first + rank, done)
-        receive(done)
+                for i in unrolled(together):
+                    add_tile(sums[i], registers, (first + i) * pieces + piece, vector)
+            for i in unrolled(together):
+                hand_out(w, result, sums[i], first + i, member, done)
 
-    return Multiplier(start, multiply, tiling.words)
+    return Multiplier(start, multiply, receive, tiling.words)
 
 
 def _by_threads(weight: Weight, acc_dtype: str, shared: SharedMemory) -> Multiplier:
@@ -178,9 +189,8 @@ def _by_threads(weight: Weight, acc_dtype: str, shared: SharedMemory) -> Multipl
             total[0] = (total[0] + total[1]) + (total[2] + total[3])
             for other in unrolled(members):
                 deliver(w, result + (done & 1) * size + member * share + column, total, other, done)
-        receive(done)
 
-    return Multiplier(start, multiply)
+    return Multiplier(start, multiply, receive)
 
 
 def multiplier(weight: Weight, acc_dtype: str, shared: SharedMemory) -> Multiplier:

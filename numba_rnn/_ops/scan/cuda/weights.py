@@ -34,6 +34,10 @@ class Weight(NamedTuple):
     is_aligned: bool = False
 
     @property
+    def size(self) -> int:
+        return self.depth * self.columns
+
+    @property
     def vector(self) -> int:
         return 8 if self.operand in ("bfloat16", "float16") else VECTOR_BYTES // np.dtype(self.dtype).itemsize
 
@@ -84,10 +88,12 @@ def placements(device: Device, weights: Sequence[Weight], seqs: int) -> Iterator
     """Ways to keep all the weights on the chip, from the quickest on. The last way reads them at each step."""
 
     def among(members: int) -> list[Weight]:
+        """Each weight gets its share of the registers, since a product hides some reading behind those tiles."""
         placed, room = [], REGISTER_TILES
-        for weight in weights:
+        for n, weight in enumerate(weights):
             weight = weight._replace(members=members, is_resident=True)
-            placed.append(_tiled(weight, room) if weight.operand in KINDS else weight)
+            share = round(room * weight.size / sum(each.size for each in weights[n:]))
+            placed.append(_tiled(weight, share) if weight.operand in KINDS else weight)
             room -= tiling.in_registers if (tiling := placed[-1].tiling) else 0
         return placed
 

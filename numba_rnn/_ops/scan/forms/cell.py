@@ -34,12 +34,18 @@ def _peeled(x: Symbol, operations: Sequence[str]) -> tuple[Symbol, list[Node]]:
     return x, views
 
 
+def _is_narrow(recurrence: Recurrence) -> bool:
+    """A few threads then wait for each of a step's instructions in turn, so whatever can should leave the loop."""
+    return recurrence.size < recurrence.options.few_units
+
+
 class _Units:
     """Finds one unit's step. A node's *code* is `its node there * hidden + its unit`, for each of its entries."""
 
     def __init__(self, recurrence: Recurrence, heads: int, hidden: int, is_weighted: bool) -> None:
         self.recurrence, self.step = recurrence, recurrence.graph
-        self.heads, self.hidden, self.is_weighted = heads, hidden, is_weighted
+        self.heads, self.hidden = heads, hidden
+        self.fuses = not is_weighted and not _is_narrow(recurrence)
         self.graph = Graph()
         self.codes: dict[int, np.ndarray] = {}
         self.given: dict[str, dict[int, Symbol]] = dict(state={}, x={}, r={}, p={})  # arrays of (fields, hidden)
@@ -66,12 +72,15 @@ class _Units:
         kind, hidden = "x" if self.step.varies(x.id) else "p", self.hidden
         if x.node.operation == "number":
             return self.graph.add(x.node).id * hidden + unit
-        is_fused = not self.is_weighted and kind == "x" and depth < _DEEPEST and not self.step.parts(x.id)
+        is_fused = self.fuses and kind == "x" and depth < _DEEPEST and not self.step.parts(x.id)
         if x.node.is_elementwise and (is_fused or x.node.is_condition):
             return self.applied(x.node, [self.outside(each, unit, depth + 1) for each in x.operands], unit)
         if x.node.size == 1:
             return self.fields(kind, x.reshape((1, 1)).broadcast((1, hidden)))[0] * hidden + unit
         base, views = _peeled(x, VIEWS)
+        if self._adds_a_bias(base):  # in the loop, which spares a pass over all steps each way
+            terms = [functools.reduce(self._like, views, each.broadcast(base.shape)) for each in base.operands]
+            return self.applied(base.node, [self.outside(each, unit, depth + 1) for each in terms], unit)
         if base.node.size % hidden == 0 and base.node.size <= MOST_GATES * hidden:
             places = functools.reduce(_viewed, views, np.arange(base.node.size).reshape(base.shape))
             if (places % hidden == unit).all():
@@ -82,6 +91,14 @@ class _Units:
         by_field = whole.reshape((self.heads, count, hidden // self.heads)).transpose((1, 0, 2))
         code = self.by_head(self.fields(kind, by_field.reshape((count, hidden)))).reshape(unit.shape)
         return _checked(code, unit, hidden)
+
+    def _like(self, x: Symbol, view: Node) -> Symbol:
+        return self.step.like(view, [x])
+
+    def _adds_a_bias(self, x: Symbol) -> bool:
+        """To a product of the inputs."""
+        timed = [_peeled(each, VIEWS)[0] for each in x.operands if self.step.varies(each.id)]
+        return x.node.operation == "+" and [each.node.operation for each in timed] == ["product"]
 
     def applied(self, node: Node, operands: list[np.ndarray], unit: np.ndarray) -> np.ndarray:
         nodes = np.stack([_checked(each, unit, self.hidden).ravel() // self.hidden for each in operands], 1)
@@ -154,7 +171,7 @@ def form_of(recurrence: Recurrence, needed: Sequence[int], later: int) -> Form:
     operand, heads = _fed_back(recurrence)
     if recurrence.is_large or (operand is None and recurrence.options.target == "cpu"):
         raise Obstacle("its state is a matrix")
-    if operand is not None:
+    if operand is not None or _is_narrow(recurrence):
         return _form(recurrence, recurrence.core(), needed, operand, heads)
     try:  # with no weight, memory is the limit, so the outputs are best made in the loop too
         inside = recurrence.with_rest(needed, later, lambda i: graph.nodes[i].is_elementwise)
