@@ -6,6 +6,7 @@ import pytest
 
 import numba_rnn as nr
 from numba_rnn._bench.system import why_no_gpu
+from numba_rnn._core.stack import with_deep_stack
 
 pytest.register_assert_rewrite("helpers")
 gc.set_threshold(100_000, 20, 100)  # with torch imported, the default spends a tenth of the time collecting
@@ -49,6 +50,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and obstacle():
         pytest.skip("no GPU")
+    item.runtest = functools.partial(with_deep_stack, item.runtest)  # torch's compiler recurses as numba's does
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from numba.core.caching import FunctionCache
 
 from .._core.digests import reach_digest, source_digest
 from .._core.notices import compiling
+from .._core.stack import with_deep_stack
 
 # Sums may be reordered, so that they vectorise, but infinities and NaN keep their meaning.
 OPTIONS: dict[str, Any] = dict(error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
@@ -72,6 +73,6 @@ def compile_kernel(
     with contextlib.suppress(RuntimeError, OSError):  # nowhere to write
         kernel._cache = _ForgivingCache(function)
     with compiling(f"{function.__name__} for the CPU"):
-        kernel.compile(types.void(types.int64, types.int64, *parameters))
+        with_deep_stack(kernel.compile, types.void(types.int64, types.int64, *parameters))
     kernel.disable_compile()
     return kernel

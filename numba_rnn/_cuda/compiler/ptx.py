@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._core.stack import with_deep_stack
 from .. import language
 from ..language import WARP, Kernel, SharedArray, is_numba_code
 from ..language.binding import is_kernel_code, is_namespace, rebound, rebound_namespace
@@ -51,7 +52,8 @@ def compile_ptx(kernel: Kernel, arguments: tuple[Any, ...], capability: Capabili
         from .emitter import Emitter
 
         Emitter.capability = capability
-        ptx, _ = numba_cuda.load().compile_ptx(
+        ptx, _ = with_deep_stack(
+            numba_cuda.load().compile_ptx,
             _rebound(kernel.function, _Target(capability, False)),
             tuple(_numba_type(arguments)),
             cc=capability,
