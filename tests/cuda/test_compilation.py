@@ -41,7 +41,6 @@ from numba_rnn._ops.mamba_step import contract as step
 from numba_rnn._runtime import execute
 from numba_rnn._runtime.libraries import NumPyLibrary
 
-TARGETS = [card for card in CARDS if card != (8, 9)]  # which runs the binaries of 8.6
 both_generations = pytest.mark.parametrize("capability", [(7, 5), (8, 0)])
 
 
@@ -70,7 +69,7 @@ def compiled(launch, capability, halves=True):
     """Assembles for later cards too, where the primitives emit the same: from 8.0 on, or with no half types."""
     factory, variant, _, arguments = launch
     kernel = factory(variant)
-    later = [card for card in TARGETS if card > capability and (capability >= (8, 0) or not halves)]
+    later = [card for card in CARDS if card > capability and (capability >= (8, 0) or not halves)]
 
     def build():
         ptx = compiler.compile_ptx(kernel, arguments, capability)

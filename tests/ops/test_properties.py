@@ -94,11 +94,6 @@ def with_cotangents(entry, arguments, backend, algorithm, **options):
     return outputs | gradients(*cotangents), cotangents
 
 
-def other_side(entry, backend, algorithm):
-    """What computes the plain side of an equation. Where emulating is slow, the reference judges the kernels."""
-    return ("reference", None) if backend == "emulator" and entry in SLOW_TO_EMULATE else (backend, algorithm)
-
-
 def during(positions, value):
     return mapped(lambda array: array[:, positions], value)
 
@@ -124,7 +119,7 @@ def joined(parts):
 @seeds
 def test_pieces_equal_the_whole(entry, seed, backend, algorithm):
     rng, time, arguments = random_case(entry, seed, backend, algorithm)
-    whole, (d_y, d_state) = with_cotangents(entry, arguments, *other_side(entry, backend, algorithm))
+    whole, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm)
     middle = rng.integers(1, time)
     head, head_gradients = differentiate(entry, cut(arguments, slice(middle)), backend, algorithm)
     rest = cut(arguments, slice(middle, None)) | dict(initial_state=head["state"])
@@ -145,7 +140,7 @@ def test_packed_equals_separate(entry, seed, backend, algorithm):
     parts = []
     for i, (start, end) in enumerate(pairwise(arguments.pop("cu_seqlens"))):
         alone = cut(arguments, slice(start, end)) | dict(initial_state=of_sequence(i, arguments["initial_state"]))
-        outputs, gradients = differentiate(entry, alone, *other_side(entry, backend, algorithm))
+        outputs, gradients = differentiate(entry, alone, backend, algorithm)
         parts.append(outputs | gradients(during(slice(start, end), d_y), of_sequence(i, d_state)))
     assert_close(flat(joined(parts)), flat(packed))
 
@@ -156,7 +151,7 @@ def test_reversed_equals_flipped(entry, seed, backend, algorithm):
     _, _, arguments = random_case(entry, seed, backend, algorithm)
     backwards, (d_y, d_state) = with_cotangents(entry, arguments, backend, algorithm, reverse=True)
     flip = slice(None, None, -1)
-    outputs, gradients = differentiate(entry, cut(arguments, flip), *other_side(entry, backend, algorithm))
+    outputs, gradients = differentiate(entry, cut(arguments, flip), backend, algorithm)
     assert_close(flat(cut(outputs | gradients(during(flip, d_y), d_state), flip)), flat(backwards))
 
 
