@@ -22,6 +22,7 @@ _watch = [_Watch()]
 @known_when_compiling
 def start_watching() -> None:
     _note_changes()
+    _follow_default_lists()
     _watch[0] = _Watch()
 
 
@@ -65,3 +66,22 @@ def _note_changes() -> None:
         (SideEffects, "mutation", noting_mutation),
     ):
         setattr(owner, name, patched)
+
+
+@functools.cache
+def _follow_default_lists() -> None:
+    """An older Dynamo takes a list that is a default argument for a constant, and changes a new copy at each call."""
+    from torch._dynamo import config
+    from torch._dynamo.variables import functions
+
+    if not getattr(config, "skip_guards_on_constant_func_defaults", False):
+        return
+    bind = functions.bind_args_cached
+
+    def following(function: Any, *arguments: Any) -> Any:
+        if not any(isinstance(each, list | set | tuple) for each in function.__defaults__ or ()):
+            return bind(function, *arguments)
+        with config.patch(skip_guards_on_constant_func_defaults=False):
+            return bind(function, *arguments)
+
+    functions.bind_args_cached = following  # type: ignore[assignment]
