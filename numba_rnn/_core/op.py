@@ -43,7 +43,7 @@ class Op:
     saved_has_gaps: bool = False  # entries that are never written, which a registered op must not return as garbage
     internal: bool = False  # if so, it is only ever given to `execute`, and torch never sees it
     kept_outputs: int = 0  # how many of them backward is given too, after `saved`
-    flops: Callable[[Any], int] = lambda shapes: 2 * math.prod(shapes[0])  # forward, from the inputs' shapes
+    flops: Callable[[Any, Any], int] = lambda shapes, options: 2 * math.prod(shapes[0])  # of the forward pass
     constants: tuple[str, ...] = ()  # the inputs that have no gradient
     # Two ways for an op to let go of its first input. Backward is given the first output in its place;
     reads_output: bool = False

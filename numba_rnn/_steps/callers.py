@@ -1,7 +1,8 @@
 """Tells a step's `isinstance` from the other readers of an object's class.
 
 A step may ask whether its argument is a tensor, and must hear that it is. torch's C++ reads the class in the same way,
-and must not, since it would then take the object's memory for a tensor's.
+and must not, since it would then take the object's memory for a tensor's. Nor must torch's trackers of modules, which
+would put a hook on it.
 """
 
 import dis
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_TRACKERS = "torch.utils.module_tracker", "torch.distributed._tools.mod_tracker"
 
 
 def is_ours(code: CodeType) -> bool:
@@ -19,7 +21,9 @@ def is_ours(code: CodeType) -> bool:
 
 def is_in_isinstance(frame: FrameType) -> bool:
     code = frame.f_code
-    return "isinstance" in code.co_names and not is_ours(code) and frame.f_lasti in _calls_of_isinstance(code)
+    if "isinstance" not in code.co_names or is_ours(code) or frame.f_globals.get("__name__") in _TRACKERS:
+        return False
+    return frame.f_lasti in _calls_of_isinstance(code)
 
 
 @functools.lru_cache

@@ -156,20 +156,22 @@ def variance(x: Traced, axes: Any, keeps: bool, correction: float) -> Traced:
     return total(centred * centred, axes, keeps) / max(_count(x, axes) - correction, 0)
 
 
-def _peak(x: Traced, axes: Any) -> Traced:
-    peak = detach(largest(x, axes, True))
-    return where(abs(peak) == math.inf, 0, peak)
-
-
 def logsumexp(x: Traced, axes: Any, keeps: bool) -> Traced:
-    peak = _peak(x, axes)
+    peak = detach(largest(x, axes, True))
+    peak = where(abs(peak) == math.inf, 0, peak)
     found = log(total(exp(x - peak), axes, True)) + peak
     return found if keeps else shaping.squeeze(found, shaping.axes_of(x, axes))
 
 
 def softmax(x: Traced, axis: int) -> Traced:
-    weights = exp(x - _peak(x, axis))
+    weights = exp(x - detach(largest(x, axis, True)))
     return weights / total(weights, axis, True)
+
+
+def log_softmax(x: Traced, axis: int) -> Traced:
+    """`x - logsumexp(x)` would round the logarithm to the precision of a large `x`."""
+    shifted = x - detach(largest(x, axis, True))
+    return shifted - log(total(exp(shifted), axis, True))
 
 
 def norm(x: Traced, order: Any, axes: Any, keeps: bool) -> Traced:

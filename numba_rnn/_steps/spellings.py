@@ -308,7 +308,7 @@ TORCH.update(
     logsumexp=_over_axes(f.logsumexp),
     softmax=_along_classes(f.softmax),
     softmin=_along_classes(lambda x, axis: f.softmax(-x, axis)),
-    log_softmax=_along_classes(lambda x, axis: x - f.logsumexp(x, axis, True)),
+    log_softmax=_along_classes(f.log_softmax),
     cosine_similarity=lambda a, b, dim=1, eps=1e-8: f.cosine_similarity(a, b, dim, eps),
     norm=lambda x, p=2, dim=None, keepdim=False, **_: f.norm(x, p, dim, keepdim),
     linalg_norm=_norm,

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import as_flag
-from .._runtime.torch import registered  # noqa: F401 (a flop counter looks for the ops before the first call)
 from .._runtime.torch.private import may_have_hooks
 from .._runtime.torch.tensors import ORDINARY, boundaries_beside
 from ._checks import check_tensor, checked_state, positive

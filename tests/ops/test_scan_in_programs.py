@@ -10,10 +10,12 @@ import torch
 from helpers import KERNEL_BACKENDS, assert_close, same_bits, to_backend, to_host
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import numba_rnn as nr
 from numba_rnn._ops.scan import rehearsal
 from numba_rnn._runtime.torch.graphs import capture
+from numba_rnn.steps import outer, read
 
 
 class Model(torch.nn.Module):
@@ -284,3 +286,41 @@ def test_a_bad_step_is_shown_its_line_and_the_remedy(step, message):
 def test_bad_arguments(arguments, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nr.scan(lambda h, x: (h, nr.math.tanh(h + x)), *arguments, **keywords)
+
+
+def test_the_flop_counter_counts_a_step_that_calls_modules():
+    def counted(**keywords):
+        with FlopCounterMode(display=False) as counter:
+            model(x, **keywords).sum().backward()
+        return counter.get_flop_counts()
+
+    model, x = Model(), torch.randn(2, 5, 3, requires_grad=True)
+    products = 2 * (2 * 5) * (3 * 4) * (3 + 4)  # of the three gates, with the input and with the state
+    found = counted(backend="reference")
+    assert sum(found["Global"].values()) == sum(found["Model"].values()) == 3 * products
+
+
+def test_the_flop_counter_counts_a_rule_as_its_op():
+    def step(h, q, k, v, beta):
+        h = h + outer(k, beta[..., None] * (v - read(k, h)))
+        return read(q, h), h
+
+    (q, k), v, beta = torch.randn(2, 2, 5, 3, 8), torch.randn(2, 5, 3, 4), torch.rand(2, 5, 3)
+    with FlopCounterMode(display=False) as of_step:
+        nr.scan(step, torch.zeros(1, 3, 8, 4), q, k, v, beta, backend="reference")
+    with FlopCounterMode(display=False) as of_op:
+        nr.gated_delta_rule(q, k, v, torch.zeros_like(beta), beta, backend="reference")
+    assert of_step.get_total_flops() == of_op.get_total_flops() == 6 * v.numel() * 8
+
+
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+def test_a_softmax_of_huge_and_infinite_values_is_torch_s(backend):
+    def step(h, x):
+        h = h * 0.5 + x
+        return (h.softmax(-1), h.log_softmax(-1)), h
+
+    inf = torch.inf
+    x = torch.tensor([[1, inf, 2], [1, -inf, 2], [-inf, -inf, -inf], [4e6, 4e6 + 1, 4e6 + 2]])[:, None]
+    x = x.to("cuda" if backend == "cuda" else "cpu")
+    found, _ = nr.scan(step, x.new_zeros(1, 3), x, backend=backend)
+    torch.testing.assert_close(found, (x.softmax(-1), x.log_softmax(-1)), equal_nan=True)

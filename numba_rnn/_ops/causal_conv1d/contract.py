@@ -58,7 +58,7 @@ OP = Op(
     saved=(),
     extent=extent,
     layout=layout,
-    flops=lambda shapes: 2 * math.prod(shapes.x) * shapes.weight[1],
+    flops=lambda shapes, _: 2 * math.prod(shapes.x) * shapes.weight[1],
 )
 
 

@@ -75,7 +75,7 @@ def gradients(inputs: Inputs, options: Options) -> Inputs:
     return inputs._replace(x=Spec(inputs.x.shape, inputs.x.dtype), zoneout_mask=None)
 
 
-def flops(shapes: Inputs) -> int:
+def flops(shapes: Inputs, options: Options) -> int:
     return 2 * math.prod(shapes.x[:2]) * (math.prod(shapes.kernel) + math.prod(shapes.recurrent_kernel))
 
 

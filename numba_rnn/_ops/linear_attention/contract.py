@@ -96,7 +96,7 @@ def gradients_of(found: Inputs) -> Gradients:
     return Gradients(*found[:5], found.initial_state, erase=found.erase)
 
 
-def flops(shapes: Inputs) -> int:
+def flops(shapes: Inputs, options: Options) -> int:
     return (4 if shapes.beta is None else 6) * math.prod(shapes.v) * shapes.k[3]
 
 

@@ -26,5 +26,5 @@ OP = Op(
     saved=(),
     extent=lambda *_: (1, 1),
     layout=lambda inputs, *_: ((Spec((inputs.x.shape[0], inputs.weight.shape[0]), "float32"),), ()),
-    flops=lambda shapes: 2 * shapes.x[0] * math.prod(shapes.weight),
+    flops=lambda shapes, _: 2 * shapes.x[0] * math.prod(shapes.weight),
 )

@@ -78,7 +78,7 @@ def stand_in(call: Call, y: Any) -> Any:
     return y.unsqueeze(2).expand(x.shape)
 
 
-def flops(shapes: Any) -> int:
+def flops(shapes: Any, options: Options) -> int:
     return 2 * math.prod(shapes.x[:2]) * math.prod(shapes.weight or shapes.x[2:])
 
 

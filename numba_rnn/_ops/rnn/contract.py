@@ -59,7 +59,7 @@ def gradients(inputs: Inputs, options: Options) -> Inputs:
     return inputs._replace(x=Spec((batch, time, options.input_heads, size), inputs.x.dtype))
 
 
-def flops(shapes: Inputs) -> int:
+def flops(shapes: Inputs, options: Options) -> int:
     return 2 * math.prod(shapes.x[:2]) * max(shapes.x[2], shapes.weight[0]) * shapes.x[3] ** 2
 
 

@@ -64,6 +64,23 @@ def gradients(inputs: Any, options: Options) -> Any:
     return inputs._make([None if is_constant else Spec(spec.shape, spec.dtype) for spec, is_constant in pairs])
 
 
+def flops(shapes: Any, options: Options) -> int:
+    """Two for each term of the step's matrix products and outer products. With none, two for each unit of state."""
+    step = load(options.step)
+    nodes = step.graph.nodes
+    used = {i: nodes[i] for i in step.graph.reached(step.updates + step.outputs)}
+    summed = {node.operands[0] for node in used.values() if node.operation == "sum"}
+    terms = 0
+    for i, node in used.items():
+        if node.operation == "product":
+            terms += node.size * nodes[node.operands[0]].shape[2]
+        elif node.operation == "*" and len(set(node.operands)) == 2:
+            is_outer = all(nodes[each].size < node.size for each in node.operands)
+            terms += node.size if is_outer or i in summed else 0
+    steps = math.prod(extent([Spec(shape, options.dtype) for shape in shapes], options))
+    return 2 * steps * (terms or sum(nodes[i].size for i in step.states))
+
+
 def op_of(options: Options, constants: Constants) -> Op:
     step = load(options.step)
     return op_for(len(step.states), step.inputs, constants, len(step.outputs), len(saved_by(options, constants)))
@@ -89,6 +106,6 @@ def op_for(states: int, inputs: int, constants: Constants, outputs: int, saved: 
         extent=extent,
         layout=layout,
         gradients=gradients,
-        flops=lambda shapes: 2 * max(map(math.prod, shapes)),
+        flops=flops,
         constants=tuple(name for name, is_constant in zip(names, constants, strict=True) if is_constant),
     )

@@ -86,7 +86,7 @@ def with_groups(arrays: Inputs) -> Inputs:
     return Inputs(*arrays[:3], B, C, *arrays[5:])
 
 
-def flops(shapes: Inputs) -> int:
+def flops(shapes: Inputs, options: Options) -> int:
     return 4 * math.prod(shapes.u) * shapes.A[1]
 
 

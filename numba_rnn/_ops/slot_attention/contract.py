@@ -75,7 +75,7 @@ def layout(inputs: Inputs, sequences: Sequences, options: Options) -> tuple[tupl
     return (o, Spec((seqs, heads, keys, slots), acc_dtype), Spec((seqs, heads, slots, values), acc_dtype)), (scores,)
 
 
-def flops(shapes: Inputs) -> int:
+def flops(shapes: Inputs, options: Options) -> int:
     return 2 * math.prod(shapes.s[:2]) * (shapes.q[2] + shapes.k[2]) * (shapes.k[3] + shapes.v[3]) * shapes.s[3]
 
 

@@ -81,5 +81,5 @@ OP = Op(
     saved_has_gaps=True,
     extent=extent,
     layout=layout,
-    flops=lambda shapes: 4 * math.prod(shapes.u) * shapes.B[3],
+    flops=lambda shapes, _: 4 * math.prod(shapes.u) * shapes.B[3],
 )

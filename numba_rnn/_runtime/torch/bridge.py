@@ -53,6 +53,7 @@ def call(request: Call) -> list[torch.Tensor]:
 
 def _dispatched(request: Call) -> list[torch.Tensor]:
     if not is_traced():
+        registered.update_flop_counters()
         if private.under_transform() and not any(private.is_functional(x) for x in request.inputs if x is not None):
             return transforms.call(request)
         if private.may_have_tangents():

@@ -51,6 +51,7 @@ is_functional = _found("_is_functional_tensor", _has_null_pointer)
 # Those of `jacobian(vectorize=True)` and `is_grads_batched`, which are older than torch.func.
 is_batched_by_autograd = _found("_C._functorch.is_legacy_batchedtensor", lambda tensor: True)
 _interpreters = _found("_C._functorch.get_interpreter_stack", lambda: None)
+_mode_stack = _found("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 _backward_pass = _found("_C._current_graph_task_id", lambda: 0)
 
 
@@ -61,6 +62,12 @@ def is_in_backward() -> bool:
 def transforms() -> list[str]:
     """Those of torch.func that are running, such as "Grad" and "Vmap"."""
     return [interpreter.key().name for interpreter in _interpreters() or ()]
+
+
+def flop_counters() -> list[Any]:
+    """Each `FlopCounterMode` that is running."""
+    counters = [getattr(mode, "counter", None) for mode in _mode_stack()]
+    return [counter for counter in counters if hasattr(counter, "flop_registry")]
 
 
 def abandon_pool(device: int, pool: Any) -> None:

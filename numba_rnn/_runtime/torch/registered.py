@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from ..._core.op import ON_DECLARED, OPS, Call, Op
 from .. import execute
 from ..plan import make_plan
+from . import private
 from .context import recall, remember
 from .libraries import TorchLibrary, library_of
 from .tensors import has_memory
@@ -47,6 +48,12 @@ def operator_of(op: Op, suffix: str = "") -> Any:
             f"torch's tracers and transforms need a registered op, which has at most {_MOST_ARGUMENTS} arguments"
         )
     return getattr(torch.ops.numba_rnn, op.name + suffix)
+
+
+def update_flop_counters() -> None:
+    """A counter copies the formulas when it is made, and an op may be registered later, at its first call."""
+    for counter in private.flop_counters():
+        counter.flop_registry = flop_registry | counter.flop_registry
 
 
 def forward(call: Call, save: bool) -> list[torch.Tensor]:
@@ -111,7 +118,8 @@ def _define(op: Op, name: str, extra: list[str], run: Callable[..., Any], fake: 
         return results, [0] * len(results)
 
     def flops(*shapes: Any, out_shape: Any = None) -> int:
-        return passes * op.flops(unflat(op, shapes)[0].inputs)
+        call = unflat(op, shapes)[0]
+        return passes * op.flops(call.inputs, call.options)
 
     defined.register_vmap(batched)
     register_flop_formula(getattr(torch.ops.numba_rnn, name))(flops)
