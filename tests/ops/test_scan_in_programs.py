@@ -313,7 +313,7 @@ def test_the_flop_counter_counts_a_rule_as_its_op():
     assert of_step.get_total_flops() == of_op.get_total_flops() == 6 * v.numel() * 8
 
 
-@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+@pytest.mark.parametrize("backend", ["cpu", *KERNEL_BACKENDS])
 def test_a_softmax_of_huge_and_infinite_values_is_torch_s(backend):
     def step(h, x):
         h = h * 0.5 + x
