@@ -41,6 +41,7 @@ current_stream = _found("_C._cuda_getCurrentRawStream", lambda device: torch.cud
 _precision = _found("_C._get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision)
 matmul_precision = functools.partial(_precision, "cuda", "matmul")  # it reflects every way to set the precision
 without_dispatch_modes = _found("utils._python_dispatch._disable_current_modes", contextlib.nullcontext)
+_mode_stack = _found("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 assert_later = _found("_assert_async", assert_now)
 
 # Where torch does not say, these assume the worst, and the call takes the general way.
@@ -51,7 +52,6 @@ is_functional = _found("_is_functional_tensor", _has_null_pointer)
 # Those of `jacobian(vectorize=True)` and `is_grads_batched`, which are older than torch.func.
 is_batched_by_autograd = _found("_C._functorch.is_legacy_batchedtensor", lambda tensor: True)
 _interpreters = _found("_C._functorch.get_interpreter_stack", lambda: None)
-_mode_stack = _found("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 _backward_pass = _found("_C._current_graph_task_id", lambda: 0)
 
 

@@ -6,26 +6,14 @@ from typing import Any, NamedTuple
 from numpy import int32, uint32
 
 from ...._core.sequences import Sequences
-from ...._cuda.language import (
-    Array,
-    SharedMemory,
-    cuda,
-    device_function,
-    viewing_function,
-)
-from ...._cuda.tiles.accumulators import (
-    TILE,
-    GlobalTile,
-    tile_at,
-)
+from ...._cuda.language import Array, SharedMemory, cuda, device_function, viewing_function
+from ...._cuda.tiles.accumulators import TILE, GlobalTile, tile_at
 from ...._cuda.tiles.chunks import Chunk, chunk_by_id
 from ...._cuda.tiles.indices import div32, divmod32
 from ...._cuda.tiles.pipeline import Pipeline, Source
 from ...._cuda.tiles.ring import stage_of
 from ..backward import Backward
-from ..plan import (
-    Variant,
-)
+from ..plan import Variant
 
 
 class Inputs(NamedTuple):

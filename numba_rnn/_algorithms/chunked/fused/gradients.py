@@ -309,9 +309,10 @@ def fused_gradients_kernel(settings: GradientsVariant) -> Kernel:
     made = tiles_of(tile_type).array(shared, 3)
     inputs = inputs_of(settings.variant, shared)
     normalized = ring_of(shared, 2, 2 * WARPS)
+    handed = _Handed(made, normalized)
     open_rows, open_steps, open_states = (each.open for each in inputs)
-    for_scores = _loop(_scores_role(settings, inputs, _Handed(made, normalized)))
-    for_keys = _loop(_keys_role(settings, inputs, _Handed(made, normalized), shared))
+    for_scores = _loop(_scores_role(settings, inputs, handed))
+    for_keys = _loop(_keys_role(settings, inputs, handed, shared))
     finish_sending = registers_of(tile_type).finish_sending
 
     def fused_gradients(arrays: Backward, sequences: Sequences, inverse_scale: float) -> None:
