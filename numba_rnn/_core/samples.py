@@ -1,6 +1,8 @@
 """What the ops' rows share: random arrays, and torch's baselines."""
 
+import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,24 @@ import numpy as np
 from .cases import Arguments, Peer
 from .dtypes import numpy_dtype
 
+_MANY = 2**24
+_PARTS = 16  # not the number of cores, so that every machine draws the same values
+
+
+def _drawn_in_threads(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """One thread would take minutes over the benchmark's billions of values."""
+
+    def fill(own: np.random.Generator, part: np.ndarray) -> None:
+        own.standard_normal(dtype=np.float32, out=part)
+
+    values = np.empty(shape, np.float32)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, rng.spawn(_PARTS), np.array_split(values.ravel(), _PARTS)))
+    return values
+
 
 def normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    values = rng.standard_normal(shape, np.float32)
+    values = _drawn_in_threads(rng, shape) if math.prod(shape) >= _MANY else rng.standard_normal(shape, np.float32)
     return np.asarray(values + 1j * rng.normal(size=shape) if "complex" in dtype else values, numpy_dtype(dtype))
 
 
