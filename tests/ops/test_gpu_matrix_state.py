@@ -80,3 +80,29 @@ def test_repeats_side_stream_and_graph_replay(entry, sizes, options, time, algor
     forced = dataclasses.replace(entry, function=functools.partial(entry.function, algorithm=algorithm))
     made = (entry.arguments(3, time, 2, *sizes, seed=seed, **HALF, **options) for seed in (0, 1))
     assert_repeats(forced, *(to_torch(each, "cuda") for each in made))
+
+
+@pytest.mark.parametrize("gate", ["head", "key"])
+@pytest.mark.parametrize(
+    ("time", "repeats"),
+    [(17, (66_000, 1, 1)), (17, (1, 1, 66_000)), (512, (32_800, 1, 1)), (512, (1, 32_800, 1))],
+    ids=["many_sequences", "many_heads", "two_billion", "two_billion_in_split_time"],
+)
+def test_copies_of_one_full_head_of_the_delta_rule(time, repeats, gate):
+    """Heads of 128 have kernels of their own. Each copy starts by forgetting all, so one may follow another in time."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 100 * 2**30:
+        pytest.skip("needs 100 GiB of free GPU memory")
+    small = to_torch(DELTA.arguments(1, time, 1, 128, dtype="bfloat16", gate=gate), "cuda")
+    small["g"].data[:, 0] = -100
+
+    def last_results(repeats):
+        timed = {name: small[name].detach() for name in DELTA.activations}
+        leaves = {name: x.repeat(*repeats, *[1] * (x.ndim - 3)) for name, x in timed.items()}
+        y, _ = DELTA.function(**small | {name: x.requires_grad_() for name, x in leaves.items()}, algorithm="chunked")
+        found = y.detach(), *torch.autograd.grad(y, list(leaves.values()), y.detach())
+        return dict(enumerate(each[-1, -time:, -1].double() for each in found))
+
+    found = last_results(repeats)
+    torch.cuda.empty_cache()
+    assert_close(found, last_results((1, 1, 1)), operand="bfloat16")
