@@ -97,7 +97,7 @@ def to_gpu(array: np.ndarray) -> Any:
     return require("cupy", "Running on a GPU").asarray(array.transpose(order).copy(order="C")).transpose(_undo(order))
 
 
-def _to_host(array: Any) -> np.ndarray:
+def to_host(array: Any) -> np.ndarray:
     order = memory_order(array.shape, array.strides)
     return array.transpose(order).get().transpose(_undo(order))
 
@@ -146,7 +146,7 @@ def gradients_by_name(gradients: Arguments) -> Arguments:
 
 def results(entry: Entry, arguments: Arguments, backend: str, **options: Any) -> tuple[Arguments, Any]:
     """An op's outputs and gradients on a back end, by name and on the host, and the random cotangents behind them."""
-    there, back = (to_gpu, _to_host) if backend == "cuda" else (np.asarray, np.asarray)
+    there, back = (to_gpu, to_host) if backend == "cuda" else (np.asarray, np.asarray)
     result, pullback = vjp(entry.function, **mapped(there, arguments), backend=backend, **options)
     result = mapped(back, result)
     rng = np.random.default_rng(1)

@@ -52,6 +52,7 @@ class Entry:
     workloads: tuple[Workload, ...]
     peers: tuple[Peer, ...]
     exponentials: Callable[[Workload], int]  # that the forward pass cannot avoid
+    gpu_checks: tuple[tuple[tuple[int, ...], Mapping[str, Any]], ...] = ()  # for the kernels that `checks` do not reach
     time_axis: int = 1  # of a workload's shape
     channel_axis: int = 2
     rounds_operands: bool = False  # to the first argument's type, which then limits the accuracy of every result

@@ -12,7 +12,7 @@ from helpers import CUMSUM, DELTA, EGRU, SCAN, assert_close, every_op, run_pytho
 
 from numba_rnn._bench import layers, measure, models, overheads, patched_models, recorded, steps
 from numba_rnn._bench.table import TABLE
-from numba_rnn._cli import text
+from numba_rnn._cli import check, text
 from numba_rnn._cli.main import MODELS, main
 from numba_rnn._core.cases import Workload
 from numba_rnn._ops.selective_scan import cpu
@@ -31,6 +31,7 @@ def test_check_needs_neither_torch_nor_a_gpu():
     assert result.returncode == 0, result.stderr
     for name, entry in TABLE.items():
         assert len(re.findall(rf" {name} +(cpu|emulator) +\w+ +ok", result.stdout)) == (3 if entry.algorithms else 2)
+    assert len(re.findall(r" scan +(cpu|emulator) +(chunked|sequential) +ok", result.stdout)) == 4
     assert re.search(r"cuda is not available.*pip install \"\.\[cu13\]\"", result.stdout)
 
 
@@ -57,6 +58,7 @@ def small_workload(monkeypatch, device):
     record_rival(monkeypatch, SCAN, workload, ms=[1, 2], peak_mib=3)
     for name in TABLE.keys() - {SCAN.name}:
         monkeypatch.delitem(TABLE, name)
+    monkeypatch.setattr(check, "STEPS", {})
     monkeypatch.setitem(
         TABLE, SCAN.name, dataclasses.replace(SCAN, workloads=(workload,), checks=(((1, 3, 2, 4), {}),))
     )

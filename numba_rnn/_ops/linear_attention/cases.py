@@ -154,6 +154,11 @@ ENTRIES = (
         arguments=delta_arguments,
         activations=("q", "k", "v", "g", "beta"),
         checks=(((1, 13, 1, 8), dict(dtype="float16", initial_state=True, lengths=[11])),),
+        gpu_checks=(
+            ((2, 130, 1, 128), dict(dtype="bfloat16", initial_state=True)),
+            ((1, 1100, 1, 128), dict(dtype="bfloat16", group=2)),  # long enough for its time to be split
+            ((1, 130, 1, 128), dict(dtype="bfloat16", gate="key")),
+        ),
         workloads=(
             Workload("cuda", (4, 4096, 32, 128), "bfloat16"),
             Workload("cuda", (1, 32768, 32, 128), "bfloat16"),
