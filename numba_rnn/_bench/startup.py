@@ -33,7 +33,7 @@ print(json.dumps([imported, time.perf_counter() - began]))
 def startup_seconds(entry: Entry, workload: Workload) -> dict[str, float]:
     command = [sys.executable, "-c", _SCRIPT, entry.name, str(entry.workloads.index(workload))]
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"NUMBA_RNN_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
+        environment = os.environ | dict.fromkeys(("NUMBA_RNN_CACHE_DIR", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH"), cache)
         (imported, cold), (_, cached) = (
             json.loads(subprocess.check_output(command, env=environment)) for _ in range(2)
         )
