@@ -7,6 +7,7 @@ from numba_rnn import cells, nn
 
 datasets = pytest.importorskip("sklearn.datasets")
 HIDDEN = 96
+EPOCHS = 25
 
 
 class Spiking(torch.nn.Module):
@@ -36,12 +37,15 @@ def test_reaches_ninety_percent(device, make):
     labels = torch.tensor(digits.target, device=device)
     held_out, training = torch.randperm(len(labels)).tensor_split([360])
     model = torch.nn.Sequential(make(), torch.nn.Linear(HIDDEN, 10)).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    for _ in range(25):
+    optimizer = torch.optim.Adam(model.parameters(), 2e-2)
+    # Spikes amplify rounding. At a constant rate, another order of the sums moves the accuracy by up to four points.
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
+    for _ in range(EPOCHS):
         for batch in training[torch.randperm(len(training))].split(64):
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+            torch.nn.functional.cross_entropy(model(images[batch]), labels[batch], label_smoothing=0.1).backward()
             optimizer.step()
+        schedule.step()
     accuracy = (model(images[held_out]).argmax(1) == labels[held_out]).float().mean().item()
     print(f"{accuracy:.1%}")
     assert accuracy >= 0.9
