@@ -27,6 +27,7 @@ class Row(NamedTuple):
     inputs: list[Tensor]
     weights: list[Tensor]
     rival: tuple[str, Callable[..., Any], list[Tensor]] | None = None  # its name, its function and its inputs
+    loop_dtype: torch.dtype = torch.float64  # of the defining loop that checks it
 
 
 def _scanning(step: Callable[..., Any], *shapes: tuple[int, ...]) -> Callable[..., Any]:
@@ -109,12 +110,14 @@ def layer_norm_lstm(*shape: int) -> Row:
 
 
 def spiking_layer(*shape: int) -> Row:
+    """Among millions of voltages, one may be within float32's rounding of the threshold. In float64 it would spike."""
+
     def step(weights: Any, v: Any, current: Any) -> Any:
         v = 0.5 * v + current
         spike = with_gradient_of(v > 1, torch.atan(v - 1))
         return (spike, v), v - spike.detach()
 
-    return Row(_scanning(step, shape[2:]), [torch.randn(shape)], [])
+    return Row(_scanning(step, shape[2:]), [torch.randn(shape)], [], loop_dtype=torch.float32)
 
 
 def bucket(*shape: int) -> Row:
@@ -285,10 +288,10 @@ def cases(make: Callable[..., Row], workload: Workload) -> Cases:
         return Case(lambda **_: _first_output(row.run(weights, *inputs, backend=backend)), leaves, cotangent)
 
     def widened(x: Tensor) -> Tensor:
-        return narrowed(x).double() if x.is_floating_point() else x
+        return narrowed(x).to(row.loop_dtype) if x.is_floating_point() else x
 
     checked = case_of(narrowed, CHECKED_STEPS)
-    expected = case_of(widened, CHECKED_STEPS, "loop", checked.cotangent.double()).results()
+    expected = case_of(widened, CHECKED_STEPS, "loop", checked.cotangent.to(row.loop_dtype)).results()
     rivals = {}
     if workload.device == "cpu" or make is m2rnn:
         rivals["torch loop"] = case_of(lambda x: narrowed(x).float(), None, "loop")

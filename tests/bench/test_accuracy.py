@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from numba_rnn._bench import steps
 from numba_rnn._bench.accuracy import deviation
+from numba_rnn._core.cases import Workload
 from numba_rnn._core.dtypes import numpy_dtype
 
 
@@ -31,3 +33,11 @@ def test_a_value_is_judged_by_its_row(convert):
 @pytest.mark.parametrize("wrong", [np.nan, np.inf])
 def test_what_is_not_finite_fails(wrong):
     assert not deviation("y", np.array([1, wrong]), np.ones(2), "float32").passes
+
+
+def test_a_voltage_within_rounding_of_the_threshold_is_no_mismatch(monkeypatch):
+    currents = torch.tensor([2**-25, 1, 0.25]).view(1, 3, 1)  # the second voltage is 1 + 2 ** -26
+    monkeypatch.setattr(torch, "randn", lambda shape: currents)
+    _, checked, expected, _ = steps.cases(steps.spiking_layer, Workload("cpu", (1, 3, 1), "bfloat16"))
+    assert expected["output"].flatten().tolist() == [0, 0, 0]
+    assert checked.accuracy(expected, "bfloat16").passes
