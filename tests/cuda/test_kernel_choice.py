@@ -13,6 +13,8 @@ from helpers import (
 
 import numba_rnn as nr
 from numba_rnn._bench.accuracy import compare
+from numba_rnn._core import samples
+from numba_rnn._core.dtypes import numpy_dtype
 from numba_rnn._cuda.emulator import device as emulator
 
 
@@ -30,7 +32,8 @@ def distinct_kernels(seen):
 @pytest.mark.parametrize("capability", CARDS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @every_op
-def test_every_workload_fits_each_card_s_shared_memory(launches, entry, dtype, capability):
+def test_every_workload_fits_each_card_s_shared_memory(launches, entry, dtype, capability, monkeypatch):
+    monkeypatch.setattr(samples, "normal", lambda _, shape, dtype: np.zeros(shape, numpy_dtype(dtype)))  # nothing runs
     for workload in (each for each in entry.workloads if each.device == "cuda"):
         shape = [min(size, {0: 2, entry.time_axis: 70}.get(axis, 1400)) for axis, size in enumerate(workload.shape)]
         options = dict(workload.options)
