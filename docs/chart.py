@@ -25,14 +25,19 @@ class Row(NamedTuple):
 
 def speed_ups(*reports: Record) -> dict[str, Row]:
     rows: dict[str, Row] = defaultdict(lambda: Row(set(), {way: [] for way in WAYS}))
+    every = [(result, report) for report in reports for result in report["results"]]
+    on_one_card = {result["op"] for result, report in every if True in _are_on_this_card(result, report)}
     for report in reports:
-        if peer := report.get("models", {}).get("mamba", {}).get("peer"):
+        peer = report.get("models", {}).get("mamba", {}).get("peer")
+        if peer and peer["hardware"] == report["hardware"]:
             ours = report["models"]["mamba"]
             row = rows["130M Mamba model"]
             row.peers.add(f"{peer['peer']}*")
             row.ratios["forward"] += [peer["token_ms"][batch] / ms for batch, ms in ours["token_ms"].items()]
             row.ratios["with_backward"].append(peer["step_ms"] / ours["step_ms"])
         for result in report["results"]:
+            if result["op"] in on_one_card and False in _are_on_this_card(result, report):
+                continue  # a faster card would flatter ours
             for way in WAYS:
                 if rivals := _rivals(result, way, report.get("hardware")):
                     best = min(rivals, key=rivals.__getitem__)
@@ -40,6 +45,13 @@ def speed_ups(*reports: Record) -> dict[str, Row]:
                     row.peers.add(best)
                     row.ratios[way].append(rivals[best])
     return dict(rows)
+
+
+def _are_on_this_card(result: Record, report: Record) -> set[bool]:
+    """Of the peers that were recorded in another run."""
+    hardware = report.get("hardware")
+    recorded = [peer for peer in result.get("peers", []) if not peer["measured_in_this_run"]]
+    return {peer.get("hardware", hardware) == hardware for peer in recorded}
 
 
 def _rivals(result: Record, way: str, hardware: str | None) -> dict[str, float]:

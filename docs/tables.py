@@ -12,7 +12,8 @@ OPENING = """# All results
 
 `docs/tables.py` writes this page from the benchmark's JSON. [Performance](performance.md) gives the method, and the
 [meaning of each shape](performance.md#shapes). Times are milliseconds, forward / forward and backward together. A star
-marks a peer that was recorded in another run, and its card follows where that was another one."""
+marks a peer that was recorded in another run, and its card follows where that was another one. The H200 has every
+workload. The H100 repeats those whose peers or other sizes were measured on it."""
 Record = dict[str, Any]
 
 

@@ -193,6 +193,9 @@ def test_the_chart_opens_a_report_from_before_device_times(tmp_path):
     assert chart["speed_ups"](report) == dict(cumsum=({"rival*"}, dict(forward=[3], with_backward=[])))
     result["device_ms"], rival["kernels_alone"] = dict(forward=1, with_backward=2), True
     assert chart["speed_ups"](report)["cumsum"].ratios["forward"] == [6]
+    on_a_faster_card = dict(hardware="H200", results=[result | dict(peers=[rival | dict(hardware="H100")])])
+    assert chart["speed_ups"](on_a_faster_card)["cumsum"].peers == {"rival†"}
+    assert chart["speed_ups"](report, on_a_faster_card)["cumsum"].peers == {"rival*"}
 
 
 @pytest.mark.slow
