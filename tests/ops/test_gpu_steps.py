@@ -1,4 +1,4 @@
-"""What only a real GPU can show of `scan`, with a step for each of its algorithms."""
+"""What only a real GPU can show of `scan`, with a step of each kind."""
 
 import itertools
 from types import SimpleNamespace
