@@ -40,7 +40,8 @@ def _is_tensor(array: Any) -> bool:
 
 def _is_jit_tracing() -> bool:
     """`torch.jit.trace` calls a model twice, and fails unless both calls do the same, rehearsal included."""
-    return "torch" in sys.modules and sys.modules["torch"].jit.is_tracing()
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.jit.is_tracing()
 
 
 def _rehearse(step: Callable[..., Any], given: Given, first: Trace, time: int) -> bool:
