@@ -15,6 +15,7 @@ import numba_rnn
 NO_RIVALS = "copy", "torch.mul", "our LSTM", *numba_rnn.__all__  # floors, and our own ops
 WAYS = {"forward": "forward, or a generated token", "with_backward": "with backward, or a training step"}
 GROUPS = "Models and layers", "Steps given to scan", "Ops"
+SAME_CARD, OTHER_CARD = "*", "†"  # the marks of a peer that was recorded in another run
 Record = dict[str, Any]
 
 
@@ -26,7 +27,7 @@ class Row(NamedTuple):
 def speed_ups(*reports: Record) -> dict[str, Row]:
     rows: dict[str, Row] = defaultdict(lambda: Row(set(), {way: [] for way in WAYS}))
     every = [(result, report) for report in reports for result in report["results"]]
-    on_one_card = {result["op"] for result, report in every if True in _are_on_this_card(result, report)}
+    on_one_card = {result["op"] for result, report in every if SAME_CARD in _marks(result, report)}
     for report in reports:
         peer = report.get("models", {}).get("mamba", {}).get("peer")
         if peer and peer["hardware"] == report["hardware"]:
@@ -36,7 +37,7 @@ def speed_ups(*reports: Record) -> dict[str, Row]:
             row.ratios["forward"] += [peer["token_ms"][batch] / ms for batch, ms in ours["token_ms"].items()]
             row.ratios["with_backward"].append(peer["step_ms"] / ours["step_ms"])
         for result in report["results"]:
-            if result["op"] in on_one_card and False in _are_on_this_card(result, report):
+            if result["op"] in on_one_card and OTHER_CARD in _marks(result, report):
                 continue  # a faster card would flatter ours
             for way in WAYS:
                 if rivals := _rivals(result, way, report.get("hardware")):
@@ -47,11 +48,14 @@ def speed_ups(*reports: Record) -> dict[str, Row]:
     return dict(rows)
 
 
-def _are_on_this_card(result: Record, report: Record) -> set[bool]:
-    """Of the peers that were recorded in another run."""
-    hardware = report.get("hardware")
-    recorded = [peer for peer in result.get("peers", []) if not peer["measured_in_this_run"]]
-    return {peer.get("hardware", hardware) == hardware for peer in recorded}
+def _mark(peer: Record, hardware: str | None) -> str:
+    if peer["measured_in_this_run"]:
+        return ""
+    return SAME_CARD if peer.get("hardware", hardware) == hardware else OTHER_CARD
+
+
+def _marks(result: Record, report: Record) -> set[str]:
+    return {_mark(peer, report.get("hardware")) for peer in result.get("peers", [])}
 
 
 def _rivals(result: Record, way: str, hardware: str | None) -> dict[str, float]:
@@ -59,10 +63,9 @@ def _rivals(result: Record, way: str, hardware: str | None) -> dict[str, float]:
     peers = [peer for peer in result.get("peers", []) if peer["name"] not in NO_RIVALS]
     ratios = {}
     for peer in [peer for peer in peers if not peer["measured_in_this_run"]] or peers:
-        mark = "" if peer["measured_in_this_run"] else "*" if peer.get("hardware", hardware) == hardware else "†"
         if peer["ms"][way]:
             ours = result["device_ms" if peer.get("kernels_alone") else "ms"][way]
-            ratios[peer["name"].removesuffix(" kernels") + mark] = peer["ms"][way] / ours
+            ratios[peer["name"].removesuffix(" kernels") + _mark(peer, hardware)] = peer["ms"][way] / ours
     return ratios
 
 
