@@ -91,7 +91,7 @@ def array(ndim):
 variant = parts.Variant(4, "float32", False, False, (False, False), (False,) * 4)
 inputs = contract.Inputs(*map(array, (3, 3, 2, 4, 4)), None, None, None, array(3))
 job = images.Job(token.token_kernel, variant, (inputs, array(3), array(3)), (8, 0))
-[(_, cubin)] = images.images_of({"token": job}).values()
+[(_, _, cubin)] = images.images_of({"token": job})
 print(hashlib.sha256(cubin).hexdigest(), "numba.cuda" in sys.modules)
 """
     first, compiled = in_a_copy(code)

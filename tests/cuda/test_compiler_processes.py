@@ -51,6 +51,26 @@ with ThreadPoolExecutor(8) as pool:
 
 @pytest.mark.slow
 @needs_compiler
+def test_the_compiler_s_shortcuts_leave_the_ptx_as_it_is():
+    """In new processes, since one keeps the device functions that it has compiled."""
+    code = """
+import re, numpy as np
+from numba_rnn._algorithms.chunked.totals import totals_kernel
+from numba_rnn._core.sequences import Sequences
+from numba_rnn._cuda.compiler import numba_cuda, ptx
+numba_cuda.load()
+from numba_rnn._cuda.compiler import shortcuts
+{}
+rows = np.ones((1, 1, 1, 1), np.float32)
+text = ptx.compile_ptx(totals_kernel(("float32", True)), (rows, rows, rows, Sequences(1, 1, None, None, False)), (8, 0))
+print(re.sub(r".*NumbaEnv.*", "", text))
+"""
+    quick, plain = (run_python(code.format(line)).stdout for line in ("", "shortcuts.shortcuts = tuple"))
+    assert ".entry sum_of_parts" in quick and quick == plain
+
+
+@pytest.mark.slow
+@needs_compiler
 def test_a_call_s_kernels_compile_side_by_side(launches, monkeypatch, tmp_path):
     from numba_rnn._cuda.driver import images
 
@@ -63,7 +83,7 @@ def test_a_call_s_kernels_compile_side_by_side(launches, monkeypatch, tmp_path):
 
     def images_of(cache, jobs, later):
         monkeypatch.setenv("NUMBA_RNN_CACHE_DIR", str(tmp_path / cache))
-        return {name: image for name, (_, image) in images.images_of(jobs, lambda: later).items()}
+        return {name: image for name, _, image in images.images_of(jobs, lambda: later)}
 
     found = images_of("one", dict(last=last), dict(first=first))
     assert here == [last] and found["first"].startswith(b"\x7fELF") and found["first"] != found["last"]

@@ -98,11 +98,11 @@ def sent(monkeypatch):
 
     def images_of(jobs, foresee):
         every = jobs | (foresee() if record.foresees else {})
-        return {key: (job.factory.__name__, job.factory(job.variant)) for key, job in every.items()}
+        return [(key, job.factory(job.variant), job.factory.__name__) for key, job in every.items()]
 
     def load_all(images):
-        record.loaded.extend(name for name, _ in images.values())
-        card.kernels.update(images)
+        record.loaded.extend(name for _, _, name in images)
+        card.kernels.update({key: (name, kernel) for key, kernel, name in images})
 
     record = SimpleNamespace(launches=launches, loaded=[], foresees=False)
     traits = dict(multiprocessors=4, multiprocessors_of=lambda stream: 4, shared_bytes=227 * 1024, capability=(9, 0))

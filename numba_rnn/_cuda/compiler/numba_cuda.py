@@ -62,29 +62,14 @@ def targeting(capability: tuple[int, int]) -> Iterator[None]:
     from numba.cuda import dispatcher
     from numba.cuda.core.compiler_lock import global_compiler_lock
 
+    from .shortcuts import shortcuts
+
     card = SimpleNamespace(compute_capability=capability)
     with global_compiler_lock, contextlib.ExitStack() as stack:
-        for owner, name, value in [(dispatcher, "get_current_device", lambda: card), *_shortcuts()]:
+        for owner, name, value in [(dispatcher, "get_current_device", lambda: card), *shortcuts()]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         if gc.isenabled():
             gc.disable()  # the compiler's many small objects would set off collection after collection
             stack.callback(gc.enable)
         yield
-
-
-def _shortcuts() -> Iterator[tuple[Any, str, Any]]:
-    """Attributes to replace. Each spares work that numba-cuda repeats for every one of a kernel's device functions."""
-    from numba.cuda.codegen import CUDACodeLibrary
-    from numba.cuda.core.targetconfig import TargetConfig
-
-    # It would print and parse a function once for each of its callers.
-    modules = CUDACodeLibrary.modules
-    yield CUDACodeLibrary, "modules", property(lambda library: list(dict.fromkeys(modules.fget(library))))
-    # It compares options by reading each through its property.
-    yield TargetConfig, "values", lambda flags: _defaults(flags.__class__) | flags._values
-
-
-@functools.cache
-def _defaults(kind: Any) -> dict[str, Any]:
-    return {name: option.default for name, option in kind.options.items()}

@@ -3,6 +3,7 @@
 numba's compiler holds a lock and is mostly Python, so that takes processes. Run as a module, this is one of them.
 """
 
+import contextlib
 import functools
 import gc
 import importlib.metadata
@@ -10,8 +11,10 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+import tempfile
+import time
+from collections.abc import Callable, Hashable, Iterator
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +27,7 @@ from ..language import Kernel, KernelFactory
 from .arguments import flatten
 
 _MOST_PROCESSES = 10
+_POLL_SECONDS = 0.01
 
 
 class Job(NamedTuple):
@@ -50,37 +54,51 @@ class Job(NamedTuple):
 Jobs = dict[Hashable, Job]
 
 
-def images_of(jobs: Jobs, foresee: Callable[[], Jobs] = dict) -> dict[Hashable, tuple[Kernel, bytes]]:
-    """What the driver loads for each. This process compiles the last missing one, and any that another could not.
+def images_of(jobs: Jobs, foresee: Callable[[], Jobs] = dict) -> Iterator[tuple[Hashable, Kernel, bytes]]:
+    """What the driver loads for each, as soon as it is there, since the driver may take seconds over it too.
 
-    Cores that are then still spare take what `foresee` gives. Those that they finish are returned too.
+    This process compiles the first missing one, which is seldom the largest, and any that another could not. Cores
+    that are then still spare take what `foresee` gives. Those that they finish are given too.
     """
     keys = {name: job.key() for name, job in jobs.items()}
     missing = [name for name in jobs if not cache.has(keys[name])]
     room = min(_spare_cores(), _MOST_PROCESSES)
-    helpers = {name: _started(jobs[name]) for name in missing[:-1][:room]}
     later = {name: job for name, job in foresee().items() if name not in jobs} if 0 < len(missing) <= room else {}
     keys |= {name: job.key() for name, job in later.items()}
-    for name in [name for name in later if not cache.has(keys[name])][: room - len(helpers)]:
-        helpers[name] = _started(later[name])
+    shared_out = [*reversed(missing[1:]), *(name for name in later if not cache.has(keys[name]))][:room]
+    every = jobs | later
 
-    def image_of(name: Hashable) -> bytes:
-        helper = helpers.get(name)
-        image = helper.communicate()[0] if helper else b""
-        is_made = helper and helper.returncode == 0
-        if name in later and not is_made:
-            return b""
-        return cache.fetch(keys[name], (lambda: image) if is_made else jobs[name].compile)
+    def found(name: Hashable, image: bytes = b"") -> Iterator[tuple[Hashable, Kernel, bytes]]:
+        job = every[name]
+        if image or name in jobs or cache.has(keys[name]):
+            yield name, job.factory(job.variant), cache.fetch(keys[name], lambda: image or job.compile())
 
-    try:
-        images = {name: image_of(name) for name in sorted(keys, key=helpers.__contains__)}
-    finally:
-        for helper in filter(None, helpers.values()):
-            with helper:
-                helper.kill()
-    if missing:
-        gc.collect()  # numba leaves exceptions in cycles, and through their frames they hold the caller's tensors
-    return {name: (job.factory(job.variant), images[name]) for name, job in (jobs | later).items() if images[name]}
+    with contextlib.ExitStack() as stack:
+        helpers = {name: helper for name in shared_out if (helper := _started(every[name], stack))}
+        for name in [name for name in every if name not in helpers]:
+            yield from found(name)
+        if missing:
+            gc.collect()  # numba leaves exceptions in cycles, and through their frames they hold the caller's tensors
+        while helpers:
+            name = _first_to_end(helpers)
+            yield from found(name, helpers.pop(name).image())
+
+
+class _Helper(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    output: IO[bytes]  # a file, since a full pipe would hold the process until this one reads
+
+    def image(self) -> bytes:
+        """Empty if it failed."""
+        self.output.seek(0)
+        return self.output.read() if self.process.returncode == 0 else b""
+
+
+def _first_to_end(helpers: dict[Hashable, _Helper]) -> Hashable:
+    with compiling("kernels for the GPU in other processes"):
+        while not (ended := [name for name, helper in helpers.items() if helper.process.poll() is not None]):
+            time.sleep(_POLL_SECONDS)
+    return ended[0]
 
 
 def _spare_cores() -> int:
@@ -95,13 +113,17 @@ def _stand_in(value: Any) -> Any:
     return np.empty((0,) * len(value.shape), value.dtype) if is_array else value
 
 
-def _started(job: Job) -> "subprocess.Popen[bytes] | None":
-    """None for a kernel that another process cannot build, such as a cell's."""
+def _started(job: Job, stack: contextlib.ExitStack) -> _Helper | None:
+    """None for a kernel that another process cannot build, such as a cell's. The process ends with the `stack`."""
     try:
         message = pickle.dumps((job._replace(arguments=_stand_in(job.arguments)), job.code()))
         environment = os.environ | dict(PYTHONPATH=os.pathsep.join(sys.path))
         command = [sys.executable, "-m", __name__, message.hex()]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment)
+        output = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115  # the stack closes it
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL, env=environment)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        return _Helper(process, output)
     except (pickle.PicklingError, AttributeError, TypeError, OSError):
         return None
 
@@ -115,12 +137,15 @@ def _compiler_versions() -> tuple[Any, ...]:
 
 
 def _help(message: str) -> None:
+    gc.disable()
+    sys.modules["scipy"] = None  # type: ignore[assignment]  # numba would import it, and no kernel needs it
     job, code = pickle.loads(bytes.fromhex(message))
     if job.code() != code:
         sys.exit("The source has changed since the calling process imported it.")
     results, sys.stdout = sys.stdout.buffer, sys.stderr
     results.write(job.compile())
     results.flush()
+    os._exit(0)  # freeing the compiler's objects one by one would take seconds
 
 
 if __name__ == "__main__":

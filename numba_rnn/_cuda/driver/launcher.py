@@ -9,8 +9,7 @@ import array
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,7 +30,6 @@ _HEADER = (1, 0, 2, 0, 0, 0)  # "buffer", its address, "size", the address of th
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _LARGE_CLUSTERS = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 _LARGEST_CLUSTER = 16
-_ELF = b"\x7fELF"
 _ALREADY_CURRENT = contextlib.nullcontext()
 # cuBLAS divides a deep product among blocks only if it has room for their partial sums.
 _DEEP = 2**14
@@ -84,25 +82,13 @@ class Context:
 
     def load(self, factory: KernelFactory, variant: Hashable, arguments: tuple[Any, ...]) -> tuple[Any, Kernel]:
         """The driver's handle on a kernel, and its description. This device's context is current."""
-        [found] = images_of({None: Job(factory, variant, arguments, self.capability)}).values()
-        return self._load_image(*found)
+        [(_, kernel, image)] = images_of({None: Job(factory, variant, arguments, self.capability)})
+        return self._load_image(kernel, image)
 
-    def load_all(self, images: dict[Hashable, tuple[Kernel, bytes]]) -> None:
-        """The driver takes seconds to assemble PTX, and can do so in several threads."""
-
-        def load(key: Hashable) -> None:
+    def load_all(self, images: Iterable[tuple[Hashable, Kernel, bytes]]) -> None:
+        for key, kernel, image in images:
             with self.current():
-                self.kernels.setdefault(key, self._load_image(*images[key]))
-
-        as_text = [key for key, (_, image) in images.items() if not image.startswith(_ELF)]
-        with contextlib.suppress(RuntimeError), ThreadPoolExecutor() as pool:  # what fails is tried again below
-            for key in as_text[1:]:
-                pool.submit(load, key)
-            for key in as_text[:1]:
-                load(key)
-        for key in images:
-            if key not in self.kernels:
-                load(key)
+                self.kernels.setdefault(key, self._load_image(kernel, image))
 
     def _load_image(self, kernel: Kernel, image: bytes) -> tuple[Any, Kernel]:
         module = checked(driver.cuModuleLoadData(image))
