@@ -14,14 +14,14 @@ from collections.abc import Callable
 from numpy import float32, int32, uint32
 
 from ..._cuda.language import WARP, Array, SharedMemory, cuda, device_function, unrolled
-from ..._cuda.language.matrix import KINDS, QUAD, QUADS, pack, per_word, widen
+from ..._cuda.language.matrix import KINDS, QUAD, QUADS, movmatrix, pack, per_word, widen
 from ..._cuda.language.primitives import clear, read_vector, shuffle, write_vector
 from ..._cuda.tiles.accumulators import FRAGMENT, TILE, is_above_diagonal, store_shared
 from ..._cuda.tiles.group import THREADS, uniform, warp_in_group
 from ..._cuda.tiles.indices import lane_id, warp_id
 from ..._cuda.tiles.operands import TileType, tiles_of
 from ..._cuda.tiles.registers import registers_of
-from ..._cuda.tiles.squares import ACROSS, SIDE, SPLIT, VALUES, is_above_in_square, squares_of
+from ..._cuda.tiles.squares import ACROSS, SIDE, SPLIT, is_above_in_square, squares_of
 from .plan import ALIKE
 
 _CORNER_PITCH = SIDE + 4
@@ -29,24 +29,25 @@ _ALIKE = float32(0.5)  # an entry of M. Unrelated keys of 128 values stay below 
 
 
 def inverter(tile_type: TileType, shared: SharedMemory, groups: int = 1) -> tuple[Callable[..., None], ...]:
-    """`begin(inverse, system, factors)` and then `finish(inverse)`, with a barrier of the group before each.
+    """`begin(inverse, system, factors)` and then `finish(inverse)`, with a barrier of the group around each.
 
-    The accumulator `system` has M above its diagonal. `inverse` is a tile for each part, where each warp writes its own
-    rows. The factors' `ALIKE` is set too. In a half type, the block's first `groups` may each invert.
+    The accumulator `system` has M above its diagonal, and `inverse` is a tile for each part. The factors' `ALIKE` is
+    set too. In a half type, the block's first `groups` may each invert.
     """
     return _in_halves(tile_type, shared, groups) if per_word(tile_type.operand) == 2 else _in_singles(tile_type, shared)
 
 
 def _in_halves(tile_type: TileType, shared: SharedMemory, groups: int) -> tuple[Callable[..., None], ...]:
-    """By squares. With D[i] the inverse of the square on the diagonal, a warp finds its own row i from left to right:
+    """By squares. With D[i] the inverse of the square on the diagonal, each column is found from there upwards:
 
-    inverse[i, i] = D[i];    inverse[i, j] = -(sum over i <= m < j of inverse[i, m] @ M[m, j]) @ D[j]
+    inverse[j, j] = D[j];    inverse[i, j] = -D[i] @ (sum over i < m <= j of M[i, m] @ inverse[m, j])
 
-    Until then, its two tiles hold D on the diagonal and M above it.
+    Until then, its two tiles hold D on the diagonal and M above it. These products queue behind the other groups' large
+    ones, so their number in the busiest warp sets the time. Columns of 8 values share them out better than rows would.
     """
     kind = KINDS[tile_type.operand]
     squares, registers = squares_of(tile_type), registers_of(tile_type)
-    sync, row_shape = registers.sync, (ACROSS, *SPLIT)
+    sync = registers.sync
     corners = shared.array((groups * TILE, _CORNER_PITCH), float32)
 
     @device_function
@@ -77,6 +78,7 @@ def _in_halves(tile_type: TileType, shared: SharedMemory, groups: int) -> tuple[
         largest = float32(0)
         words = cuda.local.array(SPLIT, uint32)
         row, column = warp_id() * SIDE + lane_id() // QUAD, lane_id() % QUAD * 2
+        cuda.syncwarp()  # other lanes may still be reading the last chunk's corner
         for j in unrolled(ACROSS):
             square = system[2 * j : 2 * j + 2]
             if int32(j) == warp:
@@ -85,10 +87,12 @@ def _in_halves(tile_type: TileType, shared: SharedMemory, groups: int) -> tuple[
                         largest = max(largest, abs(square[i // 4, i % 4]))
                 for i in unrolled(4):
                     write_vector(corners(), (row + i % 2 * QUADS, column + i // 2 * 8), 2, square[i // 2, i % 2 * 2 :])
-            elif int32(j) > warp:
-                for i in unrolled(8):
-                    largest = max(largest, abs(square[i // 4, i % 4]))
-                squares.split(words, square)
+            else:
+                clear(words, 8)
+                if int32(j) > warp:
+                    for i in unrolled(8):
+                        largest = max(largest, abs(square[i // 4, i % 4]))
+                    squares.split(words, square)
                 squares.write(known[0], warp, j, words[0])
                 squares.write(known[1], warp, j, words[1])
         if largest > _ALIKE:
@@ -97,33 +101,45 @@ def _in_halves(tile_type: TileType, shared: SharedMemory, groups: int) -> tuple[
         invert_corner(known, warp)
 
     @device_function
+    def solve_column(found: Array, known: Array, which: int) -> None:
+        """`found[i]` gets the column's part in square i, for each above the diagonal."""
+        sums = cuda.local.array((ACROSS, 4), float32)
+        right = cuda.local.array(4, uint32)
+        clear(sums, 16)
+        squares.read_column(right, known, which >> 1, which)
+        for m in unrolled(ACROSS - 1, 0, -1):
+            if m <= which >> 1:
+                for i in unrolled(ACROSS - 2, -1, -1):
+                    if i < m:
+                        squares.multiply_column(sums[i], known, i, m, right)
+                total = sums[m - 1]
+                for i in unrolled(4):
+                    total[i] = -total[i]
+                squares.split_column(right, total)
+                movmatrix(right, 4)
+                clear(total, 4)
+                squares.multiply_column(total, known, m - 1, m - 1, right)
+                squares.split_column(found[m - 1], total)
+                for i in unrolled(4):
+                    right[i] = found[m - 1, i]
+                if m > 1:
+                    movmatrix(right, 4)
+
+    @device_function
     def finish(known: Array) -> None:
+        """The warps take the last four columns. Those with the shorter two take the two before as well."""
+        found = cuda.local.array((2, ACROSS, 4), uint32)
         warp = uniform(int32(warp_in_group()))
-        sums = cuda.local.array((ACROSS, 2, 4), float32)
-        found = cuda.local.array(VALUES, float32)
-        row = cuda.local.array(row_shape, uint32)
-        clear(sums, 32)
-        clear(row, 32)
-        for m in unrolled(ACROSS):
-            words = row[m]
-            if int32(m) == warp:
-                squares.read_left(words[0], known[0], m, m)
-                squares.read_left(words[1], known[1], m, m)
-            elif int32(m) > warp:
-                for i in unrolled(8):
-                    found[i // 4, i % 4] = -sums[m, i // 4, i % 4]
-                squares.split(words, found)
-                clear(found, 8)
-                squares.multiply_split(found, words, known, m, m)
-                squares.split(words, found)
-            if int32(m) >= warp:
-                for j in unrolled(ACROSS):
-                    if j > m:
-                        squares.multiply_split(sums[j], words, known, m, j)
+        which, takes_two = 2 * ACROSS - 1 - warp, warp >= 2
+        solve_column(found[0], known, which)
+        if takes_two:
+            solve_column(found[1], known, 2 + (warp & 1))
         sync()
-        for m in unrolled(ACROSS):
-            squares.write(known[0], warp, m, row[m, 0])
-            squares.write(known[1], warp, m, row[m, 1])
+        for i in unrolled(ACROSS - 1):
+            if i < which >> 1:
+                squares.write_column(known, i, which, found[0, i])
+        if takes_two:
+            squares.write_column(known, 0, 2 + (warp & 1), found[1, 0])
 
     return begin, finish
 

@@ -134,7 +134,7 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
         decay_pairs(mixing, vectors(), True)
         scale_columns_by_shared(mixing, vectors()[BETA])
         store(GlobalTile(scoring.mixings, chunk, head, 0), mixing, staging(), False)
-        if parts == 2:
+        if parts == 2 and not (per_key and is_first):  # such a chunk is finished again if it needs the rest
             rest = cuda.local.array(FRAGMENT, float32)
             registers.rest_of(rest, mixing)
             store(GlobalTile(scoring.mixings, chunk, head, TILE), rest, staging(), False)
@@ -147,6 +147,7 @@ def finisher(variant: Variant, shared: SharedMemory) -> tuple[Callable[..., None
         if is_alike and cuda.threadIdx.x == 0:
             factors[ALIKE, 0] = 1
         finish_inverse(inverse())
+        cuda.syncthreads()
         for part in unrolled(parts):
             registers.save(GlobalTile(scoring.inverses, chunk, head, part * TILE), inverse()[part])
         return is_alike

@@ -1,7 +1,8 @@
 """*Squares* of 16 by 16 halves, which one warp reads, writes and multiplies alone. A tile has four by four.
 
 In registers a square is four words, or eight float32 values laid out as two columns of an accumulator. For more digits
-it may be *split*: its rounded values, and the rounded rest.
+it may be *split*: its rounded values, and the rounded rest. A *column* is the left or right half of a square: four
+float32 values, or when split four words.
 """
 
 import functools
@@ -16,7 +17,7 @@ from ..language.primitives import clear, shuffle
 from ..language.warpgroups import stmatrix
 from .group import warp_in_group
 from .indices import lane_id
-from .operands import TileType, quarters
+from .operands import TileType, quarters, word_at
 
 SIDE = 16
 ACROSS = 4  # of a tile
@@ -25,10 +26,12 @@ SPLIT = 2, 4  # words
 
 
 class Squares(NamedTuple):
-    read_left: Callable[..., None]  # (words, tile, down, across)
     write: Callable[..., None]  # (tile, down, across, words)
     split: Callable[..., None]  # (split words, values)
-    multiply_split: Callable[..., None]  # (values, split left, two tiles, down, across), which adds
+    read_column: Callable[..., None]  # (split column, two tiles, down, which of eight), as a product's right operand
+    write_column: Callable[..., None]  # (two tiles, down, which of eight, split column)
+    split_column: Callable[..., None]  # (split column, values). `movmatrix` makes a right operand of it.
+    multiply_column: Callable[..., None]  # (values, two tiles, down, across, right operand), which adds
     dot_rows: Callable[..., tuple[Scalar, Scalar]]  # (two tiles, two tiles): the dot products of this lane's two rows
     square_rows: Callable[..., tuple[Scalar, Scalar]]  # the same, given the same tiles twice
 
@@ -46,10 +49,6 @@ def squares_of(tile_type: TileType) -> Squares:
     @device_function
     def read_left(words: Array, tile: Array, down: int, across: int) -> None:
         ldmatrix(words, tile, quarters(SIDE * down, SIDE * across, True, hopper))
-
-    @device_function
-    def read_right(words: Array, tile: Array, down: int, across: int) -> None:
-        ldmatrix(words, tile, quarters(SIDE * down, SIDE * across, True, hopper), transposed=1)
 
     @device_function
     def write_matrices(tile: Array, down: int, across: int, words: Array) -> None:
@@ -72,13 +71,38 @@ def squares_of(tile_type: TileType) -> Squares:
         pack(kind, words[1], rest, 8)
 
     @device_function
-    def multiply_split(total: Array, left: Array, tiles: Array, down: int, across: int) -> None:
-        right = cuda.local.array(SPLIT, uint32)
-        read_right(right[0], tiles[0], down, across)
-        read_right(right[1], tiles[1], down, across)
-        mma(kind, total, left[0], right[0], columns=2)
-        mma(kind, total, left[0], right[1], columns=2)
-        mma(kind, total, left[1], right[0], columns=2)
+    def read_column(words: Array, tiles: Array, down: int, which: int) -> None:
+        part, row = uint32(lane_id() // SIDE), SIDE * down + lane_id() % SIDE
+        ldmatrix(words, tiles[part], (row, word_at(lane_id(), QUAD * which, hopper)), transposed=1)
+
+    @device_function
+    def write_column_matrices(tiles: Array, down: int, which: int, words: Array) -> None:
+        part, row = uint32(lane_id() // SIDE), SIDE * down + lane_id() % SIDE
+        stmatrix(tiles[part], (row, word_at(lane_id(), QUAD * which, hopper)), words)
+
+    @device_function
+    def write_column_words(tiles: Array, down: int, which: int, words: Array) -> None:
+        row, word = SIDE * down + lane_id() // QUAD, QUAD * which + lane_id() % QUAD
+        for i in unrolled(4):
+            tiles[i // 2, row + i % 2 * QUADS, word] = words[i]
+
+    @device_function
+    def split_column(words: Array, values: Array) -> None:
+        rest = cuda.local.array(4, float32)
+        pack(kind, words, values, 4)
+        widen(kind, rest, words, 4)
+        for i in unrolled(4):
+            rest[i] = values[i] - rest[i]
+        pack(kind, words[2:], rest, 4)
+
+    @device_function
+    def multiply_column(total: Array, tiles: Array, down: int, across: int, right: Array) -> None:
+        left = cuda.local.array(SPLIT, uint32)
+        read_left(left[0], tiles[0], down, across)
+        read_left(left[1], tiles[1], down, across)
+        mma(kind, total, left[0], right)
+        mma(kind, total, left[0], right[2:])
+        mma(kind, total, left[1], right)
 
     def row_dotter(same: bool) -> Callable[..., tuple[Scalar, Scalar]]:
         @device_function
@@ -106,5 +130,6 @@ def squares_of(tile_type: TileType) -> Squares:
 
         return dot_rows
 
-    write = write_matrices if hopper else write_words
-    return Squares(read_left, write, split, multiply_split, row_dotter(False), row_dotter(True))
+    write, write_column = (write_matrices, write_column_matrices) if hopper else (write_words, write_column_words)
+    of_columns = read_column, write_column, split_column, multiply_column
+    return Squares(write, split, *of_columns, row_dotter(False), row_dotter(True))
