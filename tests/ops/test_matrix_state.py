@@ -283,6 +283,27 @@ def test_backward_takes_a_few_heads_at_a_time(monkeypatch, card, entry, shape, o
     assert len(rounds) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "shape", "options", "together"),
+    [
+        ("emulator", (1, 70, 1, 72), dict(group=3, normalize_qk=False), 3),
+        pytest.param("cuda", (1, 700, 2, 128), dict(group=2, cu_seqlens=[0, 3, 3, 700]), 2, marks=pytest.mark.gpu),
+        pytest.param("cuda", (2, 300, 1, 104), dict(group=8, normalize_qk=False), 4, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_block_adds_up_the_gradients_of_heads_that_share_keys(monkeypatch, card, backend, shape, options, together):
+    card(**HOPPER)
+    monkeypatch.setattr(backward_pass, "BLOCKS_A_MULTIPROCESSOR", 0)
+    rounds, each = [], backward_pass._chunks
+    monkeypatch.setattr(backward_pass, "_chunks", lambda *given: rounds.append(given[:2]) or each(*given))
+    caches.clear()
+    agrees(DELTA, DELTA.arguments(*shape, **HALF, **options), backend, "chunked")
+    caches.clear()
+    [(call, which)] = rounds
+    assert len(which.heads) == len(which.shares) * (together if call.device.capability == (9, 0) else 1)
+
+
 @three_ops
 @pytest.mark.parametrize("backend", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_nothing_to_do(entry, backend):

@@ -30,26 +30,43 @@ from .totals import add_parts
 STATES_BUDGET = 1.75  # times the size of q, k and v
 SMALL_BYTES = 2**26  # that the states may always take
 BLOCKS_A_MULTIPROCESSOR = 3  # below which a group's heads are divided into more shares
+MOST_TOGETHER = 4  # heads whose gradients of q and k TMA adds up. It rounds each sum.
+
+
+def _budget(call: Pass) -> int:
+    """The bytes that a round's states may take."""
+    given = sum(array.size * array.itemsize for array in call.problem[:3])
+    kept = 0
+    if call.rule.delta and call.variant.per_key:  # for which forward has kept most
+        kept = sum(array.size * array.itemsize for array in (call.prepared.mixings, call.prepared.inverses))
+    return max(int(STATES_BUDGET * given) - kept, SMALL_BYTES)
+
+
+def _shares_of(call: Pass, groups: int, members: int) -> int:
+    """Into how many so many `members` of each of those `groups` of heads are divided."""
+    enough = BLOCKS_A_MULTIPROCESSOR * call.device.multiprocessors
+    if not call.variant.premixed:
+        return min(ceil_div(enough, call.count * groups * call.variant.key_tiles), members)
+    most = MOST_TOGETHER if call.plan.fuses and call.plan.tma else 1
+    choices = (members // together for together in range(most, 1, -1) if members % together == 0)
+    return next((shares for shares in choices if call.count * groups * shares >= enough), members)
 
 
 def rounds_of(call: Pass) -> Iterator[Heads]:
     """Divides the heads so that each round's states keep to the budget."""
-    shape, variant = call.shape, call.variant
-    given = sum(array.size * array.itemsize for array in call.problem[:3])
+    shape = call.shape
     states = 2 * call.count * shape.heads * shape.keys * shape.values * numpy_dtype(call.stored).itemsize
-    wanted = ceil_div(states, max(int(STATES_BUDGET * given), SMALL_BYTES))
+    wanted = ceil_div(states, _budget(call))
     group = shape.heads // shape.key_heads
     groups = ceil_div(shape.key_heads, wanted)
     size = ceil_div(group, ceil_div(wanted, shape.key_heads))
-    blocks = call.count * groups * variant.key_tiles
-    parts = size if variant.premixed else ceil_div(BLOCKS_A_MULTIPROCESSOR * call.device.multiprocessors, blocks)
     share = 0
     for first in range(0, shape.key_heads, groups):
         key_heads = range(first, min(first + groups, shape.key_heads))
         for offset in range(0, group, size):
             members = min(size, group - offset)
             heads = range(first * group + offset, (key_heads.stop - 1) * group + offset + members)
-            shares = range(share, share + len(key_heads) * min(parts, members))
+            shares = range(share, share + len(key_heads) * _shares_of(call, groups, members))
             yield Heads(heads, key_heads, shares)
             share = shares.stop
 
@@ -111,7 +128,8 @@ def _chunks(call: Pass, which: Heads, arrays: Backward, gradients: Gradients, d_
     blocks = call.count * len(which.shares)
     key_blocks = blocks * (1 if projects else variant.key_tiles)
     if call.plan.fuses:
-        fused = GradientsVariant(call.copying_variant, call.rule.normalize, projects)
+        together = len(which.heads) // len(which.shares)
+        fused = GradientsVariant(call.copying_variant, call.rule.normalize, projects, together)
         resident, inverse_scale = min(blocks, device.multiprocessors), 1 / problem.scale if problem.scale else 0.0
         device.launch(fused_gradients_kernel, fused, resident, GROUPS * WARPS, arrays, sequences, inverse_scale)
     else:

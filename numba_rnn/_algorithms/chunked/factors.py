@@ -14,7 +14,7 @@ from ..._core.numerics import LOG2_E
 from ..._core.sequences import Sequences
 from ..._cuda.language import WARP, Array, Kernel, Scalar, cuda, device_function, unrolled
 from ..._cuda.language.matrix import per_word
-from ..._cuda.language.primitives import exp2, shuffle
+from ..._cuda.language.primitives import exp2, shuffle, store_patch
 from ..._cuda.tiles.accumulators import (
     FRAGMENT,
     OWN_COLUMNS,
@@ -31,7 +31,7 @@ from ..._cuda.tiles.group import WARPS
 from ..._cuda.tiles.indices import divmod32, lane_id, warp_id
 from ..._cuda.tiles.lanes import sum_before_lane
 from ..._cuda.tiles.operands import TileType
-from .plan import ALIKE, BETA, ERASE, HIGH, KEY_SCALE, LOW, QUERY_SCALE, READ, WRITE, Variant
+from .plan import ALIKE, BETA, ERASE, HIGH, KEY_SCALE, LOW, QUERY_SCALE, READ, WRITE, Variant, step_factors
 from .problem import Rule
 
 STEPS = TILE // WARP  # of a lane
@@ -50,7 +50,7 @@ def accumulate(values: Array) -> Scalar:
 
 def factors_kernel(rule: Rule) -> Kernel:
     gate = rule.gate("float32")
-    delta = rule.delta
+    count, own_shape = step_factors(rule.delta), (ALIKE + 1, STEPS)
 
     def chunk_factors(gates: Any, factors: Array, sequences: Sequences, scale: float) -> None:
         """A warp owns a chunk of one head. Steps beyond the chunk's end neither decay nor write."""
@@ -73,20 +73,20 @@ def factors_kernel(rule: Rule) -> Kernel:
         all_high = accumulate(high)
         all_low = accumulate(low)
 
-        own = factors[chunk_id, :, head]
+        own = cuda.local.array(own_shape, float32)
         for i in unrolled(STEPS):
             rounded = high[i] + low[i]
             from_start = exp2(rounded)
-            own[HIGH, first + i] = rounded
-            own[LOW, first + i] = (high[i] - rounded) + low[i]
-            own[BETA, first + i] = strength[i]
-            own[READ, first + i] = float32(scale) * from_start
-            own[WRITE, first + i] = strength[i] * exp2((all_high - high[i]) + (all_low - low[i]))
-            if delta:
-                own[ERASE, first + i] = from_start
-                own[QUERY_SCALE, first + i] = float32(scale)
-                own[KEY_SCALE, first + i] = 1
-                own[ALIKE, first + i] = 0
+            own[HIGH, i] = rounded
+            own[LOW, i] = (high[i] - rounded) + low[i]
+            own[BETA, i] = strength[i]
+            own[READ, i] = float32(scale) * from_start
+            own[WRITE, i] = strength[i] * exp2((all_high - high[i]) + (all_low - low[i]))
+            own[ERASE, i] = from_start
+            own[QUERY_SCALE, i] = float32(scale)
+            own[KEY_SCALE, i] = 1
+            own[ALIKE, i] = 0
+        store_patch(factors, (chunk_id, 0, head, first), own, 1, count, STEPS, count, STEPS, STEPS)
 
     return Kernel(chunk_factors, max_warps=WARPS)
 
@@ -98,13 +98,13 @@ def chunk_decay(factors: Array) -> Scalar:
 
 @functools.cache
 def state_decayer(variant: Variant) -> Callable[..., None]:
-    per_key, step_factors = variant.per_key, variant.step_factors
+    per_key, first_decay = variant.per_key, variant.step_factors
 
     @device_function
     def decay(tile: Array, factors: Array, i: int) -> None:
         """Of the state's tile of keys i, over a whole chunk."""
         if per_key:
-            scale_columns_by_shared(tile, factors[step_factors + i])
+            scale_columns_by_shared(tile, factors[first_decay + i])
         else:
             scale_rows(tile, (chunk_decay(factors), chunk_decay(factors)))
 

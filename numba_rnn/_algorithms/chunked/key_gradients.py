@@ -69,7 +69,8 @@ def state_pipeline(variant: Variant, shared: SharedMemory, across_keys: bool = F
         once(find_d_values, int(variant.delta)),
     )
     factors = Source(find_factors, variant.step_factors)
-    pipeline = Pipeline(variant.tile_type, shared, sources, factors, most=STAGES, room=variant.room)
+    room, blocks = variant.room, variant.sharing
+    pipeline = Pipeline(variant.tile_type, shared, sources, factors, most=STAGES, room=room, blocks=blocks)
     stays = across_keys and pipeline.count >= variant.value_tiles
     return pipeline
 

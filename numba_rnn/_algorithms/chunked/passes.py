@@ -179,13 +179,16 @@ class Pass:
         walk = walk._replace(reads=walk.reads or reads)
         if self.plan.fuses:
             carriers = 1 if reads and not back and bands <= device.multiprocessors else BANDS
-            fused = FusedVariant(variant, back, reads, self.rule.normalize, carriers)
+            fused = FusedVariant(variant, back, reads, walk.summarises, self.rule.normalize, carriers)
             warps = (PREPARERS + carriers) * WARPS
             device.launch(fused_walk_kernel, fused, bands // carriers, warps, walk, sequences, beside)
             return
         # Backward's two walks fill the card together.
         blocks = bands * (1 if walk.states is self.no_tiles else 2)
-        crowded = not self.rule.delta or self.plan.span or blocks > device.multiprocessors
+        is_small = (
+            not self.rule.delta and variant.key_tiles <= 2 and variant.parts == 2
+        )  # so that it gains nothing by being alone
+        crowded = is_small or self.plan.span or blocks > device.multiprocessors
         settings = WalkVariant(variant, back, walk.z is not None, reads, 2 if crowded else 1, self.gates_aligned)
         device.launch(walk_kernel, settings, bands, WARPS, walk, sequences, beside)
 

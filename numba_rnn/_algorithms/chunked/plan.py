@@ -49,6 +49,11 @@ class Variant(NamedTuple):
         return per_word(self.tile_type.operand)
 
     @property
+    def sharing(self) -> int:
+        """The blocks for which a gradient's kernel leaves room. A product in float32 outlasts a load."""
+        return 2 if self.parts == 1 else 1
+
+    @property
     def step_factors(self) -> int:
         return step_factors(self.delta)
 

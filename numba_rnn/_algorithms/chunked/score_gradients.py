@@ -80,7 +80,8 @@ def score_gradients_kernel(variant: Variant) -> Kernel:
     scores_tile, paths_tile = tiles.array(shared, 2).parts()
     staging = paths_tile if per_word(tile_type.operand) == 2 else tiles.array(shared)  # products of halves need none
     sources = Source(find_d_out), Source(find_new_values), Source(find_d_values, int(delta))
-    pipeline = Pipeline(tile_type, shared, sources, Source(find_factors, variant.step_factors), most=STAGES, room=room)
+    vectors = Source(find_factors, variant.step_factors)
+    pipeline = Pipeline(tile_type, shared, sources, vectors, most=STAGES, room=room, blocks=variant.sharing)
     advance = pipeline.advance
     add_gate_paths = gate_paths_adder(tile_type, paths_tile, staging)
     d_out_at, new_values_at, d_values_at = pipeline.readers

@@ -147,10 +147,10 @@ def finders_of(back: bool) -> Finders:
     return Finders(queries, keys, values, factors)
 
 
-def ends_of(variant: Variant, back: bool) -> tuple[Callable[..., None], Callable[..., None]]:
-    """`load_state(state, work)` and `store_state(work, state, staging)`."""
+def ends_of(variant: Variant, back: bool, summarises: bool | None = None) -> tuple[Callable[..., None], ...]:
+    """`load_state(state, work)` and `store_state(work, state, staging)`. None leaves `summarises` to the walk."""
     key_tiles, value_tiles, parts = variant.key_tiles, variant.value_tiles, variant.parts
-    finds_transitions = variant.delta and not back
+    finds_transitions = variant.delta and not back and summarises is not False
     registers, size = registers_of(variant.tile_type), 32 * key_tiles
     store, rest_of = registers.store, registers.rest_of
 
@@ -187,17 +187,26 @@ def ends_of(variant: Variant, back: bool) -> tuple[Callable[..., None], Callable
     keep_transition: Any = store_transition if finds_transitions else store_nothing
 
     @device_function
-    def store_state(work: Work, state: Array, staging: Array) -> None:
-        walk = work.walk
-        following = work.segment_id + (-1 if back else 1)
-        summary = walk.summarises and work.chunks > 0
-        if summary and work.top >= value_tiles * TILE:
+    def store_summary(work: Work, state: Array, staging: Array) -> None:
+        carried, following = work.walk.carried, work.segment_id + (-1 if back else 1)
+        if work.chunks > 0 and work.top >= value_tiles * TILE:
             keep_transition(work, state, staging)
-        elif summary:
+        elif work.chunks > 0:
             for i in unrolled(key_tiles):
-                store_whole_rows(tile_at(walk.carried, following, work.top, work.head, i * TILE), state[i])
-        elif work.closes and not walk.summarises:
-            for i in unrolled(key_tiles):
-                store_accumulator(tile_at(walk.finish, work.segment.sequence, work.top, work.head, i * TILE), state[i])
+                store_whole_rows(tile_at(carried, following, work.top, work.head, i * TILE), state[i])
 
-    return load_state, store_state
+    @device_function
+    def store_last(work: Work, state: Array, staging: Array) -> None:
+        finish = work.walk.finish
+        if work.closes:
+            for i in unrolled(key_tiles):
+                store_accumulator(tile_at(finish, work.segment.sequence, work.top, work.head, i * TILE), state[i])
+
+    @device_function
+    def store_either(work: Work, state: Array, staging: Array) -> None:
+        if work.walk.summarises:
+            store_summary(work, state, staging)
+        else:
+            store_last(work, state, staging)
+
+    return load_state, store_either if summarises is None else store_summary if summarises else store_last

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from numpy import float32
 
 from ..._core.sequences import Sequences
-from ..._cuda.language import Array, Kernel, SharedMemory, cuda, device_function, unrolled
+from ..._cuda.language import Array, Kernel, SharedArray, SharedMemory, cuda, device_function, unrolled
 from ..._cuda.language.activations import sigmoid
 from ..._cuda.language.primitives import cp_async_commit, cp_async_wait, wait_for_previous_kernel
 from ..._cuda.tiles.accumulators import (
@@ -60,9 +60,7 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
     decay = state_decayer(variant)
     load_state, store_state = ends_of(variant, back)
     shared = SharedMemory(per_warp=False)
-    staging = tiles_of(tile_type).array(shared)
-    rests = _rests(settings, shared) if delta and variant.parts == 2 else Rests()
-    pipeline = _pipeline_of(settings, shared)
+    staging, rests, pipeline, borrows = _memory_of(settings, shared)
     advance = pipeline.advance
     queries, keys, erase_keys, values_at, z_at, mixing_at, inverse_at = pipeline.readers
     erase_keys = erase_keys if per_key else keys
@@ -132,11 +130,22 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
         registers.store(result_of(work, step, back), steps_across, staging(), True)
 
     @device_function
+    def keep_state(state: Array, work: Work, step: int) -> None:
+        states = work.walk.states
+        if states.shape[0]:
+            for i in unrolled(key_tiles):
+                target = tile_at(states, place(work, step, back)[1], work.top, work.head, i * TILE)
+                registers.store(target, state[i], staging(), False)
+
+    @device_function
     def plain_step(state: Array, work: Work, step: int, factors: Array, skip: Any) -> None:
         values = cuda.local.array(FRAGMENT, float32)
         out = cuda.local.array(FRAGMENT, float32)
         finish_writing(state)  # it has ended, but the assembler cannot see that from within the loop
         registers.read(values, values_at(work, step, 0), True)
+        if borrows:
+            cuda.syncthreads()
+            keep_state(state, work, step)
         if work.walk.reads:
             read_and_mix(out, state, values, work, step, factors)  # out = state @ readers.T + values @ mixing.T
             if skips:
@@ -169,10 +178,8 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
         load_state(state, work)
         for step in range(work.chunks):
             factors = advance(work, step, work.chunks)
-            if walk.states.shape[0]:
-                for i in unrolled(key_tiles):
-                    target = tile_at(walk.states, place(work, step, back)[1], work.top, work.head, i * TILE)
-                    registers.store(target, state[i], staging(), False)
+            if not borrows:
+                keep_state(state, work, step)
             if delta:
                 erasing_step(state, work, step, factors)
             else:
@@ -182,7 +189,24 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
             wait_for_previous_kernel()
 
     chunk_walk.__name__ += "_back" * back
-    return Kernel(chunk_walk, shared, WARPS, min_blocks=blocks, overlaps=back, mapped=_MAPPED if tile_type.tma else ())
+    mapped = _MAPPED if tile_type.tma else ()
+    return Kernel(chunk_walk, shared, WARPS, min_blocks=blocks, overlaps=back, paired=blocks == 1, mapped=mapped)
+
+
+def _memory_of(settings: WalkVariant, shared: SharedMemory) -> tuple[SharedArray, Rests, Pipeline, bool]:
+    """The staging tile, the rests, the pipeline, and whether the first *borrows* the values' tile once that is read.
+
+    In float32, that lets two blocks share a multiprocessor.
+    """
+    variant = settings.variant
+    tiles = tiles_of(variant.tile_type)
+    if variant.parts == 1 and not variant.delta and settings.blocks > 1:
+        pipeline = _pipeline_of(settings, shared, stages=1)
+        staging = pipeline.buffer.parts()[2 * variant.key_tiles] if pipeline.count else tiles.array(shared)
+        return staging, Rests(), pipeline, pipeline.count > 0
+    staging = tiles.array(shared)
+    rests = _rests(settings, shared) if variant.delta and variant.parts == 2 else Rests()
+    return staging, rests, _pipeline_of(settings, shared, STAGES), False
 
 
 def _rests(settings: WalkVariant, shared: SharedMemory) -> Rests:
@@ -219,7 +243,7 @@ def _rests(settings: WalkVariant, shared: SharedMemory) -> Rests:
     )
 
 
-def _pipeline_of(settings: WalkVariant, shared: SharedMemory) -> Pipeline:
+def _pipeline_of(settings: WalkVariant, shared: SharedMemory, stages: int) -> Pipeline:
     """What a step loads."""
     variant, back, gated, _, blocks, _ = settings
     tile_type, room, key_tiles, _, delta, per_key, *_ = variant
@@ -257,7 +281,7 @@ def _pipeline_of(settings: WalkVariant, shared: SharedMemory) -> Pipeline:
         Source(inverse, variant.parts * delta),
     ]
     vectors = Source(find.factors, variant.factors)
-    return Pipeline(tile_type, shared, sources, vectors, most=STAGES, room=room, blocks=blocks)
+    return Pipeline(tile_type, shared, sources, vectors, most=stages, room=room, blocks=blocks)
 
 
 @device_function

@@ -55,13 +55,15 @@ def tma_load_run(
     return lowered(types.none(shared, array, index, size, barriers, which), emit) if constants(size) else None
 
 
-def tma_store(typing: Any, array: Type, index: Type, rows: Type, tile: Type) -> Lowered:
+def tma_store(typing: Any, array: Type, index: Type, rows: Type, tile: Type, adds: Type) -> Lowered:
     def emit(code: Emitter) -> None:
-        store = f"cp.async.bulk.tensor.5d.global.shared::cta.bulk_group {_PLACE}, [$0];"
-        text = by_one_lane(store, "cp.async.bulk.commit_group;")
+        copy = f"cp.async.bulk.tensor.5d.global.shared::cta.bulk_group {_PLACE}, [$0];"
+        add = f"cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group {_PLACE}, [$0];"
+        store = ("cp.async.bulk.wait_group 1;", add) if adds.literal_value else (copy,)
+        text = by_one_lane(*store, "cp.async.bulk.commit_group;")
         code.fence(_with_map(text), code.shared_address(code.array(3).data), *_place(code, 0))
 
-    return lowered(types.none(array, index, rows, tile), emit)
+    return lowered(types.none(array, index, rows, tile, adds), emit) if constants(adds) else None
 
 
 def tma_wait(typing: Any, pending: Type) -> Lowered:

@@ -116,7 +116,7 @@ def _resident_clusters(context: Context) -> dict[int, int]:
             function, _ = context.load(_idle_kernel, None, ())
             checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, context.shared_bytes))
             for members in range(2, _LARGEST_CLUSTER + 1):
-                config = _configuration(members, WARP, context.shared_bytes, 0, members)
+                config = _configuration(members, WARP, context.shared_bytes, 0, members, False)
                 refused, count = driver.cuOccupancyMaxActiveClusters(function, config)
                 found[members] = 0 if refused else count
     return found
@@ -155,30 +155,29 @@ class Launch(NamedTuple):
             shape = blocks, 1, 1, threads, 1, 1
             checked(driver.cuLaunchCooperativeKernel(function, *shape, shared_bytes, stream, arguments[0]))
         elif overlaps or cluster > 1:
-            config = _configuration(blocks, threads, shared_bytes, stream, cluster)
+            config = _configuration(blocks, threads, shared_bytes, stream, cluster, overlaps)
             checked(driver.cuLaunchKernelEx(config, function, *arguments))
         else:
             checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, *arguments))
 
 
 @functools.lru_cache(maxsize=256)
-def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int, cluster: int) -> Any:
-    """Of a launch in clusters, or else of one that overlaps the kernel ahead of it."""
-    attribute = driver.CUlaunchAttribute()
-    if cluster > 1:
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        sides = attribute.value.clusterDim
-        sides.x, sides.y, sides.z = cluster, 1, 1
-    else:
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
+def _configuration(blocks: int, threads: int, shared_bytes: int, stream: int, cluster: int, overlaps: bool) -> Any:
+    """Of a launch in clusters, or one that overlaps the kernel ahead of it."""
+    in_clusters, overlapping = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    in_clusters.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    sides = in_clusters.value.clusterDim
+    sides.x, sides.y, sides.z = cluster, 1, 1
+    overlapping.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlapping.value.programmaticStreamSerializationAllowed = 1
+    attributes = [in_clusters] * (cluster > 1) + [overlapping] * overlaps
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
     config.hStream = stream
-    config.attrs = [attribute]
-    config.numAttrs = 1
+    config.attrs = attributes
+    config.numAttrs = len(attributes)
     return config
 
 
@@ -309,8 +308,11 @@ class Gpu:
             if blocks > (room := each * self.multiprocessors):
                 raise RuntimeError(f"a cooperative kernel needs {blocks} blocks at once, but the GPU holds {room}")
         overlaps = kernel.overlaps and self._context.capability >= (9, 0)
+        has_pairs = self._context.capability == (9, 0) and self.multiprocessors == self._context.multiprocessors
+        is_paired = kernel.paired and has_pairs and blocks % 2 == 0 and 2 * blocks <= self.multiprocessors
+        cluster = 2 if is_paired else kernel.cluster
         maps = TensorMaps.of(kernel, job.arguments, arrays, words) if kernel.mapped else None
-        return Launch(function, *shape, kernel.cooperative, overlaps, kernel.cluster, maps, array.array("q", words))
+        return Launch(function, *shape, kernel.cooperative, overlaps, cluster, maps, array.array("q", words))
 
     def launch_grid(self, kernel: Kernel, blocks: Index, threads: Index, dynamic_bytes: int, arguments: Any) -> None:
         """A user's kernel: up to three axes of any size, and scalars of any width. It is not replayed."""

@@ -46,7 +46,7 @@ def _encoded(address: int, shape: Index, strides: Index) -> bytes:
     _, time, _, columns = shape
     by_step = strides[1] if time > 1 else VECTOR_BYTES
     found = driver.cuTensorMapEncodeTiled(
-        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
         5,
         address,
         [*map(driver.cuuint64_t, (columns, CLIPPED, time + 1, CLIPPED + 1, MOST_OFFSET // VECTOR_BYTES))],

@@ -78,7 +78,7 @@ class Thread:
         self.waits_at: Any = None  # a `Site`
         self.offer: Any = None
         self.copies: list[list[tuple[np.ndarray, np.ndarray]]] = [[]]  # groups of those that have yet to arrive
-        self.stores: list[tuple[np.ndarray, np.ndarray]] = []  # by TMA, which have yet to read their tiles
+        self.stores: list[tuple[np.ndarray, np.ndarray, int]] = []  # by TMA, which have yet to read their tiles
         if block.trace:
             self.passed: Counter[str] = Counter()  # barriers and warp operations of each kind
             self.visits: Counter[Hashable] = Counter()  # to each access in the source, since the last of those

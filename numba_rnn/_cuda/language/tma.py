@@ -1,14 +1,15 @@
 """Copies by the *tensor memory accelerator* (TMA), from compute capability 9.0 on. See `tma_lowering`.
 
-A whole warp makes each call, and one instruction moves a whole tile of `wgmma`'s. The array has four axes and a half
-type, is one that the `Kernel` names as `mapped`, and passes `is_mappable`. The tile's corner is `array[index]`, and its
-rows run along axis 1. Beyond so many `rows`, or beyond the array's columns, it reads as 0 and is not written.
+A whole warp makes each call, and one instruction moves a whole tile of `wgmma`'s. The array has four axes, holds
+bfloat16, is one that the `Kernel` names as `mapped`, and passes `is_mappable`. The tile's corner is `array[index]`, and
+its rows run along axis 1. Beyond so many `rows`, or beyond the array's columns, it reads as 0 and is not written.
 """
 
 import math
 
 import numpy as np
 
+from ..._core.dtypes import numpy_dtype
 from . import VECTOR_BYTES, Array, Constant, Index, emulation, primitive
 from .mbarriers import emulated
 from .warpgroups import SIDE, swizzled_words, tile_values
@@ -47,10 +48,15 @@ def tma_load_run(shared: Array, array: Array, index: Index, size: Constant, barr
 
 
 @primitive
-def tma_store(array: Array, index: Index, rows: int, tile: Array) -> None:
-    """Starts a copy from shared memory. The tile must stay as it is until `tma_wait`, as must the block."""
+def tma_store(array: Array, index: Index, rows: int, tile: Array, adds: Constant = 0) -> None:
+    """Starts a copy from shared memory. The tile must stay as it is until `tma_wait`, as must the block.
+
+    If it `adds`, each value is added to the array's and rounded, once this warp's stores but the last have landed.
+    """
+    if adds:
+        tma_wait(1)
     if emulation.thread.lane == 0:
-        emulation.thread.stores.append((_part(array, index, rows), tile_values(tile)))
+        emulation.thread.stores.append((_part(array, index, rows), tile_values(tile), adds))
 
 
 @primitive
@@ -58,8 +64,12 @@ def tma_wait(pending: Constant = 0) -> None:
     """Waits until all of this warp's stores but the last `pending` have read their tiles."""
     stores = emulation.thread.stores
     while len(stores) > pending:
-        part, tile = stores.pop(0)
-        part[...] = swizzled_words(tile).view(np.uint16)[: len(part), : part.shape[1]]
+        part, tile, adds = stores.pop(0)
+        values = swizzled_words(tile).view(np.uint16)[: len(part), : part.shape[1]]
+        if adds:
+            part.view(numpy_dtype("bfloat16"))[...] += values.view(numpy_dtype("bfloat16"))
+        else:
+            part[...] = values
 
 
 def _part(array: Array, index: Index, rows: int) -> np.ndarray:

@@ -55,6 +55,7 @@ class Registers(NamedTuple):
     save: Callable[..., None]  # (global tile, tile), of which each warp copies its own rows
     store: Callable[..., None]  # (global tile, accumulator, staging, transposed=False)
     send: Callable[..., None]  # as `save`, after `barrier`. The copy may run on beside the code.
+    send_to_add: Callable[..., None]  # by TMA alone, to what the group sent there two or more sends before
     finish_sending: Callable[[], None]  # after it the group may fetch into those tiles, and after `sync` write to them
     finishing_sends: Callable[[int], Callable[[], None]]  # gives one that lets so many later copies run on
     sync: Callable[[], None]  # a barrier of the group
@@ -204,6 +205,11 @@ def registers_of(tile_type: TileType) -> Registers:
         if is_leader() and target.rows.steps > 0:
             tma_store(target.array, index_in(target, 0, 0), target.rows.steps, tile)
 
+    @device_function
+    def send_to_add(target: GlobalTile, tile: Array) -> None:
+        if is_leader() and target.rows.steps > 0:
+            tma_store(target.array, index_in(target, 0, 0), target.rows.steps, tile, adds=1)
+
     @functools.cache
     def finishing_sends(pending: int) -> Callable[[], None]:
         @device_function
@@ -212,7 +218,7 @@ def registers_of(tile_type: TileType) -> Registers:
 
         return wait_for_tma if tile_type.tma else sync
 
-    sending = send_by_tma if tile_type.tma else save, finishing_sends(0), finishing_sends
+    sending = send_by_tma if tile_type.tma else save, send_to_add, finishing_sends(0), finishing_sends
     start_first = start_anew if warpgroup else start_from_zero
     refine = refine_halves if halves else refine_tf32
     products = product, start_mma, start_first, finish_mma, finishing, widening, refine, rest_of_halves

@@ -35,10 +35,14 @@ class Item(NamedTuple):
 
 
 @device_function
-def item_at(arrays: Backward, sequences: Sequences, n: int) -> Item:
-    """This block's nth. Beyond its last, and before its first, they have no steps."""
+def item_at(arrays: Backward, sequences: Sequences, n: int, together: int) -> Item:
+    """This block's nth. Beyond its last, and before its first, they have no steps.
+
+    A share has so many heads `together`, and a block takes those one after another.
+    """
     heads = arrays.d_out.shape[2]
-    chunk_id, head = divmod32(cuda.blockIdx.x + max(n, 0) * cuda.gridDim.x, heads)
+    done, member = divmod32(max(n, 0), together)
+    chunk_id, head = divmod32((cuda.blockIdx.x + done * cuda.gridDim.x) * together + member, heads)
     _, _, steps, row, origin, direction = chunk_by_id(sequences, min(chunk_id, arrays.sums.shape[0] - 1), TILE)
     key_head = div32(head, div32(heads, arrays.q.shape[2]))
     steps = steps if n >= 0 and chunk_id < arrays.sums.shape[0] else 0

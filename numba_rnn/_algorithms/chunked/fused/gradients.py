@@ -46,7 +46,7 @@ from ...._cuda.tiles.accumulators import (
     set_own_rows,
 )
 from ...._cuda.tiles.group import FIRST_FREE_BARRIER, THREADS, WARPS, group_id, uniform
-from ...._cuda.tiles.indices import div32
+from ...._cuda.tiles.indices import div32, divmod32
 from ...._cuda.tiles.operands import tiles_of
 from ...._cuda.tiles.registers import registers_of
 from ...._cuda.tiles.ring import Ring, ring_of, stage_of
@@ -83,6 +83,7 @@ class GradientsVariant(NamedTuple):
     variant: Variant
     normalizes: bool
     projects: bool  # the gradients back through the norms. Where heads share keys, `totals` does that.
+    together: int  # the heads of a share. TMA adds up their gradients of q and k, in the cache.
 
 
 class _Handed(NamedTuple):
@@ -110,7 +111,7 @@ def _fetch_nothing(arrays: Backward, sequences: Sequences, n: int, turn: int) ->
 
 def _scores_role(settings: GradientsVariant, inputs: Inputs, handed: _Handed) -> _Role:
     """What it loads, and its work on a chunk before and after the large tiles are free."""
-    variant, normalizes, _ = settings
+    variant, normalizes = settings.variant, settings.normalizes
     (rows, steps, _), (made, normalized) = inputs, handed
     registers, factors = registers_of(variant.tile_type), rows.vectors
     (queries, keys), (d_out, new, d_values) = pairs_of(rows), pairs_of(steps)
@@ -171,7 +172,7 @@ def _scores_role(settings: GradientsVariant, inputs: Inputs, handed: _Handed) ->
 
 def _keys_role(settings: GradientsVariant, inputs: Inputs, handed: _Handed, shared: SharedMemory) -> _Role:
     """As `_scores_role`."""
-    variant, normalizes, projects = settings
+    variant, normalizes, projects, together = settings
     (rows, steps, states), (made, normalized) = inputs, handed
     registers, factors = registers_of(variant.tile_type), rows.vectors
     (all_queries, all_keys), (d_out, new, d_values) = pairs_of(rows), pairs_of(steps)
@@ -180,6 +181,7 @@ def _keys_role(settings: GradientsVariant, inputs: Inputs, handed: _Handed, shar
     fetch_rows, fetch_steps, fetch_states = rows.fetch, steps.fetch, states.fetch
     normalize_queries, normalize_keys = normalizers(variant.tile_type)
     along = shared.array((2, 2, TILE), float32)  # the product of q or k with its gradient, in each tile of keys
+    send_to_add = registers.send_to_add if together > 1 else registers.send
     dot_rows = squares_of(variant.tile_type).dot_rows
 
     @device_function
@@ -188,7 +190,7 @@ def _keys_role(settings: GradientsVariant, inputs: Inputs, handed: _Handed, shar
 
     @device_function
     def fetch(arrays: Backward, sequences: Sequences, n: int, turn: int) -> None:
-        item = item_at(arrays, sequences, n)
+        item = item_at(arrays, sequences, n, together)
         if item.steps > 0:
             if own_tile():
                 fetch_steps((arrays, item), turn)
@@ -239,6 +241,15 @@ def _keys_role(settings: GradientsVariant, inputs: Inputs, handed: _Handed, shar
         add_scaled_rows(gradient, values, (-left[0] - right[0], -left[1] - right[1]))
 
     @device_function
+    def send(array: Array, item: Item, tile: Array) -> None:
+        share, member = divmod32(item.head, together)
+        target = GlobalTile(array, chunk_of(item), share, own_tile() * TILE)
+        if member:
+            send_to_add(target, tile)
+        else:
+            registers.send(target, tile)
+
+    @device_function
     def finish(found: Array, arrays: Backward, item: Item, turn: int, inverse_scale: float) -> None:
         d_q, d_k, erased, passing = found[0], found[1], found[2], found[3, 0]
         queries, keys = all_queries(turn)[own_tile()], all_keys(turn)[own_tile()]
@@ -272,14 +283,13 @@ def _keys_role(settings: GradientsVariant, inputs: Inputs, handed: _Handed, shar
         registers.write(queries, d_q, False)
         registers.write(keys, d_k, False)
         registers.barrier()
-        column = own_tile() * TILE
-        registers.send(GlobalTile(arrays.d_q, chunk_of(item), item.head, column), queries)
-        registers.send(GlobalTile(arrays.d_k, chunk_of(item), item.head, column), keys)
+        send(arrays.d_q, item, queries)
+        send(arrays.d_k, item, keys)
 
     return fetch, start, finish
 
 
-def _loop(role: _Role) -> Callable[..., None]:
+def _loop(role: _Role, together: int) -> Callable[..., None]:
     fetch, start, finish = role
     found_shape = 4, *FRAGMENT
 
@@ -287,10 +297,10 @@ def _loop(role: _Role) -> Callable[..., None]:
     def go_through_chunks(arrays: Backward, sequences: Sequences, inverse_scale: float) -> None:
         """A chunk with no steps has no states, so it gets no turn."""
         found = cuda.local.array(found_shape, float32)
-        items = div32(arrays.sums.shape[0] * arrays.sums.shape[2] - cuda.blockIdx.x - 1, cuda.gridDim.x) + 1
+        shares = div32(arrays.sums.shape[0] * arrays.d_q.shape[2] - cuda.blockIdx.x - 1, cuda.gridDim.x) + 1
         turn = int32(0)
-        for n in range(-1, items):
-            item = item_at(arrays, sequences, n)
+        for n in range(-1, shares * together):
+            item = item_at(arrays, sequences, n, together)
             if item.steps > 0:
                 start(found, turn)
                 _sync_all()
@@ -311,8 +321,8 @@ def fused_gradients_kernel(settings: GradientsVariant) -> Kernel:
     normalized = ring_of(shared, 2, 2 * WARPS)
     handed = _Handed(made, normalized)
     open_rows, open_steps, open_states = (each.open for each in inputs)
-    for_scores = _loop(_scores_role(settings, inputs, handed))
-    for_keys = _loop(_keys_role(settings, inputs, handed, shared))
+    for_scores = _loop(_scores_role(settings, inputs, handed), settings.together)
+    for_keys = _loop(_keys_role(settings, inputs, handed, shared), settings.together)
     finish_sending = registers_of(tile_type).finish_sending
 
     def fused_gradients(arrays: Backward, sequences: Sequences, inverse_scale: float) -> None:

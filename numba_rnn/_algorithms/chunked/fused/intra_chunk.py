@@ -14,7 +14,7 @@ from ...._cuda.language import Array, Scalar, cuda, device_function, unrolled
 from ...._cuda.language.matrix import BFLOAT16, QUAD
 from ...._cuda.language.primitives import clear, exp2, read_vector, rsqrt
 from ...._cuda.language.warpgroups import wgmma, wgmma_wait
-from ...._cuda.tiles.accumulators import FRAGMENT, fragment_column, fragment_row, own_rows
+from ...._cuda.tiles.accumulators import fragment_column, fragment_row, own_rows
 from ...._cuda.tiles.group import uniform, warp_in_group
 from ...._cuda.tiles.indices import lane_id
 from ...._cuda.tiles.operands import TileType
@@ -66,18 +66,16 @@ def start_products(products: Array, left: Array, right: Array) -> None:
 
 
 def mixing_maker(tile_type: TileType, normalizes: bool, parts: int) -> Callable[..., None]:
-    """`mix(tiles, queries, keys, factors)`. The first part is the rounded matrix, and the second its rest."""
+    """`mix(tiles, scores, factors)` waits for the scores. The first tile is the rounded matrix, the second its rest."""
     squares = squares_of(tile_type)
 
     @device_function
-    def mix(tiles: Array, queries: Array, keys: Array, factors: Array) -> None:
-        scores = cuda.local.array(FRAGMENT, float32)
+    def mix(tiles: Array, scores: Array, factors: Array) -> None:
         columns = cuda.local.array((3, 2, 2), float32)
         logs, betas, key_scales = columns[0], columns[1], columns[2]
         mixing = cuda.local.array(VALUES, float32)
         words = cuda.local.array(SPLIT, uint32)
         warp = uniform(int32(warp_in_group()))
-        start_products(scores, queries, keys)  # scores = queries @ keys.T
         row_logs, query_scales = own_rows(factors[HIGH]), own_rows(factors[QUERY_SCALE])
         wgmma_wait(scores)
         for square in unrolled(ACROSS):

@@ -1,7 +1,7 @@
 """The walk as a pipeline of groups. Two *preparers* work ahead on the chunks, and *carriers* follow with the state.
 
 Inverting a chunk's system takes longer than carrying the state through it, so the preparers share that. In a walk that
-reads the state, the first begins each inverse, and the second makes the mixing matrix and finishes the inverse. In one
+reads the state, the first begins each inverse and makes the mixing matrix, and the second finishes the inverse. In one
 that does not, shared memory has room for more chunks, and they take turns. Each group waits for just what it needs.
 """
 
@@ -26,6 +26,7 @@ from ...._cuda.language.primitives import wait_for_previous_kernel
 from ...._cuda.language.warpgroups import set_registers, wgmma_fence
 from ...._cuda.tiles.accumulators import FRAGMENT, TILE, GlobalTile, tile_at
 from ...._cuda.tiles.group import WARPS, group_id, sync_own_group, uniform
+from ...._cuda.tiles.indices import divmod32
 from ...._cuda.tiles.operands import tiles_of
 from ...._cuda.tiles.pipeline import Pipeline, Source
 from ...._cuda.tiles.registers import registers_of
@@ -35,10 +36,18 @@ from ..inverse import inverter
 from ..plan import ALIKE, Variant
 from ..segments import Walk, Work, ends_of, find_work, finders_of, place, result_of, with_arrays
 from .ending import NEVER_EARLY, Ending, ending_at_zero
-from .intra_chunk import find_system, mixing_maker, normalize_keys_by_system, normalizers, system_weigher
+from .intra_chunk import (
+    find_system,
+    mixing_maker,
+    normalize_keys_by_system,
+    normalizers,
+    start_products,
+    system_weigher,
+)
 
 PREPARERS = BANDS = 2
-_BEGINNING_REGISTERS, _FINISHING_REGISTERS, _ALL_REGISTERS = 72, 88, 512  # of a thread; of one in each group
+_ALL_REGISTERS = 512  # of one thread in each group
+_REGISTERS, _FINISHING_REGISTERS = 88, 72  # of a preparer's thread, and of one that only finishes inverses
 _INVERSE, _MIXING = 0, 2  # where the parts of each lie among the tiles that are made of a chunk
 
 
@@ -46,6 +55,7 @@ class FusedVariant(NamedTuple):
     variant: Variant
     back: bool
     reads: bool
+    summarises: bool
     normalizes: bool
     carriers: int  # one for each band of a head; or a lone one, where that fills more of the card
 
@@ -55,9 +65,9 @@ class _Chunks(NamedTuple):
 
     rows: Pipeline  # the queries, keys and factors
     made: SharedArray
-    normalized: Ring  # the keys
-    begun: Ring  # the inverse
-    prepared: Ring
+    normalized: Ring  # the queries
+    begun: Ring  # the inverse. The rows have then arrived, and the keys' factors are final.
+    prepared: Ring  # all that is `made`
     carried: Ring  # after which a chunk's stages are free
     ending: Ending
 
@@ -84,6 +94,17 @@ def _own_work(walk: Walk, sequences: Sequences, back: bool, carriers: int) -> Wo
     return find_work(walk, sequences, carriers * cuda.blockIdx.x + (_own_group() & carriers - 1), back)
 
 
+@device_function
+def _own_summary(walk: Walk, sequences: Sequences, back: bool, carriers: int) -> Work:
+    """The transitions come last. They may end early, and so fit into the gaps that the states leave on the card."""
+    is_transition, item = divmod32(cuda.blockIdx.x, cuda.gridDim.x >> 1)
+    return find_work(walk, sequences, BANDS * (2 * item + is_transition) + (_own_group() & 1), back)
+
+
+def _work_finder(settings: FusedVariant) -> Callable[..., Work]:
+    return _own_summary if settings.summarises and not settings.back else _own_work
+
+
 def _in_two_stages(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
     """The first preparer's loop and the second's."""
     variant, normalizes = settings.variant, settings.normalizes
@@ -98,19 +119,27 @@ def _in_two_stages(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks
     @device_function
     def begin_chunks(work: Work) -> None:
         system = cuda.local.array(FRAGMENT, float32)
+        scores = cuda.local.array(FRAGMENT, float32)
         for n in range(work.chunks):
-            own_factors = factors()[stage_of(n, stages)]
+            own_made, own_factors = made()[stage_of(n, made_stages)], factors()[stage_of(n, stages)]
+            own_queries, own_keys = (queries(work, n, 0), queries(work, n, 1)), (keys(work, n, 0), keys(work, n, 1))
             acquire(n)
-            find_system(system, (keys(work, n, 0), keys(work, n, 1)))
+            find_system(system, own_keys)
             if normalizes:
                 normalize_keys_by_system(own_factors, system)
-                normalized.arrive(n)
-                normalized.wait(n)
+                sync_own_group()
             weigh_system(system, own_factors)
             if n >= made_stages:
                 carried.wait(n - made_stages)
-            begin_inverse(made()[stage_of(n, made_stages)], system, own_factors)
+            begin_inverse(own_made, system, own_factors)
             begun.arrive(n)
+
+            start_products(scores, own_queries, own_keys)  # scores = queries @ keys.T
+            if normalizes:
+                normalized.wait(n)
+            mix(own_made[_MIXING:], scores, own_factors)
+            wgmma_fence()
+            prepared.arrive(n)
 
     @device_function
     def finish_chunks(work: Work) -> None:
@@ -120,16 +149,12 @@ def _in_two_stages(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks
             if n + 1 < work.chunks:
                 fetch(work, n + 1)
             if n >= 0:
-                own_made, own_factors = made()[stage_of(n, made_stages)], factors()[stage_of(n, stages)]
-                own_queries = queries(work, n, 0), queries(work, n, 1)
-                acquire(n)
                 if normalizes:
-                    normalize_queries(own_factors, own_queries)
-                    cuda.syncwarp()
-                    normalized.wait(n)
-                mix(own_made[_MIXING:], own_queries, (keys(work, n, 0), keys(work, n, 1)), own_factors)
+                    acquire(n)
+                    normalize_queries(factors()[stage_of(n, stages)], (queries(work, n, 0), queries(work, n, 1)))
+                    normalized.arrive(n)
                 begun.wait(n)
-                finish_inverse(own_made)
+                finish_inverse(made()[stage_of(n, made_stages)])
                 wgmma_fence()
                 prepared.arrive(n)
 
@@ -138,7 +163,7 @@ def _in_two_stages(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks
 
 def _in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
     variant, normalizes = settings.variant, settings.normalizes
-    rows, made, _, _, prepared, carried, ending = chunks
+    rows, made, _, begun, prepared, carried, ending = chunks
     fetch, acquire, factors, (_, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
     stages, made_stages = rows.count, made.shape[0]
     begin_inverse, finish_inverse = inverter(variant.tile_type, shared, PREPARERS)
@@ -164,7 +189,8 @@ def _in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
                     sync_own_group()
                 weigh_system(system, own_factors)
                 begin_inverse(own_made, system, own_factors)
-                sync_own_group()
+                begun.arrive(n)
+                begun.wait(n)
                 finish_inverse(own_made)
                 wgmma_fence()
                 prepared.arrive(n)
@@ -173,23 +199,25 @@ def _in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
 
 
 def _preparing(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
-    _, back, reads, _, carriers = settings
+    back, reads, carriers = settings.back, settings.reads, settings.carriers
     loops: Any = _in_two_stages(settings, shared, chunks) if reads else (None, _in_turns(settings, shared, chunks))
     first_loop, second_loop = loops
+    own_work = _work_finder(settings)
+    second_registers = _FINISHING_REGISTERS if reads else _REGISTERS
 
     @device_function
     def rows_of(walk: Walk, sequences: Sequences) -> Work:
-        return with_arrays(_own_work(walk, sequences, back, carriers), _Rows(walk.queries, walk.keys, walk.factors))
+        return with_arrays(own_work(walk, sequences, back, carriers), _Rows(walk.queries, walk.keys, walk.factors))
 
     @device_function
     def finishing(walk: Walk, sequences: Sequences) -> None:
-        set_registers(_FINISHING_REGISTERS, more=0)
+        set_registers(second_registers, more=0)
         second_loop(rows_of(walk, sequences))
 
     @device_function
     def beginning_or_finishing(walk: Walk, sequences: Sequences) -> None:
         if _own_group() == 0:
-            set_registers(_BEGINNING_REGISTERS, more=0)
+            set_registers(_REGISTERS, more=0)
             first_loop(rows_of(walk, sequences))
         else:
             finishing(walk, sequences)
@@ -199,15 +227,15 @@ def _preparing(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) ->
 
 def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
     """What the block calls first, and a carrier's loop."""
-    variant, back, reads, _, carriers = settings
-    rows, made, _, _, prepared, carried, ending = chunks
+    variant, back, reads, summarises, _, carriers = settings
+    rows, made, _, begun, prepared, carried, ending = chunks
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     factors, stages, made_stages = rows.vectors, rows.count, made.shape[0]
-    keeps_states = back or not reads
+    keeps_states = (back or not reads) and not summarises
     all_staging = tiles.array(shared, carriers, 2 if keeps_states else 1)
-    load_state, store_state = ends_of(variant, back)
+    load_state, store_state = ends_of(variant, back, summarises)
     state_shape = 2, *FRAGMENT
-    find_values = finders_of(back).values
+    own_work, find_values = _work_finder(settings), finders_of(back).values
     finish_sending_result = registers.finishing_sends(2 if keeps_states else 0)
 
     @device_function
@@ -224,23 +252,28 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
 
     @viewing_function
     def take_values(work: Work, step: int, _: int) -> Array:
-        """By now the last result has left the other stage. A walk that stores results stores its states too."""
+        """By now the last result has left the other stage. Only from here on does a step need what is `made`."""
         finish_sending_result()
         if step + 1 < ending.steps(work.chunks, step):
             fetch(work, turn_of(work, step + 1))
         acquire(turn_of(work, step))
+        prepared.wait(step)
         return values_at(work, turn_of(work, step), 0)
 
     @device_function
     def store_result(work: Work, step: int, result: Array) -> None:
         """By way of the values' tile, where each warp overwrites just what it has read."""
         tile = values_at(work, turn_of(work, step), 0)
-        if work.walk.out.shape[0]:
-            registers.write(tile, result, True)
+        registers.write(tile, result, True)
         if keeps_states:
             registers.finish_sending()
         registers.barrier()
         registers.send(result_of(work, step, back), tile)
+
+    @device_function
+    def drop_result(work: Work, step: int, result: Array) -> None:
+        """The barrier frees the values' tile."""
+        registers.barrier()
 
     def made_reader(first: int) -> Callable[..., Array]:
         @viewing_function
@@ -255,7 +288,8 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
 
     queries, keys = rows.readers
     matrices = made_reader(_MIXING), made_reader(_INVERSE)
-    operands = Operands(queries, keys, keys, take_values, *matrices, staging, store_result, Rests(), on_demand=False)
+    store = drop_result if summarises else store_result
+    operands = Operands(queries, keys, keys, take_values, *matrices, staging, store, Rests(), on_demand=False)
     take_step: Any = delta_step(variant, operands, back, reads)
 
     @device_function
@@ -274,7 +308,7 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
     @device_function
     def carry_state(walk: Walk, sequences: Sequences) -> None:
         state = cuda.local.array(state_shape, float32)
-        whole = _own_work(walk, sequences, back, carriers)
+        whole = own_work(walk, sequences, back, carriers)
         work = with_arrays(whole, _Values(walk.values, walk.out))
         if work.chunks:
             fetch(work, turn_of(work, 0))
@@ -282,9 +316,9 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
         for step in range(work.chunks):
             if step >= ending.steps(work.chunks, step):
                 break
-            if keeps_states and walk.states.shape[0]:
+            if keeps_states:
                 keep_state(walk.states, work, step, state)
-            prepared.wait(step)
+            begun.wait(step)
             own_factors = factors()[stage_of(step, stages)]
             if keeps_states and uniform(own_factors[ALIKE, 0]) > 0:  # such a step needs the staging tile
                 free_staging()
@@ -293,14 +327,14 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
             carried.arrive(step)
         free_staging()
         # The work is found again, which spares the loop the registers to keep it in.
-        store_state(_own_work(walk, sequences, back, carriers), state, staging())
+        store_state(own_work(walk, sequences, back, carriers), state, staging())
 
     return values.open, recomputing_indices(carry_state) if reads else carry_state
 
 
 def _chunks_of(settings: FusedVariant, shared: SharedMemory) -> _Chunks:
     """A preparer loads its next chunk when it starts on one, so the rows need that many more stages."""
-    variant, back, reads, _, carriers = settings
+    variant, back, reads, summarises, _, carriers = settings
     find = finders_of(back)
     made_stages, ahead = (2, 1) if reads else (3, PREPARERS)
     mixing_parts = 1 if back else 2 * reads
@@ -308,21 +342,23 @@ def _chunks_of(settings: FusedVariant, shared: SharedMemory) -> _Chunks:
     sources = Source(find.queries, 2 * reads), Source(find.keys, 2)
     vectors = Source(find.factors, variant.step_factors)
     rows = Pipeline(variant.tile_type, shared, sources, vectors, most=made_stages + ahead)
-    normalized, begun, prepared = (ring_of(shared, stages, WARPS) for stages in (rows.count, made_stages, made_stages))
+    normalized, begun = ring_of(shared, rows.count, WARPS), ring_of(shared, made_stages, WARPS)
+    prepared = ring_of(shared, made_stages, WARPS * (PREPARERS if reads else 1))
     carried = ring_of(shared, made_stages, WARPS * carriers)
-    ending = NEVER_EARLY if reads else ending_at_zero(shared, WARPS * carriers, made_stages + 1, ahead)
+    finds_transitions = summarises and not back
+    ending = ending_at_zero(shared, WARPS * carriers, made_stages + 1, ahead) if finds_transitions else NEVER_EARLY
     return _Chunks(rows, made, normalized, begun, prepared, carried, ending)
 
 
 def fused_walk_kernel(settings: FusedVariant) -> Kernel:
-    variant, back, reads, _, carriers = settings
+    variant, back, reads, _, _, carriers = settings
     shared = SharedMemory(per_warp=False)
     chunks = _chunks_of(settings, shared)
     open_rows, (_, _, normalized, begun, prepared, carried, ending) = chunks.rows.open, chunks
     open_values, carry_state = _carrying(settings, shared, chunks)
     prepare_chunks = _preparing(settings, shared, chunks)
-    first_registers = _BEGINNING_REGISTERS if reads else _FINISHING_REGISTERS
-    carrier_registers = (_ALL_REGISTERS - first_registers - _FINISHING_REGISTERS) // BANDS
+    taken = _REGISTERS + (_FINISHING_REGISTERS if reads else _REGISTERS)
+    carrier_registers = (_ALL_REGISTERS - taken) // BANDS
 
     def fused_walk(walk: Walk, sequences: Sequences, beside: bool) -> None:
         """A carrier owns 64 values of one head's state, through one segment. `beside` is as for `chunk_walk`."""
@@ -344,6 +380,6 @@ def fused_walk_kernel(settings: FusedVariant) -> Kernel:
             set_registers(carrier_registers, more=1)
             carry_state(walk, sequences)
 
-    fused_walk.__name__ += "_back" * back
+    fused_walk.__name__ = ("fused_summary" if settings.summarises else "fused_walk") + "_back" * back
     mapped = ("queries", "keys", "values", "states", "out") if variant.tile_type.tma else ()
-    return Kernel(fused_walk, shared, (PREPARERS + carriers) * WARPS, overlaps=True, mapped=mapped)
+    return Kernel(fused_walk, shared, (PREPARERS + carriers) * WARPS, overlaps=True, paired=True, mapped=mapped)
