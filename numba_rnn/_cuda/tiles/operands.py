@@ -288,12 +288,13 @@ def _in_split_tf32(_: Constant) -> Callable[..., None]:
         low = cuda.local.array(20, uint32)
         sums = cuda.local.array(FRAGMENT, float32)  # tensor cores round towards 0, which would wear a state down
         zero(sums)
-        for first in range(0, TILE, 8):
-            _read_singles(values, left, right, first, transpose_left, transpose_right)
-            split_tf32(high, low, values, 20)
-            mma(TF32, sums, low, high[4:], columns=8)
-            mma(TF32, sums, high, low[4:], columns=8)
-            mma(TF32, sums, high, high[4:], columns=8)
+        for pair in range(0, TILE, 16):  # one slice's loads run beside the other's products
+            for half in unrolled(2):
+                _read_singles(values, left, right, pair + 8 * half, transpose_left, transpose_right)
+                split_tf32(high, low, values, 20)
+                mma(TF32, sums, low, high[4:], columns=8)
+                mma(TF32, sums, high, low[4:], columns=8)
+                mma(TF32, sums, high, high[4:], columns=8)
         add_scaled_rows(accumulator, sums, (float32(1), float32(1)))
 
     return product
