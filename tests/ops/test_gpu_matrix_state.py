@@ -82,18 +82,24 @@ def test_repeats_side_stream_and_graph_replay(entry, sizes, options, time, algor
     assert_repeats(forced, *(to_torch(each, "cuda") for each in made))
 
 
-@pytest.mark.parametrize("gate", ["head", "key"])
+def test_heads_that_share_keys_add_up_their_gradients_in_one_order():
+    """There are enough chunks for a block to take a whole group."""
+    made = (DELTA.arguments(3, 1100, 8, 128, group=4, seed=seed, **HALF) for seed in (0, 1))
+    assert_repeats(DELTA, *(to_torch(each, "cuda") for each in made))
+
+
+@pytest.mark.parametrize(("gate", "group"), [("head", 1), ("head", 2), ("key", 1)])
 @pytest.mark.parametrize(
     ("time", "repeats"),
     [(17, (66_000, 1, 1)), (17, (1, 1, 66_000)), (512, (32_800, 1, 1)), (512, (1, 32_800, 1))],
     ids=["many_sequences", "many_heads", "two_billion", "two_billion_in_split_time"],
 )
-def test_copies_of_one_full_head_of_the_delta_rule(time, repeats, gate):
+def test_copies_of_one_full_head_of_the_delta_rule(time, repeats, gate, group):
     """Heads of 128 have kernels of their own. Each copy starts by forgetting all, so one may follow another in time."""
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 100 * 2**30:
         pytest.skip("needs 100 GiB of free GPU memory")
-    small = to_torch(DELTA.arguments(1, time, 1, 128, dtype="bfloat16", gate=gate), "cuda")
+    small = to_torch(DELTA.arguments(1, time, 1, 128, dtype="bfloat16", gate=gate, group=group), "cuda")
     small["g"].data[:, 0] = -100
 
     def last_results(repeats):

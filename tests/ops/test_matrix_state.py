@@ -20,7 +20,7 @@ from helpers import (
 )
 
 import numba_rnn as nr
-from numba_rnn._algorithms.chunked import backward_pass, transitions
+from numba_rnn._algorithms.chunked import backward_pass, rounds, transitions
 from numba_rnn._algorithms.chunked.fused import ending
 from numba_rnn._algorithms.chunked.prepared import MOST_MULTIPROCESSORS
 from numba_rnn._algorithms.chunked.problem import MOST_KEYS, MOST_VALUES
@@ -275,12 +275,12 @@ def test_what_forward_keeps_has_room_for_any_card_s_segments(multiprocessors):
 )
 def test_backward_takes_a_few_heads_at_a_time(monkeypatch, card, entry, shape, options, backend):
     card(**HOPPER)
-    monkeypatch.setattr(backward_pass, "SMALL_BYTES", 400)
-    monkeypatch.setattr(backward_pass, "STATES_BUDGET", 0)
-    rounds, each = [], backward_pass._chunks
-    monkeypatch.setattr(backward_pass, "_chunks", lambda *given: rounds.append(each(*given)))
+    monkeypatch.setattr(rounds, "SMALL_BYTES", 400)
+    monkeypatch.setattr(rounds, "STATES_BUDGET", 0)
+    seen, each = [], backward_pass._chunks
+    monkeypatch.setattr(backward_pass, "_chunks", lambda *given: seen.append(each(*given)))
     agrees(entry, entry.arguments(*shape, **HALF, **options), backend, "chunked")
-    assert len(rounds) == 2
+    assert len(seen) == 2
 
 
 @pytest.mark.slow
@@ -294,13 +294,13 @@ def test_backward_takes_a_few_heads_at_a_time(monkeypatch, card, entry, shape, o
 )
 def test_a_block_adds_up_the_gradients_of_heads_that_share_keys(monkeypatch, card, backend, shape, options, together):
     card(**HOPPER)
-    monkeypatch.setattr(backward_pass, "BLOCKS_A_MULTIPROCESSOR", 0)
-    rounds, each = [], backward_pass._chunks
-    monkeypatch.setattr(backward_pass, "_chunks", lambda *given: rounds.append(given[:2]) or each(*given))
+    monkeypatch.setattr(rounds, "BLOCKS_A_MULTIPROCESSOR", 0)
+    seen, each = [], backward_pass._chunks
+    monkeypatch.setattr(backward_pass, "_chunks", lambda *given: seen.append(given[:2]) or each(*given))
     caches.clear()
     agrees(DELTA, DELTA.arguments(*shape, **HALF, **options), backend, "chunked")
     caches.clear()
-    [(call, which)] = rounds
+    [(call, which)] = seen
     assert len(which.heads) == len(which.shares) * (together if call.device.capability == (9, 0) else 1)
 
 

@@ -5,15 +5,14 @@ walk back      each chunk's d_S, and the values' gradient
 each chunk     from those, the gradients of q, k and the gates
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ..._core.dtypes import name_of, numpy_dtype
+from ..._core.dtypes import name_of
 from ..._core.sequences import Sequences
 from ..._cuda.language import Array, Device
 from ..._cuda.language.views import in_vectors, permuted
 from ..._cuda.tiles.accumulators import TILE
 from ..._cuda.tiles.group import WARPS
-from ..._cuda.tiles.indices import ceil_div
 from ..._cuda.tiles.operands import VECTOR
 from ..sums import add_many
 from .backward import Backward
@@ -24,51 +23,9 @@ from .key_gradients import key_gradients_kernel
 from .passes import Heads, Pass, plan_of
 from .plan import ENTERING, SUMS_A_TILE
 from .problem import Gradients, Problem, Rule
+from .rounds import rounds_of
 from .score_gradients import score_gradients_kernel
 from .totals import add_parts
-
-STATES_BUDGET = 1.75  # times the size of q, k and v
-SMALL_BYTES = 2**26  # that the states may always take
-BLOCKS_A_MULTIPROCESSOR = 3  # below which a group's heads are divided into more shares
-MOST_TOGETHER = 4  # heads whose gradients of q and k TMA adds up. It rounds each sum.
-
-
-def _budget(call: Pass) -> int:
-    """The bytes that a round's states may take."""
-    given = sum(array.size * array.itemsize for array in call.problem[:3])
-    kept = 0
-    if call.rule.delta and call.variant.per_key:  # for which forward has kept most
-        kept = sum(array.size * array.itemsize for array in (call.prepared.mixings, call.prepared.inverses))
-    return max(int(STATES_BUDGET * given) - kept, SMALL_BYTES)
-
-
-def _shares_of(call: Pass, groups: int, members: int) -> int:
-    """Into how many so many `members` of each of those `groups` of heads are divided."""
-    enough = BLOCKS_A_MULTIPROCESSOR * call.device.multiprocessors
-    if not call.variant.premixed:
-        return min(ceil_div(enough, call.count * groups * call.variant.key_tiles), members)
-    most = MOST_TOGETHER if call.plan.fuses and call.plan.tma else 1
-    choices = (members // together for together in range(most, 1, -1) if members % together == 0)
-    return next((shares for shares in choices if call.count * groups * shares >= enough), members)
-
-
-def rounds_of(call: Pass) -> Iterator[Heads]:
-    """Divides the heads so that each round's states keep to the budget."""
-    shape = call.shape
-    states = 2 * call.count * shape.heads * shape.keys * shape.values * numpy_dtype(call.stored).itemsize
-    wanted = ceil_div(states, _budget(call))
-    group = shape.heads // shape.key_heads
-    groups = ceil_div(shape.key_heads, wanted)
-    size = ceil_div(group, ceil_div(wanted, shape.key_heads))
-    share = 0
-    for first in range(0, shape.key_heads, groups):
-        key_heads = range(first, min(first + groups, shape.key_heads))
-        for offset in range(0, group, size):
-            members = min(size, group - offset)
-            heads = range(first * group + offset, (key_heads.stop - 1) * group + offset + members)
-            shares = range(share, share + len(key_heads) * _shares_of(call, groups, members))
-            yield Heads(heads, key_heads, shares)
-            share = shares.stop
 
 
 def _for_each_chunk(call: Pass, rows: int, heads: int, dtype: str, columns: int = TILE) -> Array:

@@ -15,7 +15,8 @@ from ..._cuda.tiles.indices import ceil_div
 from ..._cuda.tiles.operands import VECTOR, TileType
 from . import transitions
 from .factors import factors_kernel
-from .fused.walk import BANDS, PREPARERS, FusedVariant, fused_walk_kernel
+from .fused.roles import BANDS, PREPARERS, FusedVariant
+from .fused.walk import fused_walk_kernel
 from .key_scores import Decayed, key_scores_kernel
 from .plan import Variant
 from .prepared import MOST_MULTIPROCESSORS, Prepared, Shape, prepared_specs
@@ -185,9 +186,8 @@ class Pass:
             return
         # Backward's two walks fill the card together.
         blocks = bands * (1 if walk.states is self.no_tiles else 2)
-        is_small = (
-            not self.rule.delta and variant.key_tiles <= 2 and variant.parts == 2
-        )  # so that it gains nothing by being alone
+        # Two blocks of a small state already have room to load a step ahead, so it needs no kernel for a lone one.
+        is_small = not self.rule.delta and variant.key_tiles <= 2 and variant.parts == 2
         crowded = is_small or self.plan.span or blocks > device.multiprocessors
         settings = WalkVariant(variant, back, walk.z is not None, reads, 2 if crowded else 1, self.gates_aligned)
         device.launch(walk_kernel, settings, bands, WARPS, walk, sequences, beside)

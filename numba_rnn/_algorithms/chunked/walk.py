@@ -189,20 +189,20 @@ def walk_kernel(settings: WalkVariant) -> Kernel:
             wait_for_previous_kernel()
 
     chunk_walk.__name__ += "_back" * back
-    mapped = _MAPPED if tile_type.tma else ()
-    return Kernel(chunk_walk, shared, WARPS, min_blocks=blocks, overlaps=back, paired=blocks == 1, mapped=mapped)
+    return Kernel(chunk_walk, shared, WARPS, min_blocks=blocks, overlaps=back, mapped=_MAPPED if tile_type.tma else ())
 
 
 def _memory_of(settings: WalkVariant, shared: SharedMemory) -> tuple[SharedArray, Rests, Pipeline, bool]:
-    """The staging tile, the rests, the pipeline, and whether the first *borrows* the values' tile once that is read.
+    """Lays out the staging tile, the rests and the pipeline, and says whether staging *borrows* the values' tile.
 
-    In float32, that lets two blocks share a multiprocessor.
+    In float32, that lets two blocks share a multiprocessor. A step then reads its values before it stages anything.
     """
     variant = settings.variant
     tiles = tiles_of(variant.tile_type)
     if variant.parts == 1 and not variant.delta and settings.blocks > 1:
         pipeline = _pipeline_of(settings, shared, stages=1)
-        staging = pipeline.buffer.parts()[2 * variant.key_tiles] if pipeline.count else tiles.array(shared)
+        after_rows = 2 * variant.key_tiles  # the queries and the keys
+        staging = pipeline.buffer.parts()[after_rows] if pipeline.count else tiles.array(shared)
         return staging, Rests(), pipeline, pipeline.count > 0
     staging = tiles.array(shared)
     rests = _rests(settings, shared) if variant.delta and variant.parts == 2 else Rests()

@@ -116,7 +116,7 @@ class Kernel(NamedTuple):
     cooperative: bool = False  # its blocks wait for each other, so all must be resident: at most one a multiprocessor
     overlaps: bool = False  # it may start before the kernel ahead of it ends, and calls `wait_for_previous_kernel`
     cluster: int = 1  # this many adjacent blocks run together; see `clusters`
-    paired: bool = False  # on half a card, it fills whole pairs of multiprocessors, which two kernels share badly
+    paired: bool = False  # it runs beside another kernel, which would slow it within a pair of multiprocessors
     mapped: tuple[str, ...] = ()  # the fields of its first argument that TMA copies; see `tma`
 
     def mapped_arrays(self, arguments: tuple[Any, ...]) -> list[Array]:

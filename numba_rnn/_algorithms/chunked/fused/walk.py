@@ -1,20 +1,17 @@
-"""The walk as a pipeline of groups. Two *preparers* work ahead on the chunks, and *carriers* follow with the state.
+"""The walk as a pipeline of groups. Two `preparers` work ahead on the chunks, and *carriers* follow with the state.
 
-Inverting a chunk's system takes longer than carrying the state through it, so the preparers share that. In a walk that
-reads the state, the first begins each inverse and makes the mixing matrix, and the second finishes the inverse. In one
-that does not, shared memory has room for more chunks, and they take turns. Each group waits for just what it needs.
+Each group waits for just what it needs. So a carrier reads the state while its chunk's inverse is still being finished.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numpy import float32, int32, uint32
+from numpy import float32, uint32
 
 from ...._core.sequences import Sequences
 from ...._cuda.language import (
     Array,
     Kernel,
-    SharedArray,
     SharedMemory,
     cuda,
     device_function,
@@ -23,59 +20,18 @@ from ...._cuda.language import (
     viewing_function,
 )
 from ...._cuda.language.primitives import wait_for_previous_kernel
-from ...._cuda.language.warpgroups import set_registers, wgmma_fence
+from ...._cuda.language.warpgroups import set_registers
 from ...._cuda.tiles.accumulators import FRAGMENT, TILE, GlobalTile, tile_at
-from ...._cuda.tiles.group import WARPS, group_id, sync_own_group, uniform
-from ...._cuda.tiles.indices import divmod32
+from ...._cuda.tiles.group import WARPS, uniform
 from ...._cuda.tiles.operands import tiles_of
 from ...._cuda.tiles.pipeline import Pipeline, Source
 from ...._cuda.tiles.registers import registers_of
-from ...._cuda.tiles.ring import Ring, ring_of, stage_of
+from ...._cuda.tiles.ring import stage_of
 from ..delta_steps import Operands, Rests, delta_step
-from ..inverse import inverter
-from ..plan import ALIKE, Variant
-from ..segments import Walk, Work, ends_of, find_work, finders_of, place, result_of, with_arrays
-from .ending import NEVER_EARLY, Ending, ending_at_zero
-from .intra_chunk import (
-    find_system,
-    mixing_maker,
-    normalize_keys_by_system,
-    normalizers,
-    start_products,
-    system_weigher,
-)
-
-PREPARERS = BANDS = 2
-_ALL_REGISTERS = 512  # of one thread in each group
-_REGISTERS, _FINISHING_REGISTERS = 88, 72  # of a preparer's thread, and of one that only finishes inverses
-_INVERSE, _MIXING = 0, 2  # where the parts of each lie among the tiles that are made of a chunk
-
-
-class FusedVariant(NamedTuple):
-    variant: Variant
-    back: bool
-    reads: bool
-    summarises: bool
-    normalizes: bool
-    carriers: int  # one for each band of a head; or a lone one, where that fills more of the card
-
-
-class _Chunks(NamedTuple):
-    """What the groups hand each other."""
-
-    rows: Pipeline  # the queries, keys and factors
-    made: SharedArray
-    normalized: Ring  # the queries
-    begun: Ring  # the inverse. The rows have then arrived, and the keys' factors are final.
-    prepared: Ring  # all that is `made`
-    carried: Ring  # after which a chunk's stages are free
-    ending: Ending
-
-
-class _Rows(NamedTuple):
-    queries: Array
-    keys: Array
-    factors: Array
+from ..plan import ALIKE
+from ..segments import Walk, Work, ends_of, finders_of, place, result_of, with_arrays
+from .preparers import preparing
+from .roles import INVERSE, MIXING, PREPARERS, Chunks, FusedVariant, chunks_of, own_group, work_finder
 
 
 class _Values(NamedTuple):
@@ -83,159 +39,17 @@ class _Values(NamedTuple):
     out: Array
 
 
-@device_function
-def _own_group() -> Any:
-    return uniform(int32(group_id()))
-
-
-@device_function
-def _own_work(walk: Walk, sequences: Sequences, back: bool, carriers: int) -> Work:
-    """A preparer's is that of a carrier."""
-    return find_work(walk, sequences, carriers * cuda.blockIdx.x + (_own_group() & carriers - 1), back)
-
-
-@device_function
-def _own_summary(walk: Walk, sequences: Sequences, back: bool, carriers: int) -> Work:
-    """The transitions come last. They may end early, and so fit into the gaps that the states leave on the card."""
-    is_transition, item = divmod32(cuda.blockIdx.x, cuda.gridDim.x >> 1)
-    return find_work(walk, sequences, BANDS * (2 * item + is_transition) + (_own_group() & 1), back)
-
-
-def _work_finder(settings: FusedVariant) -> Callable[..., Work]:
-    return _own_summary if settings.summarises and not settings.back else _own_work
-
-
-def _in_two_stages(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
-    """The first preparer's loop and the second's."""
-    variant, normalizes = settings.variant, settings.normalizes
-    rows, made, normalized, begun, prepared, carried, _ = chunks
-    fetch, acquire, factors, (queries, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
-    stages, made_stages = rows.count, made.shape[0]
-    begin_inverse, finish_inverse = inverter(variant.tile_type, shared)
-    weigh_system = system_weigher(normalizes)
-    mix = mixing_maker(variant.tile_type, normalizes, parts=made.shape[1] - _MIXING)
-    normalize_queries, _ = normalizers(variant.tile_type)
-
-    @device_function
-    def begin_chunks(work: Work) -> None:
-        system = cuda.local.array(FRAGMENT, float32)
-        scores = cuda.local.array(FRAGMENT, float32)
-        for n in range(work.chunks):
-            own_made, own_factors = made()[stage_of(n, made_stages)], factors()[stage_of(n, stages)]
-            own_queries, own_keys = (queries(work, n, 0), queries(work, n, 1)), (keys(work, n, 0), keys(work, n, 1))
-            acquire(n)
-            find_system(system, own_keys)
-            if normalizes:
-                normalize_keys_by_system(own_factors, system)
-                sync_own_group()
-            weigh_system(system, own_factors)
-            if n >= made_stages:
-                carried.wait(n - made_stages)
-            begin_inverse(own_made, system, own_factors)
-            begun.arrive(n)
-
-            start_products(scores, own_queries, own_keys)  # scores = queries @ keys.T
-            if normalizes:
-                normalized.wait(n)
-            mix(own_made[_MIXING:], scores, own_factors)
-            wgmma_fence()
-            prepared.arrive(n)
-
-    @device_function
-    def finish_chunks(work: Work) -> None:
-        for n in range(-1, work.chunks):
-            if n >= made_stages:
-                carried.wait(n - made_stages)
-            if n + 1 < work.chunks:
-                fetch(work, n + 1)
-            if n >= 0:
-                if normalizes:
-                    acquire(n)
-                    normalize_queries(factors()[stage_of(n, stages)], (queries(work, n, 0), queries(work, n, 1)))
-                    normalized.arrive(n)
-                begun.wait(n)
-                finish_inverse(made()[stage_of(n, made_stages)])
-                wgmma_fence()
-                prepared.arrive(n)
-
-    return begin_chunks, finish_chunks
-
-
-def _in_turns(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
-    variant, normalizes = settings.variant, settings.normalizes
-    rows, made, _, begun, prepared, carried, ending = chunks
-    fetch, acquire, factors, (_, keys) = rows.fetch, rows.acquire, rows.vectors, rows.readers
-    stages, made_stages = rows.count, made.shape[0]
-    begin_inverse, finish_inverse = inverter(variant.tile_type, shared, PREPARERS)
-    weigh_system = system_weigher(normalizes)
-
-    @device_function
-    def invert_chunks(work: Work) -> None:
-        system = cuda.local.array(FRAGMENT, float32)
-        for n in range(_own_group() - PREPARERS, work.chunks, PREPARERS):
-            if n >= made_stages:
-                carried.wait(n - made_stages)
-            end = ending.steps(work.chunks, n)
-            if n >= end:
-                break
-            if n + PREPARERS < end:
-                fetch(work, n + PREPARERS)
-            if n >= 0:
-                own_made, own_factors = made()[stage_of(n, made_stages)], factors()[stage_of(n, stages)]
-                acquire(n)
-                find_system(system, (keys(work, n, 0), keys(work, n, 1)))
-                if normalizes:
-                    normalize_keys_by_system(own_factors, system)
-                    sync_own_group()
-                weigh_system(system, own_factors)
-                begin_inverse(own_made, system, own_factors)
-                begun.arrive(n)
-                begun.wait(n)
-                finish_inverse(own_made)
-                wgmma_fence()
-                prepared.arrive(n)
-
-    return invert_chunks
-
-
-def _preparing(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> Callable[..., None]:
-    back, reads, carriers = settings.back, settings.reads, settings.carriers
-    loops: Any = _in_two_stages(settings, shared, chunks) if reads else (None, _in_turns(settings, shared, chunks))
-    first_loop, second_loop = loops
-    own_work = _work_finder(settings)
-    second_registers = _FINISHING_REGISTERS if reads else _REGISTERS
-
-    @device_function
-    def rows_of(walk: Walk, sequences: Sequences) -> Work:
-        return with_arrays(own_work(walk, sequences, back, carriers), _Rows(walk.queries, walk.keys, walk.factors))
-
-    @device_function
-    def finishing(walk: Walk, sequences: Sequences) -> None:
-        set_registers(second_registers, more=0)
-        second_loop(rows_of(walk, sequences))
-
-    @device_function
-    def beginning_or_finishing(walk: Walk, sequences: Sequences) -> None:
-        if _own_group() == 0:
-            set_registers(_REGISTERS, more=0)
-            first_loop(rows_of(walk, sequences))
-        else:
-            finishing(walk, sequences)
-
-    return beginning_or_finishing if reads else finishing
-
-
-def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> tuple[Any, Any]:
+def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: Chunks) -> tuple[Any, Any]:
     """What the block calls first, and a carrier's loop."""
     variant, back, reads, summarises, _, carriers = settings
     rows, made, _, begun, prepared, carried, ending = chunks
     tiles, registers = tiles_of(variant.tile_type), registers_of(variant.tile_type)
     factors, stages, made_stages = rows.vectors, rows.count, made.shape[0]
-    keeps_states = (back or not reads) and not summarises
+    keeps_states = settings.keeps_states
     all_staging = tiles.array(shared, carriers, 2 if keeps_states else 1)
     load_state, store_state = ends_of(variant, back, summarises)
     state_shape = 2, *FRAGMENT
-    own_work, find_values = _work_finder(settings), finders_of(back).values
+    own_work, find_values = work_finder(settings), finders_of(back).values
     finish_sending_result = registers.finishing_sends(2 if keeps_states else 0)
 
     @device_function
@@ -284,10 +98,10 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
 
     @viewing_function
     def staging(i: int = 0) -> Array:
-        return all_staging()[uint32(_own_group() & 1), uint32(i)]
+        return all_staging()[uint32(own_group() & 1), uint32(i)]
 
     queries, keys = rows.readers
-    matrices = made_reader(_MIXING), made_reader(_INVERSE)
+    matrices = made_reader(MIXING), made_reader(INVERSE)
     store = drop_result if summarises else store_result
     operands = Operands(queries, keys, keys, take_values, *matrices, staging, store, Rests(), on_demand=False)
     take_step: Any = delta_step(variant, operands, back, reads)
@@ -332,33 +146,14 @@ def _carrying(settings: FusedVariant, shared: SharedMemory, chunks: _Chunks) -> 
     return values.open, recomputing_indices(carry_state) if reads else carry_state
 
 
-def _chunks_of(settings: FusedVariant, shared: SharedMemory) -> _Chunks:
-    """A preparer loads its next chunk when it starts on one, so the rows need that many more stages."""
-    variant, back, reads, summarises, _, carriers = settings
-    find = finders_of(back)
-    made_stages, ahead = (2, 1) if reads else (3, PREPARERS)
-    mixing_parts = 1 if back else 2 * reads
-    made = tiles_of(variant.tile_type).array(shared, made_stages, _MIXING + mixing_parts)
-    sources = Source(find.queries, 2 * reads), Source(find.keys, 2)
-    vectors = Source(find.factors, variant.step_factors)
-    rows = Pipeline(variant.tile_type, shared, sources, vectors, most=made_stages + ahead)
-    normalized, begun = ring_of(shared, rows.count, WARPS), ring_of(shared, made_stages, WARPS)
-    prepared = ring_of(shared, made_stages, WARPS * (PREPARERS if reads else 1))
-    carried = ring_of(shared, made_stages, WARPS * carriers)
-    finds_transitions = summarises and not back
-    ending = ending_at_zero(shared, WARPS * carriers, made_stages + 1, ahead) if finds_transitions else NEVER_EARLY
-    return _Chunks(rows, made, normalized, begun, prepared, carried, ending)
-
-
 def fused_walk_kernel(settings: FusedVariant) -> Kernel:
-    variant, back, reads, _, _, carriers = settings
+    variant, back, carriers = settings.variant, settings.back, settings.carriers
     shared = SharedMemory(per_warp=False)
-    chunks = _chunks_of(settings, shared)
+    chunks = chunks_of(settings, shared)
     open_rows, (_, _, normalized, begun, prepared, carried, ending) = chunks.rows.open, chunks
     open_values, carry_state = _carrying(settings, shared, chunks)
-    prepare_chunks = _preparing(settings, shared, chunks)
-    taken = _REGISTERS + (_FINISHING_REGISTERS if reads else _REGISTERS)
-    carrier_registers = (_ALL_REGISTERS - taken) // BANDS
+    prepare_chunks = preparing(settings, shared, chunks)
+    carrier_registers = settings.registers[2]
 
     def fused_walk(walk: Walk, sequences: Sequences, beside: bool) -> None:
         """A carrier owns 64 values of one head's state, through one segment. `beside` is as for `chunk_walk`."""
@@ -372,7 +167,7 @@ def fused_walk_kernel(settings: FusedVariant) -> Kernel:
         cuda.syncthreads()
         if not beside:
             wait_for_previous_kernel()
-        if _own_group() < PREPARERS:
+        if own_group() < PREPARERS:
             prepare_chunks(walk, sequences)
             if beside and cuda.blockIdx.x == cuda.gridDim.x - 1:
                 wait_for_previous_kernel()
@@ -382,4 +177,5 @@ def fused_walk_kernel(settings: FusedVariant) -> Kernel:
 
     fused_walk.__name__ = ("fused_summary" if settings.summarises else "fused_walk") + "_back" * back
     mapped = ("queries", "keys", "values", "states", "out") if variant.tile_type.tma else ()
-    return Kernel(fused_walk, shared, (PREPARERS + carriers) * WARPS, overlaps=True, paired=True, mapped=mapped)
+    warps = (PREPARERS + carriers) * WARPS
+    return Kernel(fused_walk, shared, warps, overlaps=True, paired=settings.keeps_states, mapped=mapped)
