@@ -24,7 +24,7 @@ class Workload:
     tf32: bool = False
 
     def __str__(self) -> str:
-        shown = {name: value for name, value in self.options.items() if value}
+        shown = dict(self.options)
         shown |= dict(sequences=len(shown.pop("cu_seqlens")) - 1) if "cu_seqlens" in self.options else {}
         options = [name if value is True else f"{name}={value}" for name, value in shown.items()]
         return " ".join([str(self.shape), *options, self.dtype, *["with TF32"] * self.tf32])

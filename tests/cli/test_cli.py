@@ -167,6 +167,12 @@ def test_bench_of_layers(monkeypatch, device, kind, dtype, tmp_path):
     assert result["op"] == kind and result["accurate"] and ("device_ms" in result) == (device == "cuda")
 
 
+@every_op
+def test_an_op_s_workloads_have_different_labels(entry):
+    labels = [(workload.device, str(workload)) for workload in entry.workloads]
+    assert len(set(labels)) == len(labels)
+
+
 def test_bench_of_a_packed_row(monkeypatch, device, tmp_path):
     workload = Workload(device, (1, 70, 1, 8), "float32", dict(cu_seqlens=[0, 9, 70]))
     monkeypatch.setitem(TABLE, DELTA.name, dataclasses.replace(DELTA, workloads=(workload,), peers=()))
