@@ -15,6 +15,7 @@ from numba.cuda.core.targetconfig import TargetConfig
 from numba.cuda.cudadrv.nvvm import CompilationUnit
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.np import arrayobj
+from numba.cuda.types import Type
 
 _PACKAGE = __name__.partition(".")[0]
 _IDLE_PASSES = "inline_closure_likes", "nopython_rewrites"  # in our own functions that define no others
@@ -70,6 +71,9 @@ def _remembering(resolve: Callable[..., Any]) -> Callable[..., Any]:
     by_position = functools.cache(lambda function, arguments: resolve(function, arguments, {}))
 
     def resolve_function_type(function: Any, arguments: Any, keywords: Any) -> Any:
-        return resolve(function, arguments, keywords) if keywords else by_position(function, tuple(arguments))
+        # A constant index comes as itself, and a slice has no hash before Python 3.12.
+        if keywords or not all(isinstance(each, Type) or type(each) is int for each in arguments):
+            return resolve(function, arguments, keywords)
+        return by_position(function, tuple(arguments))
 
     return resolve_function_type
