@@ -101,17 +101,18 @@ def test_wide_heads(entry, shape, options, backend, algorithm):
     ("entry", "shape", "options"),
     [
         (SSD, (1, 70, 2, 8, 1, 72), {}),
+        (SSD, (1, 70, 1, 8, 1, 8), dict(dtype="float32")),
         (GLA, (1, 20, 1, 72), dict(values=8)),
         (DELTA, (1, 70, 1, 72), dict(values=8)),
         (DELTA, (1, 70, 1, 8), dict(gate="key")),
         (DELTA, (1, 200, 1, 72), {}),
         (DELTA, (1, 70, 1, 72), dict(group=2, cu_seqlens=[0, 3, 3, 70], reverse=True, normalize_qk=False)),
     ],
-    ids=["ssd", "gla", "delta", "kimi", "fused", "fused-packed"],
+    ids=["ssd", "float32", "gla", "delta", "kimi", "fused", "fused-packed"],
 )
 def test_hopper_s_kernels_in_the_emulator(card, entry, shape, options):
     card(**HOPPER)
-    agrees(entry, entry.arguments(*shape, **HALF, **options), "emulator", "chunked")
+    agrees(entry, entry.arguments(*shape, **HALF | options), "emulator", "chunked")
 
 
 @pytest.mark.slow

@@ -65,6 +65,7 @@ class TileType(NamedTuple):
     splits: bool = False  # whether products in float32 are three in TF32, of split operands
     vectors: bool = False  # whether arrays of another type than the operands' are aligned
     tma: bool = False  # whether the pipeline and `Registers.send` copy by TMA, which needs steps that run forward
+    slices: int = 1  # that a split product takes at once, so that one's loads run beside another's products
 
     @classmethod
     def of(cls, device: Device, dtype: str, arrays: Sequence[Array], warpgroup: bool = False) -> "TileType":
@@ -82,7 +83,9 @@ class TileType(NamedTuple):
             return cls("tf32", False, vectors=in_vectors(device, VECTOR, *arrays))
         found = cls.of(device, dtype, arrays, warpgroup)
         # Only the cards for data centres are much faster in TF32 than in float32.
-        return found._replace(splits=found.operand == "float32" and device.capability in ((8, 0), (9, 0), (10, 0)))
+        splits = found.operand == "float32" and device.capability in ((8, 0), (9, 0), (10, 0))
+        # On Ampere, a second slice makes the gradients' kernels spill more.
+        return found._replace(splits=splits, slices=2 if splits and device.capability == (9, 0) else 1)
 
     @property
     def vector(self) -> int:
@@ -111,7 +114,7 @@ class Tiles(NamedTuple):
 def tiles_of(tile_type: TileType) -> Tiles:
     per = per_word(tile_type.operand)
     product = _in_halves if per == 2 else _in_tf32 if tile_type.operand == "tf32" else _in_singles
-    product = _in_split_tf32 if tile_type.splits else product
+    product = functools.partial(_in_split_tf32, tile_type.slices) if tile_type.splits else product
     return Tiles(
         shape=(TILE, (TILE if tile_type.warpgroup else PITCH) // per),
         dtype=uint32 if per == 2 else float32,
@@ -276,8 +279,9 @@ def add_rest_of_tf32(accumulator: Array, left: Array, right: Array, transpose_ri
         mma(TF32, accumulator, high, low[4:], columns=8)
 
 
-def _in_split_tf32(_: Constant) -> Callable[..., None]:
+def _in_split_tf32(slices: int, _: Constant) -> Callable[..., None]:
     """After Ootomo and Yokota, "Recovering Single Precision Accuracy from Tensor Cores" (2022)."""
+    depth = 8 * slices
 
     @device_function
     def product(
@@ -288,9 +292,9 @@ def _in_split_tf32(_: Constant) -> Callable[..., None]:
         low = cuda.local.array(20, uint32)
         sums = cuda.local.array(FRAGMENT, float32)  # tensor cores round towards 0, which would wear a state down
         zero(sums)
-        for pair in range(0, TILE, 16):  # one slice's loads run beside the other's products
-            for half in unrolled(2):
-                _read_singles(values, left, right, pair + 8 * half, transpose_left, transpose_right)
+        for first in range(0, TILE, depth):
+            for i in unrolled(slices):
+                _read_singles(values, left, right, first + 8 * i, transpose_left, transpose_right)
                 split_tf32(high, low, values, 20)
                 mma(TF32, sums, low, high[4:], columns=8)
                 mma(TF32, sums, high, low[4:], columns=8)
